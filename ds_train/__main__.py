@@ -1,0 +1,3 @@
+from ds_train.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""Measuring, decoding and cropping pictures."""
+
+import io
+import struct
+from collections.abc import Mapping
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from ds_train.data.buckets import Size
+from ds_train.data.samples import Member
+from ds_train.errors import SkipSample, first_line
+
+# `data.max_pixels` is checked against the index before decoding, in place of Pillow's own limit.
+Image.MAX_IMAGE_PIXELS = None
+
+EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"})
+# Only these decoders see users' files, whatever a file claims to be.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def is_image(field: str) -> bool:
+    return field.rpartition(".")[2].lower() in EXTENSIONS
+
+
+def upright_size(file: IO[bytes]) -> Size:
+    """The size after EXIF rotation, from the header alone; (0, 0) if it is not an image."""
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            # The base class reads the header only, where PNG's own method decodes the picture.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            is_turned = orientation in _QUARTER_TURNS and image.format != "TIFF"  # turns itself
+            return (image.height, image.width) if is_turned else image.size
+    except _DAMAGE:
+        return 0, 0
+
+
+def main_image(members: Mapping[str, Member], max_pixels: int) -> str:
+    """The field of a sample's picture: `jpg` rather than `mask.png`."""
+    fields = [field for field in members if is_image(field)]
+    if not fields:
+        raise SkipSample(f"no image among its files ({', '.join(members)})")
+    field = min(fields, key=lambda field: "." in field)
+    width, height = members[field].width, members[field].height
+    if not width * height:
+        raise SkipSample(f"its .{field} file is not a readable image")
+    if width * height > max_pixels:
+        raise SkipSample(f"its {width}x{height} image is larger than data.max_pixels")
+    return field
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """An upright RGB picture, with transparency laid on white."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+    except _DAMAGE as error:
+        raise SkipSample(f"its image cannot be decoded: {first_line(error)}") from None
+
+
+def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
+    """Resizes a picture to cover `size`, and cuts out the centre."""
+    width, height = size
+    while image.width >= 2 * width and image.height >= 2 * height:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = max(width / image.width, height / image.height)
+    covering = round(image.width * scale), round(image.height * scale)
+    left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
+    if covering[0] * covering[1] > 16 * width * height:
+        # A sliver would grow to gigabytes before being cut, so resize only the part that is kept.
+        x, y = image.width / covering[0], image.height / covering[1]
+        kept = (left * x, top * y, (left + width) * x, (top + height) * y)
+        return image.resize(size, Image.Resampling.BICUBIC, box=kept)
+    image = image.resize(covering, Image.Resampling.BICUBIC)
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,103 @@
+"""Turns planned steps into this rank's micro-batches, ahead of time in worker processes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ds_train.data.deal import deal
+from ds_train.data.plan import Cursors, StepPlan
+from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.errors import SkipSample, UserError
+from ds_train.family import Family
+
+Job = list[tuple[Visit, Cost]]
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    counts: Mapping[str, float]
+    num_samples: int
+    num_tokens: int
+    flops: float
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's share of a step."""
+
+    micro_batches: list[MicroBatch]
+    skipped: list[Skipped]
+    cursors: Cursors
+
+
+class _Builder(Dataset[MicroBatch | UserError]):
+    def __init__(self, family: Family[Any]) -> None:
+        self.family = family
+
+    def __getitem__(self, job: Job) -> MicroBatch | UserError:
+        encoded, skipped, tokens = [], [], 0
+        for visit, cost in job:
+            try:
+                encoded.append(self.family.encode(visit.read()))
+                tokens += cost.tokens
+            except SkipSample as reason:
+                skipped.append(Skipped.of(visit, reason))
+            except UserError as error:
+                return error  # if raised here, the DataLoader would put a traceback in its message
+        batch = self.family.collate(encoded)
+        counts, flops = self.family.counts(batch), self.family.flops(batch)
+        return MicroBatch(batch, counts, len(encoded), tokens, flops, skipped)
+
+
+def load_steps(
+    plans: Iterator[StepPlan], family: Family[Any], rank: int, num_ranks: int, pin_memory: bool
+) -> Iterator[Step]:
+    def jobs_of(plan: StepPlan) -> list[Job]:
+        mine = deal(plan.costs, num_ranks, family.recipe.train.micro_batch_tokens)[rank]
+        return [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
+
+    dealt = ((plan, jobs_of(plan)) for plan in plans)
+    if (first := next(dealt, None)) is None:
+        return
+    for_workers, for_training = itertools.tee(itertools.chain([first], dealt))
+    workers = family.recipe.data.workers
+    loader = DataLoader(
+        _Builder(family),
+        batch_size=None,
+        sampler=(job for _, jobs in for_workers for job in jobs),
+        collate_fn=_unchanged,
+        num_workers=workers,
+        # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
+        prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
+        pin_memory=pin_memory,
+    )
+    built = iter(loader)
+    for plan, jobs in for_training:
+        micro_batches = []
+        for result in itertools.islice(built, len(jobs)):
+            if isinstance(result, UserError):
+                raise result
+            micro_batches.append(result)
+        skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
+        yield Step(micro_batches, (plan.skipped if rank == 0 else []) + skipped, plan.cursors)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        rebuild = getattr(type(value), "_make", type(value))  # named tuples have _make
+        return rebuild(to_device(item, device) for item in value)
+    return value

@@ -1,0 +1,77 @@
+"""A sample as a family sees it: first its index entry, then its bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ds_train.errors import UserError
+
+
+class Member(NamedTuple):
+    """One file of a sample, inside a shard."""
+
+    offset: int
+    num_bytes: int
+    width: int
+    """Of the upright picture; 0 if the file is not a readable image."""
+    height: int
+
+
+class Visit(NamedTuple):
+    """One sample, in one epoch."""
+
+    shard: Path
+    key: str
+    members: Mapping[str, Member]
+    """By field: the lower-case end of the file's name, such as `jpg` or `txt`."""
+    turn: int
+    """How many samples its source has given before it, over all epochs."""
+    entropy: tuple[int, ...]
+    """Made of the seed, the source, the epoch and the number of the sample in its source."""
+
+    def rng(self) -> np.random.Generator:
+        """A new generator that gives this visit the same draws on any rank or worker."""
+        return np.random.default_rng(self.entropy)
+
+    def read(self) -> "Sample":
+        files = {}
+        try:
+            with self.shard.open("rb") as shard:
+                for field, member in self.members.items():
+                    shard.seek(member.offset)
+                    files[field] = shard.read(member.num_bytes)
+                    if len(files[field]) < member.num_bytes:
+                        raise UserError(f"{self.shard} was shortened during the run. Restore it.")
+        except OSError as error:
+            raise UserError(f"{self.shard} can no longer be read: {error.strerror}.") from None
+        return Sample(self, files)
+
+
+@dataclass(frozen=True)
+class Sample:
+    visit: Visit
+    files: Mapping[str, bytes]
+
+
+class Cost(NamedTuple):
+    tokens: int
+    """What counts against `train.batch_tokens` and `train.micro_batch_tokens`."""
+    work: float
+    """The time it takes, in any unit. Ranks are balanced by it."""
+    group: str = ""
+    """The start-up summary counts samples by this..."""
+    bucket: str = ""
+    """...and, within a group, by this."""
+
+
+class Skipped(NamedTuple):
+    shard: str
+    key: str
+    reason: str
+
+    @classmethod
+    def of(cls, visit: Visit, reason: object) -> "Skipped":
+        return cls(str(visit.shard), visit.key, str(reason))

@@ -1,0 +1,114 @@
+"""`builtin:scenes`: simple captioned pictures in several sizes, drawn on first use.
+
+Runs resume on these shards, so what a version draws must never change.
+"""
+
+import io
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from PIL import Image, ImageDraw
+
+from ds_train.data.shard_writer import new_folder, write_shards
+from ds_train.files import cache_dir
+
+SCENES_VERSION = 1
+NUM_SCENES = 4096
+SIZES = ((48, 48), (64, 64), (72, 72), (60, 36), (80, 48), (36, 60), (48, 80))
+SHAPES = ("circle", "square", "triangle")
+COLORS = {
+    "red": (225, 40, 40),
+    "green": (40, 180, 70),
+    "blue": (45, 90, 235),
+    "yellow": (245, 205, 30),
+    "purple": (165, 60, 205),
+}
+BACKGROUNDS = {"white": (245, 245, 245), "black": (15, 15, 15), "gray": (128, 128, 128)}
+PLACES = {  # -1 and 1 touch the edges
+    "on the left": (-1, 0),
+    "on the right": (1, 0),
+    "at the top": (0, -1),
+    "at the bottom": (0, 1),
+    "in the middle": (0, 0),
+}
+_SUPERSAMPLING = 3
+
+
+@dataclass(frozen=True)
+class Scene:
+    size: tuple[int, int]
+    shape: str
+    color: str
+    background: str
+    place: str
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, in pixels."""
+
+    @classmethod
+    def numbered(cls, number: int) -> "Scene":
+        # `random()` is the one method whose values Python keeps the same across releases.
+        draw = random.Random(number).random
+        width, height = SIZES[int(draw() * len(SIZES))]
+        shape, color, background, place = (
+            list(options)[int(draw() * len(options))]
+            for options in (SHAPES, COLORS, BACKGROUNDS, PLACES)
+        )
+        radius = min(width, height) * (0.26 + 0.04 * draw())
+        x, y = (
+            side / 2 + (side / 2 - radius) * (0.8 * direction + 0.2 * (draw() - 0.5))
+            for side, direction in zip((width, height), PLACES[place], strict=True)
+        )
+        box = (x - radius, y - radius, x + radius, y + radius)
+        return cls((width, height), shape, color, background, place, box)
+
+    def captions(self) -> list[str]:
+        subject = f"a {self.color} {self.shape}"
+        return [
+            f"{subject} {self.place}, {self.background} background",
+            f"{self.background} background with {subject} {self.place}",
+        ]
+
+    def picture(self) -> Image.Image:
+        size = (self.size[0] * _SUPERSAMPLING, self.size[1] * _SUPERSAMPLING)
+        image = Image.new("RGB", size, BACKGROUNDS[self.background])
+        left, top, right, bottom = box = [edge * _SUPERSAMPLING for edge in self.box]
+        pen, fill = ImageDraw.Draw(image), COLORS[self.color]
+        if self.shape == "circle":
+            pen.ellipse(box, fill)
+        elif self.shape == "square":
+            pen.rectangle(box, fill)
+        else:
+            pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], fill)
+        return image.reduce(_SUPERSAMPLING)
+
+
+def scene_shards() -> Path:
+    folder = cache_dir() / f"scenes-v{SCENES_VERSION}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # one rank draws, and the others wait
+        if not folder.exists():
+            with new_folder(folder) as scratch:
+                write_shards(_samples(), scratch, shard_samples=1024)
+    return folder
+
+
+def _samples() -> Iterator[tuple[str, dict[str, bytes]]]:
+    for number in range(NUM_SCENES):
+        scene = Scene.numbered(number)
+        # Uncompressed, so that the files' sizes, and with them the source's fingerprint, do not
+        # depend on the compression library of the host that draws them.
+        bitmap = io.BytesIO()
+        scene.picture().save(bitmap, "BMP")
+        record = asdict(scene) | {"captions": scene.captions()}
+        yield (
+            f"{number:06d}",
+            {
+                "bmp": bitmap.getvalue(),
+                "txt": scene.captions()[0].encode(),
+                "json": json.dumps(record).encode(),
+            },
+        )

@@ -1,0 +1,56 @@
+"""The table of families. Entries are imported on use, so that checking a recipe loads no torch."""
+
+import pkgutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ds_train.errors import UserError, suggest
+from ds_train.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from ds_train.family import Family
+
+
+class _Entry(NamedTuple):
+    recipe: str
+    family: str
+
+
+FAMILIES = {
+    "lumina": _Entry(
+        "ds_train.families.lumina.recipe:LuminaRecipe", "ds_train.families.lumina.family:Lumina"
+    ),
+}
+
+
+def recipe_type(name: str) -> type[Recipe]:
+    if name in FAMILIES:
+        return pkgutil.resolve_name(FAMILIES[name].recipe)
+    return _own_family(name).recipe_type
+
+
+def load_family(recipe: Recipe) -> "Family[Any]":
+    if recipe.family in FAMILIES:
+        return pkgutil.resolve_name(FAMILIES[recipe.family].family)(recipe)
+    return _own_family(recipe.family)(recipe)
+
+
+def _own_family(name: str) -> "type[Family[Any]]":
+    if ":" not in name:
+        raise UserError(
+            f"unknown family '{name}'. {suggest(name, FAMILIES)} "
+            "For your own, write module:attribute."
+        )
+    from ds_train.family import Family
+
+    # The deepspeed launcher finds modules in the working folder, so `ds-train` does too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        family = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"family '{name}' cannot be imported: {error}.") from None
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise UserError(f"family '{name}' is not a subclass of ds_train.family.Family.")
+    return family

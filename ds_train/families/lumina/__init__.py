@@ -1,0 +1,1 @@
+"""Lumina-Image 2.0: text-to-image flow matching."""

@@ -1,0 +1,132 @@
+"""Lumina's data: from a sample to an example with all its draws, and from examples to a pack."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_train.data.buckets import Size, nearest_bucket
+from ds_train.data.captions import file_of, find_captions
+from ds_train.data.images import cover_and_crop, decode_image, main_image
+from ds_train.data.mixing import whose_turn
+from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.errors import SkipSample
+from ds_train.families.lumina.layout import Layout
+from ds_train.families.lumina.model import block_flops
+from ds_train.families.lumina.prompts import training_text
+from ds_train.families.lumina.recipe import POOLING, LuminaRecipe, Resolution
+from ds_train.families.lumina.text import Tokens
+from ds_train.objectives import flow
+
+
+@dataclass(frozen=True)
+class View:
+    """One noising of a picture: at full size, or pooled."""
+
+    grid: tuple[int, int]  # rows and columns of patches
+    t: float
+    noise: Tensor  # [patches, features]
+
+
+@dataclass(frozen=True)
+class Example:
+    pixels: Tensor  # [height, width, 3], uint8
+    text: Tokens
+    views: list[View]
+
+
+class Batch(NamedTuple):
+    """The pack holds every picture at full size, then, in the same order, every pooled one."""
+
+    pixels: Sequence[Tensor]  # for each bucket: [pictures, height, width, 3], uint8
+    texts: Sequence[Tokens]  # the distinct ones
+    t: Tensor  # [images]
+    noise: Tensor  # [patches, features]
+    layout: Layout
+    num_pictures: int
+
+
+class BatchMaker:
+    def __init__(self, recipe: LuminaRecipe, tokenize: Callable[[str], Tokens]) -> None:
+        self.recipe = recipe
+        self.tokenize = tokenize
+        self.shape = recipe.model.architecture()
+        self.cell = recipe.patch_pixels
+        self.patch_features = self.shape.patch_size**2 * recipe.latent_channels
+        self.poolings = (1, POOLING) if recipe.flow.pooled_weight else (1,)
+        self.shares = [resolution.share for resolution in recipe.data.resolutions]
+        self.buckets = [recipe.buckets(resolution) for resolution in recipe.data.resolutions]
+        self.caption_files = {file_of(field) for field in recipe.captions.fields}
+
+    def cost(self, visit: Visit) -> Cost:
+        _, resolution, bucket = self._place(visit)
+        if self.caption_files.isdisjoint(visit.members):
+            raise SkipSample(f"no caption file ({', '.join(sorted(self.caption_files))})")
+        lengths = [rows * columns for rows, columns in self._grids(bucket)]
+        work = sum(block_flops(self.shape, length) for length in lengths)
+        return Cost(sum(lengths), work, f"{resolution.size} px", f"{bucket[0]}x{bucket[1]}")
+
+    def encode(self, sample: Sample) -> Example:
+        image_field, resolution, bucket = self._place(sample.visit)
+        settings = self.recipe.captions
+        field, captions = find_captions(sample.files, settings.fields)
+        picture = cover_and_crop(decode_image(sample.files[image_field]), bucket)
+
+        rng = sample.visit.rng()
+        choice, dropout = rng.random(2)
+        text = training_text(settings.system_prompt, field, captions[int(choice * len(captions))])
+        views = [
+            View(
+                (rows, columns),
+                self._draw_time(rng, resolution, pooling),
+                torch.from_numpy(rng.standard_normal((rows * columns, self.patch_features), "f4")),
+            )
+            for pooling, (rows, columns) in zip(self.poolings, self._grids(bucket), strict=True)
+        ]
+        tokens = self.tokenize("" if dropout < settings.dropout else text)
+        return Example(torch.from_numpy(np.array(picture)), tokens, views)
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        # Neighbours of one size share a call to the VAE, and those of one length to attention.
+        examples = sorted(examples, key=lambda example: (example.pixels.shape, len(example.text)))
+        texts = sorted(dict.fromkeys(example.text for example in examples), key=len)
+        text_numbers = {text: number for number, text in enumerate(texts)}
+        views = [example.views[n] for n in range(len(self.poolings)) for example in examples]
+        by_bucket = itertools.groupby((example.pixels for example in examples), key=Tensor.size)
+        return Batch(
+            pixels=[torch.stack(list(pictures)) for _, pictures in by_bucket],
+            texts=texts,
+            t=torch.tensor([view.t for view in views], dtype=torch.float32),
+            noise=torch.cat([torch.empty(0, self.patch_features), *(v.noise for v in views)]),
+            layout=Layout.of(
+                [len(text) for text in texts],
+                [text_numbers[example.text] for example in examples] * len(self.poolings),
+                [view.grid for view in views],
+            ),
+            num_pictures=len(examples),
+        )
+
+    def _place(self, visit: Visit) -> tuple[str, Resolution, Size]:
+        field = main_image(visit.members, self.recipe.data.max_pixels)
+        size = visit.members[field].width, visit.members[field].height
+        number = whose_turn(self.shares, visit.turn)
+        return field, self.recipe.data.resolutions[number], nearest_bucket(size, self.buckets[number])
+
+    def _grids(self, bucket: Size) -> list[tuple[int, int]]:
+        cells = [self.cell * pooling for pooling in self.poolings]
+        return [(bucket[1] // cell, bucket[0] // cell) for cell in cells]
+
+    def _draw_time(self, rng: np.random.Generator, resolution: Resolution, pooling: int) -> float:
+        settings = self.recipe.flow
+        if settings.timesteps == "lognorm":
+            t = flow.draw_logit_normal(rng)
+        else:
+            t = rng.uniform(*settings.uniform_range)
+        num_tokens = (resolution.size / self.cell) ** 2
+        if pooling > 1 and settings.pooled_shift == "own":
+            return flow.shift_time(t, flow.shift_for_length(num_tokens / pooling**2))
+        return flow.shift_time(t, resolution.shift or flow.shift_for_length(num_tokens))

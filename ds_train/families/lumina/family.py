@@ -1,0 +1,135 @@
+"""Lumina as the loop sees it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.errors import UserError
+from ds_train.families.lumina.batches import Batch, BatchMaker, Example
+from ds_train.families.lumina.layout import Layout
+from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
+from ds_train.families.lumina.published import open_published
+from ds_train.families.lumina.recipe import POOLING, LuminaRecipe
+from ds_train.families.lumina.sampler import draw_pictures
+from ds_train.families.lumina.text import open_text_encoder
+from ds_train.family import Family, Losses, Prompt
+from ds_train.nn.patches import patchify
+from ds_train.nn.vae import ImageCodec, Pixels, Vae
+from ds_train.objectives import flow
+from ds_train.pretrained import loading
+from ds_train.weights import Weights
+
+TIME_BINS = 20
+_PARTS = {
+    "cap_embedder": "text",
+    "context_refiner": "text",
+    "x_embedder": "image",
+    "noise_refiner": "image",
+    "t_embedder": "time",
+    "layers": "blocks",
+    "final_layer": "output",
+}
+
+
+class Inputs(NamedTuple):
+    latents: Tensor  # [patches, features]
+    noise: Tensor  # [patches, features]
+    t: Tensor  # [images]
+    captions: Tensor  # [caption tokens, caption width]
+    layout: Layout
+
+
+class Lumina(Family[LuminaRecipe]):
+    recipe_type = LuminaRecipe
+    blocks = (Block,)
+
+    def __init__(self, recipe: LuminaRecipe) -> None:
+        super().__init__(recipe)
+        self.shape = recipe.model.architecture()
+        self.text_encoder = open_text_encoder(recipe.encoders.text)
+        self.codec: ImageCodec = Pixels()
+        self.batches = BatchMaker(recipe, self.text_encoder.tokenize)
+        self.terms = {"flow": 1.0}
+        if recipe.flow.pooled_weight:
+            self.terms["pooled"] = recipe.flow.pooled_weight
+
+    def cost(self, visit: Visit) -> Cost:
+        return self.batches.cost(visit)
+
+    def encode(self, sample: Sample) -> Example:
+        return self.batches.encode(sample)
+
+    def collate(self, samples: Sequence[Example]) -> Batch:
+        return self.batches.collate(samples)
+
+    def counts(self, batch: Batch) -> Mapping[str, float]:
+        return dict.fromkeys(self.terms, batch.num_pictures)
+
+    def flops(self, batch: Batch) -> float:
+        return pack_flops(self.shape, batch.layout)
+
+    def build_model(self) -> nn.Module:
+        return NextDiT(self.shape, self.recipe.latent_channels, self.text_encoder.width)
+
+    def initial_value(self, name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
+        return initial_value(name, shape, rng)
+
+    def part_of(self, name: str) -> str:
+        return _PARTS[name.partition(".")[0]]
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        return open_published(location, ema)
+
+    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.text_encoder.load(device, dtype)
+        if (settings := self.recipe.encoders.vae) is None:
+            return
+        subfolder = "" if (Path(settings.path) / "config.json").is_file() else settings.subfolder
+        with loading("encoders.vae.path", settings.path):
+            self.codec = vae = Vae.load(settings.path, subfolder, device, dtype)
+        if (vae.channels, vae.stride) != (settings.channels, settings.stride):
+            raise UserError(
+                f"encoders.vae: {settings.path} is not of the size that the recipe states. Set "
+                f"encoders.vae.channels={vae.channels} and encoders.vae.stride={vae.stride}."
+            )
+
+    def prepare(self, batch: Batch) -> Inputs:
+        latents = [
+            self.codec.encode(bucket.permute(0, 3, 1, 2) / 127.5 - 1) for bucket in batch.pixels
+        ]
+        if "pooled" in self.terms:
+            latents += [F.avg_pool2d(bucket, POOLING) for bucket in latents]
+        patches = [patchify(bucket, self.shape.patch_size) for bucket in latents]
+        captions = self.text_encoder.encode(batch.texts)
+        packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
+        return Inputs(packed, batch.noise, batch.t, captions, batch.layout)
+
+    def losses(self, model: nn.Module, inputs: Inputs) -> Losses:
+        latents, noise, t, captions, layout = inputs
+        noisy = flow.noised(latents, noise, t[layout.image_of_patch, None])
+        velocity = model(noisy, t, captions, layout)
+        errors = flow.image_errors(velocity, latents, noise, layout.image_of_patch, len(t))
+
+        shape = (len(self.terms), len(t) // len(self.terms))  # [terms, pictures]
+        sums, binned = {}, {}
+        for term, term_errors, times in zip(
+            self.terms, errors.view(shape), t.view(shape), strict=True
+        ):
+            sums[term] = term_errors.sum()
+            binned[f"{term}_by_time"] = flow.bin_by_time(term_errors, times, TIME_BINS)
+        return Losses(sums, binned)
+
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        return self.terms
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
+        if any(prompt.image for prompt in prompts):
+            raise UserError("--image: Lumina draws from text alone. Leave the image out.")
+        texts = [prompt.text for prompt in prompts]
+        return draw_pictures(model, self.text_encoder, self.codec, self.recipe, texts)

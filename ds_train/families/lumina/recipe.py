@@ -1,0 +1,284 @@
+"""Lumina's recipe keys, and the sizes that follow from them."""
+
+import math
+import re
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ds_train.data.buckets import Size, grids_within
+from ds_train.data.captions import DEFAULT_FIELDS
+from ds_train.errors import suggest
+from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
+from ds_train.recipe.schema import DataSection, ModelSection, Recipe, SampleSection
+from ds_train.recipe.validation import (
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+)
+
+POOLING = 4  # the auxiliary loss averages latents over squares of this side
+BUILTIN_TEXT_ENCODER = "builtin"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    rope_dims: tuple[int, int, int]
+    refiner_layers: int = 2
+    patch_size: int = 2
+    ffn_multiple: int = 256
+    ffn_multiplier: float = 1.0
+    qk_norm: bool = True
+    qk_norm_eps: float = 1e-5
+    norm_eps: float = 1e-5
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def ffn_width(self) -> int:
+        wanted = int(self.ffn_multiplier * 4 * self.width)
+        return self.ffn_multiple * math.ceil(wanted / self.ffn_multiple)
+
+
+SIZES = {
+    "2B": Architecture(2304, 26, 24, 8, (32, 32, 32)),
+    "3B": Architecture(2592, 30, 24, 8, (36, 36, 36)),
+    "4B": Architecture(2880, 32, 24, 8, (40, 40, 40)),
+    "7B": Architecture(3840, 32, 32, 8, (40, 40, 40)),
+    "tiny": Architecture(
+        96, 3, 3, 3, (8, 12, 12), refiner_layers=1, patch_size=4, ffn_multiple=32, ffn_multiplier=0.5
+    ),
+}
+
+
+def _read_size(value: Any) -> Any:
+    if isinstance(value, str | int):
+        sides = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", str(value))
+        if sides is None:
+            raise ValueError(f"write a size as 1024, 1344x768 or [1344, 768], not '{value}'.")
+        return sides[1], sides[2] or sides[1]
+    return value
+
+
+def _check_system_prompt(value: str) -> str:
+    names = ["auto", "none", *SYSTEM_PROMPTS]
+    if value not in names and " " not in value:
+        raise ValueError(f"no system prompt is named '{value}'. {suggest(value, names)}")
+    return value
+
+
+Side = Annotated[Count, Field(le=8192)]
+ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_read_size)]
+SystemPrompt = Annotated[str, AfterValidator(_check_system_prompt)]
+
+
+class LuminaModel(ModelSection):
+    size: Literal["2B", "3B", "4B", "7B", "tiny"] = "2B"
+    """A preset. Each key below changes one of its values."""
+    width: Count | None = None
+    layers: Count | None = None
+    refiner_layers: Whole | None = None
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    rope_dims: tuple[Count, Count, Count] | None = None
+    patch_size: Count | None = None
+    ffn_multiple: Count | None = None
+    ffn_multiplier: Positive | None = None
+    qk_norm: bool | None = None
+    qk_norm_eps: Positive | None = None
+    norm_eps: Positive | None = None
+
+    def architecture(self) -> Architecture:
+        given = self.model_dump(include={f.name for f in fields(Architecture)}, exclude_none=True)
+        return replace(SIZES[self.size], **given)
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        shape = self.architecture()
+        if shape.width % shape.heads or shape.heads % shape.kv_heads:
+            raise ValueError(
+                f"heads ({shape.heads}) must divide width ({shape.width}), "
+                f"and kv_heads ({shape.kv_heads}) must divide heads."
+            )
+        if sum(shape.rope_dims) != shape.head_dim or any(dim % 2 for dim in shape.rope_dims):
+            raise ValueError(
+                f"rope_dims {list(shape.rope_dims)} must be even numbers that add up to "
+                f"width / heads ({shape.head_dim})."
+            )
+        return self
+
+
+class TextEncoderSection(Section):
+    path: Location = "google/gemma-2-2b"
+    """A transformers model, or `builtin` for hashed words, which need no download."""
+    max_tokens: Count = 256
+    """Longer texts are cut."""
+    cache: Whole = 256
+    """How many recent texts keep their features. With 0, each micro-batch's are encoded at once."""
+    trust_remote_code: bool = False
+    """Allow the model's own code to run."""
+
+
+class VaeSection(Section):
+    path: Location = "black-forest-labs/FLUX.1-dev"
+    """A diffusers `AutoencoderKL`, or a pipeline that has one."""
+    subfolder: str = "vae"
+    """Where in `path` it lies, unless `path` is itself the model's folder."""
+    channels: Count = 16
+    """Its latent channels."""
+    stride: Count = 8
+    """Pixels per latent, along a side."""
+
+
+class EncodersSection(Section):
+    text: TextEncoderSection = TextEncoderSection()
+    vae: VaeSection | None = VaeSection()
+    """With null, the model works on pixels."""
+
+
+class Resolution(Section):
+    size: Side
+    """Its buckets hold about `size` x `size` pixels."""
+    share: Positive = 1.0
+    """Its relative share of each batch."""
+    shift: Positive | None = None
+    """The time shift. By default it follows from the token count; 1 is no shift."""
+    max_aspect: Annotated[float, Field(ge=1)] = 4.0
+    """The most elongated bucket."""
+    buckets: Annotated[tuple[ImageSize, ...], Field(min_length=1)] | None = None
+    """Crop sizes to use in place of the computed ones."""
+
+
+def _size_alone(value: Any) -> Any:
+    return {"size": value} if isinstance(value, str | int) else value
+
+
+class LuminaData(DataSection):
+    resolutions: Annotated[
+        tuple[Annotated[Resolution, BeforeValidator(_size_alone)], ...], Field(min_length=1)
+    ] = (Resolution(size=1024),)
+    """Each visit to an image trains it at one of these."""
+
+
+class CaptionsSection(Section):
+    fields: Annotated[tuple[Name, ...], Field(min_length=1)] = DEFAULT_FIELDS
+    """Where to look for captions, in order: a file such as `txt`, or `json.KEY`."""
+    system_prompt: SystemPrompt = "auto"
+    """`auto`, `none`, a published prompt's name, or your own sentence."""
+    dropout: Fraction = 0.1
+    """How often the whole text is replaced by the empty one, which trains guidance."""
+
+
+class FlowSection(Section):
+    timesteps: Literal["uniform", "lognorm"] = "uniform"
+    """How times are drawn before the shift. `lognorm` is the sigmoid of a standard normal."""
+    uniform_range: tuple[Fraction, Fraction] = (0.0, 1.0)
+    """The interval of `uniform`."""
+    pooled_weight: NonNegative = 1.0
+    """The weight of the loss on latents pooled 4 x 4. Zero turns it off."""
+    pooled_shift: Literal["same", "own"] = "same"
+    """Whether the pooled image shares the full one's shift, or has that of its own token count."""
+
+    @model_validator(mode="after")
+    def _range_applies(self) -> Self:
+        if self.uniform_range[0] > self.uniform_range[1]:
+            raise ValueError("uniform_range must run from low to high.")
+        if self.timesteps != "uniform" and self.uniform_range != (0, 1):
+            raise ValueError("uniform_range needs 'timesteps: uniform'.")
+        return self
+
+
+class LuminaSample(SampleSection):
+    size: ImageSize | None = None
+    """Width and height. By default, the squarest bucket of the largest resolution."""
+    solver: Literal["euler", "midpoint", "rk4", "dpm"] = "midpoint"
+    steps: Count = 17
+    """Solver steps. The published 18 time points make 17."""
+    shift: Positive = 6.0
+    """The time shift of the steps."""
+    guidance: NonNegative = 4.0
+    """The classifier-free guidance scale. 1 turns it off."""
+    guidance_until: Fraction = 1.0
+    """Guidance applies before this time, where 0 is noise and 1 is the picture."""
+    guidance_norm: Literal["cap", "rows", "none"] = "cap"
+    """`cap` limits the guided velocity's norm; `rows` matches it row by row, as diffusers does."""
+    guidance_cap: Positive = 1.0
+    """The limit of `cap`, as a multiple of the conditional velocity's norm."""
+    negative_prompt: str = ""
+    """What guidance steers away from."""
+    system_prompt: SystemPrompt = "auto"
+    """`auto` is `real` where training used `auto`, and otherwise the one used in training."""
+    batch_size: Count = 4
+    """Pictures drawn at once."""
+
+
+class LuminaRecipe(Recipe):
+    parts: ClassVar[tuple[str, ...]] = ("text", "image", "time", "blocks", "output")
+
+    model: LuminaModel = LuminaModel()
+    encoders: EncodersSection = EncodersSection()
+    data: LuminaData
+    captions: CaptionsSection = CaptionsSection()
+    flow: FlowSection = FlowSection()
+    sample: LuminaSample = LuminaSample()
+
+    @property
+    def latent_channels(self) -> int:
+        return self.encoders.vae.channels if self.encoders.vae else 3
+
+    @property
+    def patch_pixels(self) -> int:
+        """The side of the square of pixels that one token stands for."""
+        stride = self.encoders.vae.stride if self.encoders.vae else 1
+        return stride * self.model.architecture().patch_size
+
+    def buckets(self, resolution: Resolution) -> tuple[Size, ...]:
+        if resolution.buckets is not None:
+            return resolution.buckets
+        cell, patch = self.patch_pixels, self.model.architecture().patch_size
+
+        def pools_into_whole_patches(side: int) -> bool:
+            return side >= POOLING and side * patch // POOLING % patch == 0
+
+        return tuple(
+            (columns * cell, rows * cell)
+            for columns, rows in grids_within((resolution.size // cell) ** 2, resolution.max_aspect)
+            if not self.flow.pooled_weight or all(map(pools_into_whole_patches, (columns, rows)))
+        )
+
+    def sample_size(self) -> Size:
+        buckets = self.buckets(max(self.data.resolutions, key=lambda resolution: resolution.size))
+        return self.sample.size or max(buckets, key=lambda size: (min(size) / max(size), size))
+
+    @model_validator(mode="after")
+    def _sizes_are_whole_patches(self) -> Self:
+        cell = self.patch_pixels
+        sizes = {"sample.size": self.sample.size or ()}
+        for number, resolution in enumerate(self.data.resolutions):
+            key = f"data.resolutions.{number}"
+            sides = [side for bucket in resolution.buckets or () for side in bucket]
+            sizes[key] = tuple(sides or [resolution.size])
+        for key, sides_of_key in sizes.items():
+            for side in sides_of_key:
+                if side % cell:
+                    raise ValueError(f"{key}: {side} is not a multiple of a patch's {cell} pixels.")
+        for number, resolution in enumerate(self.data.resolutions):
+            shortest = min(map(min, self.buckets(resolution)), default=0)
+            if self.flow.pooled_weight and shortest < POOLING * cell:
+                raise ValueError(
+                    f"data.resolutions.{number}: the pooled loss needs buckets with sides of at "
+                    f"least {POOLING * cell} pixels. Raise the size, or set flow.pooled_weight=0."
+                )
+        return self

@@ -1,0 +1,106 @@
+"""Frozen text encoders. Loader processes tokenize; the training process encodes."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, TextEncoderSection
+from ds_train.pretrained import loading
+
+Tokens = tuple[int, ...]
+_KEY = "encoders.text.path"
+
+
+class TextEncoder(Protocol):
+    width: int
+
+    def tokenize(self, text: str) -> Tokens: ...
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None: ...
+
+    def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """The texts' features, end to end: [tokens, width]."""
+
+
+def open_text_encoder(settings: TextEncoderSection) -> TextEncoder:
+    if settings.path == BUILTIN_TEXT_ENCODER:
+        return HashedWords(settings.max_tokens)
+    return PretrainedEncoder(settings)
+
+
+class HashedWords:
+    """A word's features are the bits of its hash. The model's text refiner supplies the rest."""
+
+    width = 64
+
+    def __init__(self, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self.device = torch.device("cpu")
+
+    def tokenize(self, text: str) -> Tokens:
+        words = ["<start>", *re.findall(r"\w+", text.casefold())][: self.max_tokens]
+        hashes = (hashlib.blake2b(word.encode(), digest_size=8).digest() for word in words)
+        return tuple(int.from_bytes(digest, "little", signed=True) for digest in hashes)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+
+    def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        hashes = torch.tensor([token for text in texts for token in text], dtype=torch.int64)
+        bits = (hashes[:, None] >> torch.arange(self.width)) & 1
+        return (2.0 * bits - 1).to(self.device, non_blocking=True)
+
+
+class PretrainedEncoder:
+    """The last hidden state but one of a transformers model."""
+
+    def __init__(self, settings: TextEncoderSection) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self.settings = settings
+        self.options = {"trust_remote_code": settings.trust_remote_code}
+        with loading(_KEY, settings.path):
+            config = AutoConfig.from_pretrained(settings.path, **self.options)
+            self.tokenizer = AutoTokenizer.from_pretrained(settings.path, **self.options)
+        self.width: int = config.get_text_config().hidden_size
+        self.model: Any = None
+
+    def tokenize(self, text: str) -> Tokens:
+        encoding = self.tokenizer(text, truncation=True, max_length=self.settings.max_tokens)
+        return tuple(encoding["input_ids"])
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        from transformers import AutoModel
+
+        with loading(_KEY, self.settings.path):
+            model = AutoModel.from_pretrained(self.settings.path, dtype=dtype, **self.options)
+        model = model.get_encoder() if model.config.is_encoder_decoder else model
+        model.config.use_cache = False
+        self.model = model.requires_grad_(False).eval().to(device)
+        # A remembered text is encoded alone. In a batch, its last bits would depend on the other
+        # texts, and a resumed run, which starts with nothing remembered, would not be exact.
+        self._remembered = lru_cache(self.settings.cache)(lambda text: self._run([text])[0].clone())
+
+    def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        texts = [text for text in texts if text]  # without a start token, "" has no tokens
+        if not texts:
+            return torch.empty(0, self.width, device=self.model.device)
+        if self.settings.cache:
+            return torch.cat([self._remembered(tuple(text)) for text in texts])
+        return torch.cat(self._run(texts))
+
+    def _run(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+        longest = max(map(len, texts))
+        ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts])
+        mask = torch.arange(longest) < torch.tensor([len(text) for text in texts])[:, None]
+        output = self.model(
+            input_ids=ids.to(self.model.device),
+            attention_mask=mask.long().to(self.model.device),
+            output_hidden_states=True,
+        )
+        return [row[: len(text)] for row, text in zip(output.hidden_states[-2], texts, strict=True)]

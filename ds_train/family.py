@@ -1,0 +1,114 @@
+"""What the loop asks of a model family.
+
+A sample passes through `cost` (planning, on every rank), `encode` and `collate` (in a loader
+process), then `prepare` and `losses` (on the device).
+
+Ranks stay in lock-step by one rule: `losses` calls the same modules in the same order whatever the
+batch holds, with zero rows for what is absent, and every output reaches a sum. The loop does the
+rest: a rank that has run out of samples gets `collate([])`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.errors import UserError
+from ds_train.recipe.schema import Recipe
+from ds_train.weights import Weights
+
+RecipeT = TypeVar("RecipeT", bound=Recipe)
+
+
+@dataclass(frozen=True)
+class Losses:
+    sums: Mapping[str, Tensor]
+    """Each loss term, summed over the micro-batch. The loop divides by the step's `counts`."""
+    binned: Mapping[str, Tensor] = field(default_factory=dict)
+    """For the log alone: [2, bins] sums and counts. Every batch gives the same names."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    image: Image | None = None
+
+
+class Family(ABC, Generic[RecipeT]):
+    recipe_type: ClassVar[type[Recipe]] = Recipe
+    blocks: ClassVar[tuple[type[nn.Module], ...]] = ()
+    """Repeated layers. ZeRO-3 gathers each as one unit, and activation checkpointing wraps each.
+    A block takes its hidden states as its first positional argument."""
+
+    def __init__(self, recipe: RecipeT) -> None:
+        self.recipe = recipe
+
+    # Data
+
+    @abstractmethod
+    def cost(self, visit: Visit) -> Cost:
+        """What a sample will take, from its index entry alone. May raise `SkipSample`."""
+
+    @abstractmethod
+    def encode(self, sample: Sample) -> Any:
+        """Decodes a sample and makes every draw for it, from `sample.visit.rng()` alone.
+
+        May raise `SkipSample`.
+        """
+
+    @abstractmethod
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """Joins any number of encoded samples, even none, into a batch.
+
+        Tensors inside tuples, named tuples, lists and dicts are moved to the device.
+        """
+
+    @abstractmethod
+    def counts(self, batch: Any) -> Mapping[str, float]:
+        """The batch's share of each loss term's denominator. Every batch gives the same names."""
+
+    @abstractmethod
+    def flops(self, batch: Any) -> float:
+        """The trained model's floating-point operations, forward and backward."""
+
+    # Model
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The trained model. It is partitioned while it is built, so leave its weights alone."""
+
+    @abstractmethod
+    def initial_value(self, name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
+        """A parameter's value when training from scratch, in fp32 on the CPU."""
+
+    def part_of(self, name: str) -> str:
+        """Which of the recipe's `parts` a parameter belongs to."""
+        return self.recipe.parts[0]
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        """Opens weights that ds_train did not write, under the model's own parameter names."""
+        raise UserError(f"model.init_from: {location} is not a ds_train run or checkpoint.")
+
+    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Loads the frozen encoders, which stay outside the engine and out of checkpoints."""
+
+    def prepare(self, batch: Any) -> Any:
+        """Runs the frozen encoders, without gradients."""
+        return batch
+
+    @abstractmethod
+    def losses(self, model: nn.Module, inputs: Any) -> Losses:
+        """Calls `model` once. Its weights exist only inside that call."""
+
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        """The weight of each term's mean in the total, given the whole step's counts."""
+        return dict.fromkeys(counts, 1.0)
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image | str]:
+        """An output per prompt, as the recipe's `sample` section says. All ranks do the same."""
+        raise UserError(f"the family {self.recipe.family} has no sampler.")

@@ -1,0 +1,52 @@
+"""Starts and watches the ranks of `ds-train train --nproc N` on this machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+GRACE_SECONDS = 30
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def local_environments(num_ranks: int) -> list[dict[str, str]]:
+    """The variables that the deepspeed launcher would give each rank."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"WORLD_SIZE": str(num_ranks), "LOCAL_SIZE": str(num_ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(num_ranks)]
+
+
+def run_ranks(num_ranks: int, arguments: Sequence[str]) -> int:
+    """Returns the exit status of the first rank to fail, or 0. No rank is left running."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    command = [sys.executable, "-m", "ds_train.train", *arguments]
+    ranks = []
+    try:
+        for environment in local_environments(num_ranks):
+            ranks.append(subprocess.Popen(command, env=os.environ | environment))
+        while True:
+            statuses = [rank.poll() for rank in ranks]
+            if failure := next(filter(None, statuses), 0):
+                return failure if failure > 0 else 128 - failure  # negative: ended by a signal
+            if None not in statuses:
+                return 0
+            time.sleep(0.1)
+    finally:
+        for rank in ranks:
+            rank.terminate()
+        for rank in ranks:
+            try:
+                rank.wait(GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                rank.kill()

@@ -1,0 +1,182 @@
+"""The keys that every family's recipe has. A family extends these sections with its own."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ds_train.errors import suggest
+from ds_train.recipe.validation import (
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+)
+
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+# Two ways to say one thing. Setting either drops an inherited value of the other.
+ALTERNATIVES = (
+    ("train", "steps", "epochs"),
+    ("train", "batch_size", "batch_tokens"),
+    ("schedule", "warmup_steps", "warmup_ratio"),
+)
+
+
+class RunSection(Section):
+    dir: Name
+    """The run folder. By default `runs/` and the recipe's name."""
+    seed: Whole = 0
+    """Decides the initial weights, the order of the data and every draw made for a sample."""
+
+
+class ModelSection(Section):
+    init_from: Location | None = None
+    """A run folder, a checkpoint, or published weights (a file, a folder or a Hub name)."""
+    init_ema: bool = False
+    """Start from the EMA weights instead of the raw ones."""
+    init_allow: tuple[str, ...] = ()
+    """Patterns of tensor names that may be missing, of another shape, or left over."""
+
+
+class Source(Section):
+    path: Name
+    """A tar shard, a folder of them, a glob or brace pattern, or `builtin:scenes`."""
+    weight: Positive | None = None
+    """Its relative share of the samples. With no weights at all, sources mix by their size."""
+
+
+class DataSection(Section):
+    sources: Annotated[tuple[Source, ...], Field(min_length=1)]
+    """Where the samples come from."""
+    workers: Whole = 4
+    """Loader processes per rank. With 0, the training process loads."""
+    shuffle_shards: Count = 32
+    """How many shards of a source have their samples shuffled together."""
+    max_pixels: Count = 100_000_000
+    """Larger images are skipped, without being decoded."""
+
+
+class TrainSection(Section):
+    steps: Count | None = None
+    """The length of the run in steps."""
+    epochs: Positive | None = None
+    """The length of the run in passes over the data, instead of `steps`."""
+    batch_size: Count | None = None
+    """Samples per step, over all ranks."""
+    batch_tokens: Count | None = None
+    """Tokens per step, over all ranks, instead of `batch_size`."""
+    micro_batch_tokens: Count = 16_384
+    """The most tokens in one forward pass of one rank. A longer sample goes alone."""
+    precision: Literal["auto", Precision] = "auto"
+    """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
+    fp32_reduce: bool = False
+    """Reduce and accumulate gradients in fp32 under bf16 and fp16."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+
+    @model_validator(mode="after")
+    def _length_and_batch_are_given_once(self) -> Self:
+        for first, second in (("steps", "epochs"), ("batch_size", "batch_tokens")):
+            if (getattr(self, first) is None) == (getattr(self, second) is None):
+                raise ValueError(f"set exactly one of train.{first} and train.{second}.")
+        return self
+
+
+class OptimizerSection(Section):
+    lr: NonNegative = 1e-4
+    """AdamW's peak learning rate."""
+    part_lr: dict[str, NonNegative] = Field(default_factory=dict)
+    """Peak rates for named parts of the model. Zero freezes a part."""
+    betas: tuple[Decay, Decay] = (0.9, 0.95)
+    """AdamW's moment decays."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """Applies to every trained parameter."""
+    clip: NonNegative = 1.0
+    """The largest global gradient norm. Zero turns clipping off."""
+
+    def peak_lr(self, part: str) -> float:
+        return self.part_lr.get(part, self.lr)
+
+
+class ScheduleSection(Section):
+    kind: Literal["constant", "cosine", "linear"] = "constant"
+    """How the rate moves after the warm-up."""
+    warmup_steps: Whole | None = None
+    """The length of the linear warm-up."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a fraction of the run, instead of `warmup_steps`."""
+    start: Fraction = 0.0
+    """The rate at which the warm-up starts, as a fraction of the peak."""
+    floor: Fraction = 0.0
+    """The rate at which `cosine` and `linear` end, as a fraction of the peak."""
+
+    @model_validator(mode="after")
+    def _warmup_is_given_once(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("set only one of schedule.warmup_steps and schedule.warmup_ratio.")
+        return self
+
+
+class EmaSection(Section):
+    decay: Decay | None = None
+    """The decay per update of the weights' moving average. With null, none is kept."""
+
+
+class CheckpointSection(Section):
+    every: Whole = 1000
+    """Steps between checkpoints. One is always written at the end; with 0, only then."""
+
+
+class LogSection(Section):
+    every: Count = 10
+    """Steps between logged lines."""
+    peak_tflops: Positive | None = None
+    """One device's peak rate, for MFU. By default it is looked up or measured."""
+
+
+class SampleSection(Section):
+    every: Whole = 1000
+    """Steps between previews. One is always made at the end; with 0, only then."""
+    prompts: tuple[str, ...] = ()
+    """What the previews show. With none, there are no previews."""
+    seed: Whole = 0
+    """Decides the noise of previews and of `ds-train sample`."""
+
+
+class Recipe(Section):
+    parts: ClassVar[tuple[str, ...]] = ("model",)
+    """The names that `optimizer.part_lr` may use."""
+
+    family: Name
+    """A bundled family's name, or `module:attribute` for your own."""
+    deepspeed: Location = "zero3"
+    """A bundled ZeRO config's name, or the path of a JSON file."""
+    run: RunSection
+    model: ModelSection = ModelSection()
+    data: DataSection
+    train: TrainSection
+    optimizer: OptimizerSection = OptimizerSection()
+    schedule: ScheduleSection = ScheduleSection()
+    ema: EmaSection = EmaSection()
+    checkpoint: CheckpointSection = CheckpointSection()
+    log: LogSection = LogSection()
+    sample: SampleSection = SampleSection()
+
+    @model_validator(mode="after")
+    def _parts_exist_and_one_trains(self) -> Self:
+        for part in self.optimizer.part_lr:
+            if part not in self.parts:
+                raise ValueError(
+                    f"optimizer.part_lr: the model has no part '{part}'. "
+                    + suggest(part, self.parts)
+                )
+        if not any(self.optimizer.peak_lr(part) for part in self.parts):
+            raise ValueError("every part is frozen. Set optimizer.lr above 0.")
+        return self

@@ -1,0 +1,117 @@
+"""Checks settings against a schema, and words what is wrong with them."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+from pydantic_core import ErrorDetails
+
+from ds_train.errors import UserError, closest, suggest
+
+KeyPath = tuple[str, ...]
+
+
+class Section(BaseModel):
+    """A group of settings that refuses keys it does not know."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def _read_exponent(value: Any) -> Any:
+    is_exponent = isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d+", value)
+    return float(value) if is_exponent else value
+
+
+def _absolute_if_local(name: str) -> str:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for ~nobody)
+    return str(path.absolute()) if path.exists() else name
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_read_exponent)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_read_exponent)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+# A local path or a Hugging Face Hub name. Paths become absolute, so that a run's saved recipe
+# works from any folder.
+Location = Annotated[Name, AfterValidator(_absolute_if_local)]
+
+# What other trainers call our keys.
+_SYNONYMS = {
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "optimizer.clip",
+    "gradient_clipping": "optimizer.clip",
+    "output_dir": "run.dir",
+    "micro_batch_size": "train.micro_batch_tokens",
+    "gradient_accumulation_steps": "train.micro_batch_tokens",
+}
+
+
+def validate(schema: type[SectionT], values: Any, origin: Callable[[KeyPath], str]) -> SectionT:
+    """`origin` says where a key was written, such as a file and line."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for detail in error.errors():
+            path = tuple(map(str, detail["loc"]))
+            problems.append(f"{origin(path)}: {_describe(schema, path, detail)}")
+        raise UserError("\n".join(problems)) from None
+
+
+def dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    """Every key of a schema, without list positions: `data`, `data.sources.path` and so on."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from dotted_keys(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(annotation):
+        yield from dotted_keys(argument, prefix)
+
+
+def _describe(schema: type[Section], path: KeyPath, detail: ErrorDetails) -> str:
+    key, value = ".".join(path), detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{key}'. {_suggest_key(schema, path)}"
+        case "missing":
+            return f"'{key}' is required."
+        case "value_error":
+            return (f"{key}: " if key else "") + str(detail["ctx"]["error"])
+        case "model_type" | "dict_type":
+            return f"{key or 'the file'} should hold keys and values, not {value!r}."
+        case "tuple_type" | "list_type":
+            return f"{key} should be a list, such as [a, b], not {value!r}."
+        case _:
+            return f"{key}: {detail['msg'].removeprefix('Input ')}, but is {value!r}."
+
+
+def _suggest_key(schema: type[Section], path: KeyPath) -> str:
+    *parents, word = path
+    parent = ".".join(part for part in parents if not part.isdigit())
+    keys = list(dotted_keys(schema))
+    siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent]
+    if "." in word and word in keys:
+        return "In a file, write dotted keys as nested ones."
+    elsewhere = [key for key in keys if key == _SYNONYMS.get(word) or key.endswith(f".{word}")]
+    if elsewhere and not closest(word, siblings, cutoff=0.8):
+        return f"Did you mean {' or '.join(repr(key) for key in elsewhere)}?"
+    if match := closest(word, siblings):
+        return f"Did you mean '{'.'.join([*parents, match])}'?"
+    return suggest(word, siblings)

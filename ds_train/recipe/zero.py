@@ -1,0 +1,175 @@
+"""Merges a ZeRO config with its recipe. The recipe owns each number that both could state."""
+
+import copy
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from ds_train.bundled import ZERO_CONFIGS
+from ds_train.errors import UserError
+from ds_train.files import read_text
+from ds_train.recipe.loading import settings
+from ds_train.recipe.schema import Precision, Recipe
+from ds_train.recipe.validation import validate
+from ds_train.recipe.zero_schema import REFUSED, ZeroFile
+
+# Sizes in elements, for those left out or "auto". DeepSpeed's own reduce bucket takes up to 2 GB.
+_BUCKET_SIZES = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 200_000_000}
+_SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+_HALF: tuple[Precision, ...] = ("bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class ZeroConfig:
+    path: Path
+    values: dict[str, Any]
+    """The file's settings, without those that are "auto"."""
+    hybrid_per_host: bool
+    recipe: Recipe
+    recipe_name: str
+
+    @property
+    def stage(self) -> int:
+        return self.values["zero_optimization"]["stage"]
+
+    def precision(self, device_default: Precision) -> Precision:
+        if self.recipe.train.precision != "auto":
+            return self.recipe.train.precision
+        enabled = {half: self.values.get(half, {}).get("enabled") for half in _HALF}
+        allowed = "fp32" if enabled.get(device_default) is False else device_default
+        return next((half for half in _HALF if enabled[half]), allowed)
+
+    def check_against_recipe(self, precision: Precision | None) -> None:
+        """`precision` is None while the device, and so the meaning of `auto`, is unknown."""
+        owned = _owned_by_recipe(self.recipe, precision)
+        conflicts = []
+        for path, stated in settings(self.values):
+            key = ".".join(path)
+            if key in owned and not _same(stated, owned[key][1]):
+                conflicts.append(
+                    f"{self.path}: {key} is {hjson.dumpsJSON(stated)}, which contradicts "
+                    f'{owned[key][0]} in {self.recipe_name}. Set it to "auto" or remove it.'
+                )
+        if conflicts:
+            raise UserError("\n".join(conflicts))
+
+    def for_deepspeed(self, precision: Precision, num_ranks: int, per_host: int) -> dict[str, Any]:
+        self.check_against_recipe(precision)
+        config = copy.deepcopy(self.values)
+        for key in ("optimizer", "scheduler", "train_batch_size"):
+            config.pop(key, None)
+        zero = config["zero_optimization"] = _BUCKET_SIZES | config["zero_optimization"]
+        if self.hybrid_per_host:
+            zero["zero_hpz_partition_size"] = per_host
+        if num_ranks % zero.get("zero_hpz_partition_size", 1):
+            raise UserError(
+                f"{self.path}: zero_hpz_partition_size must divide the {num_ranks} ranks. "
+                'Set it to "auto" for the ranks of one host.'
+            )
+        for half in _HALF:
+            config.setdefault(half, {})["enabled"] = precision == half
+        gradients = _gradient_type(self.recipe, precision)
+        return config | {
+            # The loop decides how many micro-batches each step has, and scales their losses.
+            "managed_gradient_accumulation": False,
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self.recipe.optimizer.clip,
+            "communication_data_type": gradients,
+            "data_types": {"grad_accum_dtype": gradients},
+            "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
+        }
+
+
+def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
+    try:
+        path = ZERO_CONFIGS.find(recipe.deepspeed)
+    except UserError as error:
+        raise UserError(f"{recipe_name}: deepspeed: {error}") from None
+    raw = _parse(path)
+    for key in raw:
+        if key in REFUSED:
+            raise UserError(f"{path}: remove '{key}': {REFUSED[key]}.")
+    checked = validate(ZeroFile, _auto_as_null(raw), lambda _: str(path))
+    zero = checked.zero_optimization
+    per_host = raw["zero_optimization"].get("zero_hpz_partition_size") == "auto"
+    offloads_weights = zero.offload_param is not None and zero.offload_param.device == "cpu"
+    if zero.stage != 3 and (per_host or offloads_weights or (zero.zero_hpz_partition_size or 1) > 1):
+        raise UserError(f"{path}: offload_param and zero_hpz_partition_size need stage 3.")
+    config = ZeroConfig(path, checked.model_dump(exclude_none=True), per_host, recipe, recipe_name)
+    is_open = config.precision("bf16") != config.precision("fp32")
+    config.check_against_recipe(None if is_open else config.precision("fp32"))
+    return config
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise UserError(f"{path}: duplicate key '{repeated[0]}'. Keep one.")
+        return dict(pairs)
+
+    try:  # DeepSpeed reads its configs as Hjson too, so they may have comments
+        raw = hjson.loads(read_text(path), object_pairs_hook=refuse_duplicates)
+    except hjson.HjsonDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: invalid JSON: {error.msg}.") from None
+    if not isinstance(raw, dict):
+        raise UserError(f"{path}: a ZeRO config is a JSON object.")
+    return raw
+
+
+def _auto_as_null(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _auto_as_null(inner) for key, inner in value.items()}
+    return None if value == "auto" else value
+
+
+def _gradient_type(recipe: Recipe, precision: Precision) -> str:
+    return precision if precision in _HALF and not recipe.train.fp32_reduce else "fp32"
+
+
+def _same(stated: Any, wanted: Any) -> bool:
+    if isinstance(stated, float) and isinstance(wanted, float):
+        return math.isclose(stated, wanted)
+    return bool(stated == wanted)
+
+
+def _owned_by_recipe(recipe: Recipe, precision: Precision | None) -> dict[str, tuple[str, Any]]:
+    """For each DeepSpeed key: the recipe setting that decides it, and the value that agrees."""
+
+    def setting(key: str) -> tuple[str, Any]:
+        section, name = key.split(".")
+        value = getattr(getattr(recipe, section), name)
+        return f"{key} ({'unset' if value is None else value})", value
+
+    def implied(key: str, value: Any) -> tuple[str, Any]:
+        return setting(key)[0], value
+
+    schedule = recipe.schedule
+    warmup = None if schedule.warmup_ratio else schedule.warmup_steps or 0
+    owned = {
+        "train_batch_size": setting("train.batch_size"),
+        "train_micro_batch_size_per_gpu": implied("train.micro_batch_tokens", None),
+        "gradient_accumulation_steps": implied("train.micro_batch_tokens", None),
+        "gradient_clipping": setting("optimizer.clip"),
+        "scheduler.type": implied("schedule.kind", _SCHEDULERS[schedule.kind]),
+        "scheduler.params.warmup_max_lr": setting("optimizer.lr"),
+        "scheduler.params.warmup_min_lr": implied(
+            "schedule.start", schedule.start * recipe.optimizer.lr
+        ),
+        "scheduler.params.warmup_min_ratio": setting("schedule.start"),
+        "scheduler.params.cos_min_ratio": setting("schedule.floor"),
+        "scheduler.params.warmup_num_steps": implied("schedule.warmup_steps", warmup),
+        "scheduler.params.total_num_steps": setting("train.steps"),
+    }
+    for name in ("lr", "betas", "eps", "weight_decay"):
+        owned[f"optimizer.params.{name}"] = setting(f"optimizer.{name}")
+    if precision is not None:
+        for half in _HALF:
+            owned[f"{half}.enabled"] = (f"train.precision ({precision})", precision == half)
+        gradients = implied("train.fp32_reduce", _gradient_type(recipe, precision))
+        owned["communication_data_type"] = owned["data_types.grad_accum_dtype"] = gradients
+    return owned
