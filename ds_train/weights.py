@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_train.errors import UserError, first_line
 
@@ -83,3 +83,10 @@ def open_weight_file(path: Path) -> dict[str, LazyTensor]:
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise UserError(f"{path} is not a state dict of names and tensors.")
     return {name: LazyTensor.of(value.shape, value.detach) for name, value in state.items()}
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """A model's parameters, tied ones once, and the buffers that belong in a checkpoint."""
+    persistent = model.state_dict(keep_vars=True)
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return dict(model.named_parameters()) | buffers

@@ -1,4 +1,4 @@
-"""`ds-train shards`: packs images and captions into shards, leaving the images' bytes as they are."""
+"""`ds-train shards`: packs images, byte for byte, and their captions into shards."""
 
 import io
 import json

@@ -97,7 +97,9 @@ def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
     zero = checked.zero_optimization
     per_host = raw["zero_optimization"].get("zero_hpz_partition_size") == "auto"
     offloads_weights = zero.offload_param is not None and zero.offload_param.device == "cpu"
-    if zero.stage != 3 and (per_host or offloads_weights or (zero.zero_hpz_partition_size or 1) > 1):
+    if zero.stage != 3 and (
+        per_host or offloads_weights or (zero.zero_hpz_partition_size or 1) > 1
+    ):
         raise UserError(f"{path}: offload_param and zero_hpz_partition_size need stage 3.")
     config = ZeroConfig(path, checked.model_dump(exclude_none=True), per_host, recipe, recipe_name)
     is_open = config.precision("bf16") != config.precision("fp32")

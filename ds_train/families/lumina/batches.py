@@ -114,7 +114,11 @@ class BatchMaker:
         field = main_image(visit.members, self.recipe.data.max_pixels)
         size = visit.members[field].width, visit.members[field].height
         number = whose_turn(self.shares, visit.turn)
-        return field, self.recipe.data.resolutions[number], nearest_bucket(size, self.buckets[number])
+        return (
+            field,
+            self.recipe.data.resolutions[number],
+            nearest_bucket(size, self.buckets[number]),
+        )
 
     def _grids(self, bucket: Size) -> list[tuple[int, int]]:
         cells = [self.cell * pooling for pooling in self.poolings]

@@ -148,7 +148,7 @@ class NextDiT(nn.Module):
 
         patches: [patches, features]; t: [images]; captions: [caption tokens, caption width].
         """
-        dtype = self.x_embedder.weight.dtype
+        dtype = next(self.parameters()).dtype
         time = self.t_embedder(t, dtype)
 
         text = self.cap_embedder(captions.to(dtype))

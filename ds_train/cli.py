@@ -1,0 +1,129 @@
+"""The `ds-train` commands. Each imports what it needs, so that help and mistakes come at once."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ds_train.bundled import RECIPES, ZERO_CONFIGS
+from ds_train.data.pack import Lines, pack
+from ds_train.errors import without_traceback
+from ds_train.files import read_text
+
+app = typer.Typer(
+    help="Train image and language models with DeepSpeed ZeRO, from YAML recipes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys, with YAML values."),
+]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, Argument(help="A YAML file, or a name from 'ds-train list'.")],
+    overrides: Overrides = None,
+    nproc: Annotated[
+        int | None, Option(min=1, help="Ranks to start. By default one per GPU, or one on the CPU.")
+    ] = None,
+) -> None:
+    """Train on this machine. The same command resumes the run."""
+    from ds_train.preflight import preflight
+    from ds_train.processes import run_ranks
+    from ds_train.train import run_rank
+
+    overrides = overrides or []
+    preflight(recipe, overrides)
+    if nproc is None:
+        import torch
+
+        nproc = max(torch.cuda.device_count(), 1)
+    if nproc == 1 or "RANK" in os.environ:  # under a launcher, this process is already one rank
+        run_rank(recipe, overrides)
+    else:
+        raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))
+
+
+@app.command("list")
+def list_bundled() -> None:
+    """Show the bundled recipes and ZeRO configs."""
+    print(f"Recipes, in {RECIPES.folder}:")
+    for name, path in RECIPES.files().items():
+        print(f"  {name:<18}{read_text(path).splitlines()[0].removeprefix('# ')}")
+    print(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
+    for name in ZERO_CONFIGS.files():
+        print(f"  {name}")
+
+
+@app.command()
+def shards(
+    source: Annotated[Path, Argument(help="A folder of images, or a JSON or JSONL list.")],
+    out: Annotated[Path, Argument(help="A new folder for the shards.")],
+    lines: Annotated[
+        Lines, Option(help="A .txt file's caption: all of it, its first line, or each line.")
+    ] = Lines.WHOLE,
+    caption_key: Annotated[str | None, Option(help="The JSON key that holds the captions.")] = None,
+    root: Annotated[
+        Path | None, Option(help="Where a list's image paths start. By default, beside the list.")
+    ] = None,
+    shard_samples: Annotated[int, Option(min=1, help="The most samples in one shard.")] = 1000,
+) -> None:
+    """Pack images and their captions into WebDataset shards."""
+    report = pack(
+        source, out, root=root, lines=lines, caption_key=caption_key, shard_samples=shard_samples
+    )
+    print(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
+    if report.skipped:
+        print(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
+        for skip in report.skipped[:3]:
+            print(f"  {skip['name']}: {skip['reason']}")
+    if report.num_multiline:
+        print(
+            f"{report.num_multiline:,} caption files have several lines, each file kept as one "
+            "caption. If that is wrong, pack again with --lines first or --lines each."
+        )
+
+
+@app.command()
+def sample(
+    run: Annotated[Path, Argument(help="A run folder, or one of its checkpoints.")],
+    overrides: Overrides = None,
+    prompt: Annotated[
+        list[str] | None, Option(help="Repeat it for more. By default, sample.prompts.")
+    ] = None,
+    image: Annotated[Path | None, Option(help="An input, for families that read pictures.")] = None,
+    out: Annotated[Path, Option(help="The folder to add the outputs to.")] = Path("samples"),
+    ema: Annotated[
+        bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Short for sample.seed.")] = None,
+    size: Annotated[str | None, Option(help="Short for sample.size, such as 1344x768.")] = None,
+    steps: Annotated[int | None, Option(help="Short for sample.steps.")] = None,
+    solver: Annotated[str | None, Option(help="Short for sample.solver.")] = None,
+    guidance: Annotated[float | None, Option(help="Short for sample.guidance.")] = None,
+    negative_prompt: Annotated[str | None, Option(help="Short for sample.negative_prompt.")] = None,
+) -> None:
+    """Generate from a run. Every key of the recipe's sample section can be overridden."""
+    from ds_train.sample import sample as generate
+
+    flags = {"seed": seed, "size": size, "steps": steps, "solver": solver, "guidance": guidance}
+    flags["negative_prompt"] = negative_prompt
+    from_flags = [
+        f"sample.{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in flags.items()
+        if value is not None
+    ]
+    generate(run, prompt or [], image, out, ema, [*(overrides or []), *from_flags])
+
+
+def main() -> None:
+    with without_traceback():
+        app(prog_name="ds-train")

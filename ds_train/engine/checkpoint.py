@@ -1,0 +1,160 @@
+"""The checkpoint format: safetensors slices and a JSON manifest. docs/formats.md describes it."""
+
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ds_train.engine.ranks import Ranks
+from ds_train.errors import UserError, first_line
+from ds_train.files import flush_to_disk, read_text
+from ds_train.weights import Chunk, LazyTensor, map_tensor
+
+CHECKPOINT_VERSION = 1
+MANIFEST = "manifest.json"
+Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
+
+
+class Piece(NamedTuple):
+    values: Tensor
+    start: int
+    """Of `values`, in the flattened tensor."""
+
+
+class Progress(BaseModel):
+    """How far a run has come. All ranks hold the same."""
+
+    step: int = 0
+    updates: int = 0
+    """Steps that changed the weights. The schedule counts these."""
+    samples: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    cursors: tuple[int, ...]
+
+
+class SourceRecord(BaseModel):
+    samples: int
+    fingerprint: str
+
+
+class _Versioned(BaseModel):
+    version: int = CHECKPOINT_VERSION
+
+
+class Manifest(_Versioned):
+    progress: Progress
+    recipe: dict[str, Any]
+    sources: list[SourceRecord]
+    adam_steps: dict[str, int]
+    loss_scaler: dict[str, float]
+    shapes: dict[str, tuple[int, ...]]
+    trained: list[str]
+    """The tensors that have moments, and an EMA if `kinds` lists one."""
+    kinds: list[Kind]
+    slices: dict[str, list[tuple[int, int, int]]] = {}
+    """For each tensor: the rank, start and length of its slices, in order."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        text = read_text(path / MANIFEST)
+        try:
+            if (version := _Versioned.model_validate_json(text).version) > CHECKPOINT_VERSION:
+                raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
+            return cls(path, Manifest.model_validate_json(text))
+        except ValidationError:
+            raise UserError(
+                f"{path / MANIFEST} is damaged. Move {path.name} away to use an earlier checkpoint."
+            ) from None
+
+    @classmethod
+    def find(cls, path: Path) -> "Checkpoint | None":
+        """A checkpoint's own folder, or the latest of a run folder or of its `checkpoints/`."""
+        if (path / MANIFEST).is_file():
+            return cls.open(path)
+        by_step = {
+            int(match[1]): folder
+            for folder in (*path.glob("checkpoints/step-*"), *path.glob("step-*"))
+            if (match := re.fullmatch(r"step-(\d+)", folder.name))
+        }
+        return cls.open(by_step[max(by_step)]) if by_step else None
+
+    def read(self, kind: Kind) -> dict[str, LazyTensor]:
+        """Only trained tensors have moments and an EMA."""
+        if kind not in self.manifest.kinds:
+            return {}
+        names = self.manifest.shapes if kind == "weights" else self.manifest.trained
+        return {name: self._tensor(kind, name) for name in names}
+
+    def model_weights(self, ema: bool) -> dict[str, LazyTensor]:
+        """A whole model: frozen tensors are their own average."""
+        return self.read("weights") | (self.read("ema") if ema else {})
+
+    def _tensor(self, kind: Kind, name: str) -> LazyTensor:
+        chunks = [
+            Chunk(length, partial(map_tensor, self.path / _file_name(kind, rank), name))
+            for rank, _, length in self.manifest.slices.get(name, [])
+        ]
+        return LazyTensor(self.manifest.shapes[name], chunks)
+
+
+def write_checkpoint(
+    folder: Path, manifest: Manifest, pieces: Mapping[Kind, Mapping[str, Piece]], ranks: Ranks
+) -> Path:
+    """Each rank writes its own pieces; once all have, one rename shows them. Collective."""
+    path = folder / f"step-{manifest.progress.step:08d}"
+    scratch = folder / f".{path.name}.partial"
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        for kind, of_kind in pieces.items():
+            file = scratch / _file_name(kind, ranks.rank)
+            save_file({name: piece.values for name, piece in of_kind.items()}, file)
+            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors leaves it private
+            flush_to_disk(file)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot write {scratch}: {first_line(error)}. Earlier checkpoints are unharmed; "
+            "make room and start again."
+        ) from None
+
+    mine = {name: (piece.start, len(piece.values)) for name, piece in pieces["weights"].items()}
+    everyone = ranks.gather(mine)
+    if ranks.is_first:
+        slices = defaultdict(list)
+        for rank, of_rank in enumerate(everyone):
+            if not (scratch / _file_name("weights", rank)).exists():
+                raise UserError(f"run.dir: rank {rank} does not share {folder}. Use a shared disk.")
+            for name, (start, length) in of_rank.items():
+                slices[name].append((rank, start, length))
+        complete = manifest.model_copy(update={"slices": dict(slices)})
+        (scratch / MANIFEST).write_text(complete.model_dump_json(), encoding="utf-8")
+        flush_to_disk(scratch / MANIFEST)
+        flush_to_disk(scratch)
+        scratch.rename(path)
+        flush_to_disk(folder)
+    ranks.barrier()
+    return path
+
+
+def remove_partial_checkpoints(folder: Path) -> None:
+    for scratch in folder.glob(".step-*.partial"):
+        shutil.rmtree(scratch)
+
+
+def _file_name(kind: Kind, rank: int) -> str:
+    return f"{kind}-{rank:05d}.safetensors"

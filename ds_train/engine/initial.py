@@ -1,0 +1,86 @@
+"""The weights that a new run starts from: `model.init_from`, or a draw that depends on the seed."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_train.engine.checkpoint import Checkpoint
+from ds_train.errors import UserError
+from ds_train.family import Family
+from ds_train.weights import LazyTensor, Weights
+
+Shapes = Mapping[str, tuple[int, ...]]
+_MAX_LISTED = 12
+
+
+def open_init_from(family: Family[Any]) -> Weights | None:
+    settings = family.recipe.model
+    if settings.init_from is None:
+        return None
+    checkpoint = Checkpoint.find(Path(settings.init_from))
+    if checkpoint is None:
+        return family.published_weights(settings.init_from, settings.init_ema)
+    if settings.init_ema and "ema" not in checkpoint.manifest.kinds:
+        raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
+    return checkpoint.model_weights(settings.init_ema)
+
+
+def initial_weights(
+    family: Family[Any],
+    given: Weights | None,
+    shapes: Shapes,
+    parameters: Collection[str],
+    announce: Callable[[str], None],
+) -> Weights:
+    drawn = {
+        name: LazyTensor.of(shapes[name], partial(_draw, family, name, shapes[name]))
+        for name in parameters
+    }
+    if given is None:
+        return drawn
+
+    settings = family.recipe.model
+    differences = _differences(given, shapes)
+    refused = [
+        f"  {name}: {difference}"
+        for name, difference in differences.items()
+        if not any(fnmatchcase(name, pattern) for pattern in settings.init_allow)
+    ]
+    if refused:
+        more = [f"  and {len(refused) - _MAX_LISTED} more"] if len(refused) > _MAX_LISTED else []
+        listing = "\n".join(refused[:_MAX_LISTED] + more)
+        raise UserError(
+            f"model.init_from: {settings.init_from} does not fit the model:\n{listing}\n"
+            "Match the model's size to it, or list name patterns in model.init_allow to start "
+            "those tensors from scratch."
+        )
+    fitting = {name: given[name] for name in shapes if name not in differences}
+    if not fitting:
+        raise UserError(f"model.init_from: no tensor of {settings.init_from} fits the model.")
+    announce(f"Loading {len(fitting)} of {len(shapes)} tensors from {settings.init_from}")
+    for name, difference in differences.items():
+        announce(f"  not loaded: {name}: {difference}")
+    return drawn | fitting
+
+
+def _differences(given: Weights, shapes: Shapes) -> dict[str, str]:
+    differences = {}
+    for name, shape in shapes.items():
+        if name not in given:
+            differences[name] = "missing"
+        elif given[name].shape != shape:
+            differences[name] = f"{list(given[name].shape)} there, {list(shape)} in the model"
+    return differences | {name: "not in the model" for name in given if name not in shapes}
+
+
+def _draw(family: Family[Any], name: str, shape: tuple[int, ...]) -> Tensor:
+    # A generator per tensor, so that no value depends on which tensors a rank happens to hold.
+    digest = hashlib.sha256(f"{family.recipe.run.seed}/{name}".encode()).digest()
+    rng = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+    return family.initial_value(name, shape, rng)

@@ -1,0 +1,76 @@
+"""This process among the ranks of a run."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_train.errors import UserError
+from ds_train.processes import usable_cores
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    per_host: int
+    device: torch.device
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        local_rank = int(os.environ["LOCAL_RANK"])
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            if per_host > (num_gpus := torch.cuda.device_count()):
+                raise UserError(
+                    f"{per_host} ranks were started on a host with {num_gpus} GPU(s). "
+                    "Lower --nproc, or the hostfile's slots."
+                )
+            device = torch.device("cuda", local_rank)
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), per_host, device)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the host."""
+        return max(usable_cores() // self.per_host, 1)
+
+    def connect(self) -> None:
+        import deepspeed
+
+        from ds_train.engine import internals
+
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(self.cores)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        else:
+            internals.prepare_cpu()
+        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+
+    def disconnect(self) -> None:
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def barrier(self) -> None:
+        dist.barrier()
+
+    def sum(self, values: Tensor) -> Tensor:
+        values = values.to(self.device, copy=True)
+        dist.all_reduce(values)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values

@@ -1,0 +1,47 @@
+"""Whether a checkpoint can be continued under today's recipe and data."""
+
+from collections.abc import Sequence
+
+from ds_train.data.dataset import IndexedSource
+from ds_train.engine.checkpoint import Checkpoint, SourceRecord
+from ds_train.errors import UserError
+from ds_train.recipe.loading import settings
+from ds_train.recipe.schema import Recipe
+
+# Changing these would make the weights, or the place in the data, mean something else.
+_FIXED = ("family", "model.", "run.seed", "data.shuffle_shards")
+_IGNORED = ("model.init_", "run.dir")
+_WAY_OUT = (
+    "To begin a new run, set run.dir to another folder; "
+    "model.init_from={} then starts it from these weights."
+)
+
+
+def source_records(sources: Sequence[IndexedSource]) -> list[SourceRecord]:
+    return [SourceRecord(samples=s.num_samples, fingerprint=s.fingerprint) for s in sources]
+
+
+def check_resume(
+    checkpoint: Checkpoint, recipe: Recipe, sources: Sequence[IndexedSource]
+) -> list[str]:
+    """Returns the changes that will be applied, and refuses those that cannot be."""
+    before, now = (
+        {".".join(path): value for path, value in settings(values) if value != {}}
+        for values in (checkpoint.manifest.recipe, recipe.model_dump(mode="json"))
+    )
+    changes = {
+        key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not key.startswith(_IGNORED)
+    }
+    # A key that the checkpoint lacks is newer than the release that wrote it.
+    refused = [line for key, line in changes.items() if key.startswith(_FIXED) and key in before]
+    if (was := checkpoint.manifest.sources) != (found := source_records(sources)):
+        sizes = [" + ".join(f"{record.samples:,}" for record in each) for each in (was, found)]
+        refused.append(f"data.sources: other shards ({sizes[0]} samples then, {sizes[1]} now)")
+    if refused:
+        listing = "".join(f"  {line}\n" for line in refused)
+        raise UserError(
+            f"{recipe.run.dir} holds a different run:\n{listing}{_WAY_OUT.format(recipe.run.dir)}"
+        )
+    return list(changes.values())

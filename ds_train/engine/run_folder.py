@@ -1,0 +1,104 @@
+"""The files of a run, which the first rank alone writes. docs/formats.md describes them."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL.Image import Image
+from torch.utils.tensorboard import SummaryWriter
+
+from ds_train.data.samples import Skipped
+from ds_train.engine.checkpoint import remove_partial_checkpoints
+from ds_train.errors import UserError
+from ds_train.files import read_text, replacing
+from ds_train.recipe.schema import Recipe
+from ds_train.sheets import save_outputs
+
+RUN_FOLDER_VERSION = 1
+_HEADER = "# ds_train run folder, format"
+_LOGS = ("metrics.jsonl", "skipped.jsonl")
+_PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
+_SPEED = ("_seconds", "_per_second", "mfu", "_gib")
+
+
+def check_run_folder(path: Path) -> None:
+    """Refuses a folder in which a run would overwrite files that it did not write."""
+    recipe = path / "recipe.yaml"
+    version = re.match(rf"{_HEADER} (\d+)", read_text(recipe)) if recipe.is_file() else None
+    if version and int(version[1]) > RUN_FOLDER_VERSION:
+        raise UserError(f"run.dir: {path} has run folder format {version[1]}. Upgrade ds_train.")
+    taken = [name for name in (recipe.name, *_LOGS) if (path / name).exists()]
+    if taken and not version and not any(path.glob("checkpoints/step-*/manifest.json")):
+        raise UserError(
+            f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
+            "Set run.dir to another folder."
+        )
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe, resumed_step: int) -> None:
+        self.path = Path(recipe.run.dir).expanduser()
+        resolved = yaml.safe_dump(
+            recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+        )
+        with replacing(self.path / "recipe.yaml") as scratch:
+            scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
+        remove_partial_checkpoints(self.path / "checkpoints")
+        for name in _LOGS:
+            _rewind(self.path / name, resumed_step)
+        self._board = SummaryWriter(self.path / "tensorboard", purge_step=resumed_step + 1)
+
+    def log(
+        self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
+    ) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
+        self._append("metrics.jsonl", [{"step": step} | finite])
+        self._append("skipped.jsonl", [{"step": at} | skip._asdict() for at, skip in skipped])
+        for name, value in line.items():
+            self._board.add_scalar(_board_tag(name), value, step)
+        self._board.flush()
+
+    def add_preview(
+        self, step: int, prompts: Sequence[str], outputs: Sequence[Image | str]
+    ) -> Path:
+        path = self.path / "samples" / f"step-{step:08d}"
+        sheet, text = save_outputs(path, prompts, outputs)
+        if sheet:
+            self._board.add_image("samples", np.asarray(sheet), step, dataformats="HWC")
+        if text:  # indented, so that TensorBoard shows it as text and not as Markdown
+            self._board.add_text("samples", "    " + text.replace("\n", "\n    "), step)
+        self._board.flush()
+        return path.with_suffix(".png" if sheet else ".txt")
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        with (self.path / name).open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _board_tag(name: str) -> str:
+    """TensorBoard groups its charts by what precedes the slash."""
+    if "/" in name:
+        return name
+    if name.endswith(_SPEED):
+        return f"speed/{name}"
+    return f"progress/{name}" if name in _PROGRESS else f"train/{name}"
+
+
+def _rewind(log: Path, step: int) -> None:
+    """Drops the lines of the steps that will be run again, and a line that a kill cut short."""
+    with replacing(log) as scratch, scratch.open("wb") as kept, log.open("a+b") as lines:
+        lines.seek(0)
+        for line in lines:
+            try:
+                if json.loads(line)["step"] <= step:
+                    kept.write(line.rstrip() + b"\n")
+            except ValueError:
+                continue

@@ -1,0 +1,194 @@
+"""Sets a run up, new or resumed, and does its periodic work: logs, checkpoints and previews."""
+
+import math
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from ds_train.data.dataset import open_sources
+from ds_train.data.loader import Step, load_steps
+from ds_train.data.plan import Planner
+from ds_train.data.samples import Skipped
+from ds_train.engine import devices, internals
+from ds_train.engine.build import build_engine
+from ds_train.engine.checkpoint import Checkpoint, Manifest, Progress, write_checkpoint
+from ds_train.engine.initial import initial_weights, open_init_from
+from ds_train.engine.meter import Meter
+from ds_train.engine.progress import Display
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.resume import check_resume, source_records
+from ds_train.engine.run_folder import RunFolder, check_run_folder
+from ds_train.engine.state import ShardedState
+from ds_train.engine.summary import describe_data, describe_training
+from ds_train.errors import UserError
+from ds_train.families import load_family
+from ds_train.family import Prompt
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.zero import ZeroConfig
+
+SURVEYED_SAMPLES = 100_000
+
+
+class Session:
+    def __init__(self, recipe: Recipe, zero: ZeroConfig) -> None:
+        self.recipe = recipe
+        self.ranks = ranks = Ranks.from_environment()
+        self.display = Display(ranks.is_first)
+        self.run_dir = Path(recipe.run.dir).expanduser()
+        precision = zero.precision(devices.default_precision(ranks.device))
+        config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
+        check_run_folder(self.run_dir)
+
+        # What can be refused, or may take long on one rank, comes before the ranks connect.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
+        self.family = load_family(recipe)
+        self._plan_data()
+        checkpoint = Checkpoint.find(self.run_dir / "checkpoints")
+        changes = check_resume(checkpoint, recipe, self.sources) if checkpoint else []
+        given_weights = None if checkpoint else open_init_from(self.family)
+        self.progress = Progress(cursors=self.planner.start)
+        if checkpoint:
+            self.progress = checkpoint.manifest.progress
+        self.last_step = self.planner.last_step(self.progress.step, self.progress.cursors)
+        devices.use_precision(precision)
+        self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
+
+        ranks.connect()
+        if len(set(ranks.gather(self.progress.step))) > 1:
+            raise UserError(f"run.dir: the hosts do not share {self.run_dir}. Use a shared disk.")
+        self.engine = build_engine(self.family, config)
+        self.state = ShardedState(self.engine, ranks, recipe.ema.decay)
+        hardware = f"{ranks.count} x {devices.device_name(ranks.device)}"
+        layout = f"ZeRO-{zero.stage} ({zero.path.name}) on {hardware}, {precision}"
+        for line in describe_training(recipe, self.state, layout, self.last_step):
+            self.display.say(line)
+        if checkpoint:
+            self._restore(checkpoint, changes)
+        else:
+            parameters = dict(self.engine.module.named_parameters())
+            weights = initial_weights(
+                self.family, given_weights, self.state.shapes, parameters, self.display.say
+            )
+            self.state.load("weights", weights)
+
+        stated_peak = (recipe.log.peak_tflops or 0) * 1e12
+        self.meter = Meter(ranks, stated_peak or devices.peak_flops(ranks.device, precision))
+        self.folder = RunFolder(recipe, self.progress.step) if ranks.is_first else None
+        self._has_reported_skips = False
+
+    def steps(self) -> Iterator[Step]:
+        """This rank's share of each step that remains."""
+        remaining = max(self.last_step - self.progress.step, 0)
+        plans = islice(self.planner.steps(self.progress.cursors), remaining)
+        is_cuda = self.ranks.device.type == "cuda"
+        steps = load_steps(plans, self.family, self.ranks.rank, self.ranks.count, is_cuda)
+        return self.meter.timing_waits(steps)
+
+    def is_due(self, every: int) -> bool:
+        step = self.progress.step
+        return step == self.last_step or (every > 0 and step % every == 0)
+
+    def log(self, rate_factor: float) -> None:
+        engine, progress = self.engine, self.progress
+        measured, skipped = self.meter.collect()
+        was_applied = engine.was_step_applied()
+        line = {
+            "loss": measured["loss"],
+            "grad_norm": float(engine.get_global_grad_norm()) if was_applied else math.inf,
+            "lr": self.recipe.optimizer.lr * rate_factor,
+            "epoch": sum(progress.cursors) / self.planner.epoch_size,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "skipped": progress.skipped,
+            "updates": progress.updates,
+        }
+        if self.recipe.optimizer.part_lr:
+            line |= {f"lr/{g['part']}": g["lr"] for g in engine.basic_optimizer.param_groups}
+        if scaler := internals.loss_scaler_state(engine):
+            line["loss_scale"] = scaler["cur_scale"]
+        if self.folder:
+            self.folder.log(progress.step, line | measured, skipped)
+        self.display.show(line | measured)
+        if skipped:
+            self._report_skip(skipped[0][1])
+
+    def save(self) -> None:
+        state = self.state
+        manifest = Manifest(
+            progress=self.progress,
+            recipe=self.recipe.model_dump(mode="json"),
+            sources=source_records(self.sources),
+            adam_steps=state.adam_steps(),
+            loss_scaler=internals.loss_scaler_state(self.engine),
+            shapes=state.shapes,
+            trained=state.trained,
+            kinds=list(state.kinds),
+        )
+        pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
+        with self.meter.paused():
+            path = write_checkpoint(self.run_dir / "checkpoints", manifest, pieces, self.ranks)
+        self.display.say(f"Saved {path}")
+
+    def preview(self) -> None:
+        """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
+        texts = self.recipe.sample.prompts
+        with self.meter.paused(), self.state.ema_weights(), torch.no_grad():
+            self.engine.eval()
+            outputs = self.family.generate(self.engine, [Prompt(text) for text in texts])
+            self.engine.train()
+        if self.folder:
+            self.display.say(f"Drew {self.folder.add_preview(self.progress.step, texts, outputs)}")
+
+    def close(self) -> None:
+        progress = self.progress
+        skips = (
+            f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
+        )
+        self.display.say(
+            f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
+        )
+        if self.folder:
+            self.folder.close()
+        self.ranks.disconnect()
+
+    def _plan_data(self) -> None:
+        ranks, say = self.ranks, self.display.say
+        self.sources = open_sources(self.recipe.data, ranks.cores, ranks.rank / ranks.count, say)
+        self.planner = Planner(self.recipe, self.sources, self.family.cost)
+        survey = self.planner.survey(SURVEYED_SAMPLES)
+        if not survey.buckets:
+            raise _nothing_usable(survey.skipped[0])
+        for line in describe_data(self.sources, survey):
+            say(line)
+
+    def _restore(self, checkpoint: Checkpoint, changes: list[str]) -> None:
+        manifest = checkpoint.manifest
+        if manifest.shapes != self.state.shapes:
+            name, _ = min(manifest.shapes.items() ^ self.state.shapes.items())
+            raise UserError(
+                f"{checkpoint.path} is of another model: {name} differs. Restore the recipe's "
+                "model and encoders, or set run.dir to another folder."
+            )
+        self.display.say(f"Resuming from {checkpoint.path}")
+        for change in changes:
+            self.display.say(f"  changed {change}")
+        for kind in self.state.kinds:
+            self.state.load(kind, checkpoint.read(kind))
+        self.state.restore_adam_steps(manifest.adam_steps)
+        internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
+
+    def _report_skip(self, skip: Skipped) -> None:
+        if not self.progress.samples and self.progress.skipped >= min(self.planner.epoch_size, 100):
+            raise _nothing_usable(skip)
+        if not self._has_reported_skips:
+            self.display.say(f"Skipped {skip.key}: {skip.reason}. skipped.jsonl names them all.")
+            self._has_reported_skips = True
+
+
+def _nothing_usable(skip: Skipped) -> UserError:
+    return UserError(
+        f"data.sources: every sample is skipped, such as {skip.key} in {skip.shard}: {skip.reason}."
+    )

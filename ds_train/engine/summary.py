@@ -1,0 +1,60 @@
+"""What a run is about to do, in a few lines."""
+
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ds_train.data.dataset import IndexedSource
+from ds_train.data.plan import Survey
+from ds_train.engine.state import ShardedState
+from ds_train.recipe.schema import Recipe
+
+
+def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[str]:
+    total_weight = sum(source.weight for source in sources)
+    for source in sources:
+        share = f", {source.weight / total_weight:.1%} of the mix" if len(sources) > 1 else ""
+        yield _row(
+            "Data",
+            f"{source.path}: {source.num_samples:,} samples "
+            f"in {len(source.shards):,} shard(s){share}",
+        )
+    is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
+    scope = "epoch" if is_whole_epoch else f"{survey.num_drawn:,} samples"
+    groups: dict[str, Counter[str]] = {}
+    for group, bucket in sorted(survey.buckets, key=lambda key: _in_numeric_order(" ".join(key))):
+        if bucket:
+            groups.setdefault(group, Counter())[bucket] = survey.buckets[group, bucket]
+    for group, counts in groups.items():
+        yield _row("Buckets", f"{group}: {counts.total():,} samples in the first {scope}")
+        cells = "  ".join(f"{bucket}:\0{count:,}" for bucket, count in counts.items())
+        yield from (_row("", f"  {line}".replace("\0", " ")) for line in textwrap.wrap(cells, 66))
+    if survey.skipped:
+        first = survey.skipped[0]
+        example = f"such as {first.key}: {first.reason}"
+        yield _row("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
+
+
+def describe_training(
+    recipe: Recipe, state: ShardedState, hardware: str, last_step: int
+) -> Iterator[str]:
+    sizes = {name: math.prod(shape) for name, shape in state.shapes.items()}
+    total, trained = sum(sizes.values()), sum(sizes[name] for name in state.trained)
+    frozen = f", {total - trained:,} frozen" if trained < total else ""
+    yield _row("Model", f"{recipe.family}: {trained:,} trained parameters{frozen}")
+    yield _row("Engine", hardware)
+    train = recipe.train
+    batch = (
+        f"{train.batch_size:,} samples" if train.batch_size else f"{train.batch_tokens:,} tokens"
+    )
+    yield _row("Run", f"{recipe.run.dir}: {last_step:,} steps of {batch}")
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<9}{text}"
+
+
+def _in_numeric_order(text: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), text)

@@ -1,0 +1,39 @@
+"""One rank: deepspeed --hostfile H --module ds_train.train --recipe RECIPE [key=value ...]"""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from ds_train.errors import without_traceback
+from ds_train.preflight import preflight
+from ds_train.processes import local_environments
+
+
+def run_rank(name: str, overrides: Sequence[str]) -> None:
+    recipe, zero = preflight(name, overrides)
+    if "RANK" not in os.environ:  # no launcher started this process, so it is the only rank
+        os.environ.update(local_environments(1)[0])
+
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found no GPU
+
+    from ds_train.engine.loop import train
+    from ds_train.engine.session import Session
+
+    train(Session(recipe, zero))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="ds_train.train", description=__doc__)
+    parser.add_argument("--recipe", required=True, help="a YAML file, or a bundled recipe's name")
+    parser.add_argument("--local_rank", "--local-rank", help="set by the launcher")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    arguments = parser.parse_intermixed_args(argv)
+    with without_traceback():
+        run_rank(arguments.recipe, arguments.overrides)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+# The published fine-tune of Lumina-Image 2.0 (2.6B) at 1024 px. Give it data.sources.
+family: lumina
+
+model:
+  size: 2B
+  init_from: Alpha-VLLM/Lumina-Image-2.0
+
+encoders:
+  text:
+    path: google/gemma-2-2b
+    cache: 0  # captions rarely repeat at this scale, and one batch is faster than many calls
+  vae:
+    path: black-forest-labs/FLUX.1-dev
+
+data:
+  workers: 8
+  resolutions: [1024]
+
+flow:
+  timesteps: lognorm
+
+train:
+  steps: 100000
+  batch_size: 1024
+  micro_batch_tokens: 69632  # 16 pictures of 4,096 patches, and 256 each for the pooled loss
+  precision: bf16
+  fp32_reduce: true
+  activation_checkpointing: true
+
+optimizer:
+  lr: 2e-4
+  betas: [0.9, 0.95]
+  eps: 1e-15
+  clip: 2.0
+
+ema:
+  decay: 0.95
+
+sample:
+  every: 500
+  prompts:
+    - A lighthouse on a rocky coast at dusk, long exposure photograph.
+    - A watercolour of a fox asleep under ferns.
+    - A shop window with a hand-painted sign that reads "OPEN".
+    - Three glass marbles, red, green and blue, on a wooden table.
