@@ -18,9 +18,21 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.errors import UserError
+from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import Recipe
 from ds_train.weights import Weights
+
+__all__ = [
+    "Cost",
+    "Family",
+    "Losses",
+    "Prompt",
+    "Recipe",
+    "Sample",
+    "SkipSample",
+    "UserError",
+    "Visit",
+]
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 

@@ -146,7 +146,7 @@ def _locate(
         content = by_name.get(posixpath.normpath(posixpath.join(folder, entry.linkname)))
     if content is None or not content.isreg():
         raise UserError(
-            f"{tar.name}: {entry.name} does not lead to a file in the shard. "
+            f"{tar.name!s}: {entry.name} does not lead to a file in the shard. "
             "Pack it again with tar --dereference."
         )
     file = tar.extractfile(content) if is_image(entry.name) else None

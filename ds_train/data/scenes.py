@@ -18,7 +18,7 @@ from ds_train.files import cache_dir
 
 SCENES_VERSION = 1
 NUM_SCENES = 4096
-SIZES = ((48, 48), (64, 64), (72, 72), (60, 36), (80, 48), (36, 60), (48, 80))
+SIZES = ((48, 48), (64, 64), (72, 72), (64, 48), (80, 60), (48, 64), (60, 80))
 SHAPES = ("circle", "square", "triangle")
 COLORS = {
     "red": (225, 40, 40),
@@ -28,7 +28,7 @@ COLORS = {
     "purple": (165, 60, 205),
 }
 BACKGROUNDS = {"white": (245, 245, 245), "black": (15, 15, 15), "gray": (128, 128, 128)}
-PLACES = {  # -1 and 1 touch the edges
+PLACES = {
     "on the left": (-1, 0),
     "on the right": (1, 0),
     "at the top": (0, -1),
@@ -57,11 +57,9 @@ class Scene:
             list(options)[int(draw() * len(options))]
             for options in (SHAPES, COLORS, BACKGROUNDS, PLACES)
         )
-        radius = min(width, height) * (0.26 + 0.04 * draw())
-        x, y = (
-            side / 2 + (side / 2 - radius) * (0.8 * direction + 0.2 * (draw() - 0.5))
-            for side, direction in zip((width, height), PLACES[place], strict=True)
-        )
+        radius, offset = 0.3 * min(width, height), min(width, height) / 6
+        across, down = PLACES[place]
+        x, y = width / 2 + across * offset, height / 2 + down * offset
         box = (x - radius, y - radius, x + radius, y + radius)
         return cls((width, height), shape, color, background, place, box)
 
@@ -69,7 +67,7 @@ class Scene:
         subject = f"a {self.color} {self.shape}"
         return [
             f"{subject} {self.place}, {self.background} background",
-            f"{self.background} background with {subject} {self.place}",
+            f"{self.background} background, {subject} {self.place}",
         ]
 
     def picture(self) -> Image.Image:

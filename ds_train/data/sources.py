@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ds_train.errors import UserError, suggest
 
@@ -41,9 +41,9 @@ def _matches(path: str) -> list[Path]:
         return [literal]
     try:
         patterns = [str(Path(pattern).expanduser()) for pattern in braceexpand(path)]
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"data.sources: {path} has unbalanced braces.") from None
-    matches = []
+    matches: list[Path] = []
     for pattern in patterns:
         found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
         if not found:

@@ -53,7 +53,7 @@ def _adapt_block(block: nn.Module, is_stage_3: bool, recompute: bool) -> None:
         if any(parameter.requires_grad for parameter in block.parameters()):
             block.register_forward_pre_hook(_require_input_gradient)
     if recompute:
-        block.forward = _recomputing(block.forward)  # type: ignore[method-assign]
+        block.forward = _recomputing(block.forward)
 
 
 def _require_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

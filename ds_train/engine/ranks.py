@@ -1,6 +1,7 @@
 """This process among the ranks of a run."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ class Ranks:
     @classmethod
     def from_environment(cls) -> "Ranks":
         local_rank = int(os.environ["LOCAL_RANK"])
-        per_host = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
         device = torch.device("cpu")
         if torch.cuda.is_available():
             if per_host > (num_gpus := torch.cuda.device_count()):
@@ -49,6 +50,10 @@ class Ranks:
 
         from ds_train.engine import internals
 
+        # DeepSpeed still calls these by their older names, which a user can do nothing about.
+        warnings.filterwarnings(
+            "ignore", ".*(all_gather_into|reduce_scatter)_tensor", FutureWarning
+        )
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(self.cores)
         if self.device.type == "cuda":

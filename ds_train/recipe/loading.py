@@ -94,7 +94,7 @@ class _Draft:
     def _set(self, path: KeyPath, value: Any, origin: str) -> None:
         holder: Any = self.values
         for depth, key in enumerate(path, start=1):
-            slot: int | str = key
+            slot: Any = key
             if isinstance(holder, list):
                 if not key.isdecimal() or int(key) >= len(holder):
                     raise UserError(

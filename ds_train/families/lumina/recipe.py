@@ -273,7 +273,7 @@ class LuminaRecipe(Recipe):
     @model_validator(mode="after")
     def _sizes_are_whole_patches(self) -> Self:
         cell = self.patch_pixels
-        sizes = {"sample.size": self.sample.size or ()}
+        sizes: dict[str, tuple[int, ...]] = {"sample.size": self.sample.size or ()}
         for number, resolution in enumerate(self.data.resolutions):
             key = f"data.resolutions.{number}"
             sides = [side for bucket in resolution.buckets or () for side in bucket]

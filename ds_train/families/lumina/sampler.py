@@ -24,7 +24,7 @@ def draw_pictures(
     recipe: LuminaRecipe,
     prompts: Sequence[str],
 ) -> list[Image.Image]:
-    pictures = []
+    pictures: list[Image.Image] = []
     for first in range(0, len(prompts), recipe.sample.batch_size):
         chunk = prompts[first : first + recipe.sample.batch_size]
         pixels = codec.decode(_draw_latents(model, text_encoder, recipe, chunk, first))

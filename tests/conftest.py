@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+
+REFERENCE_DIR = Path(__file__).parent / "reference"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--reference-dir",
+        type=Path,
+        default=REFERENCE_DIR,
+        help="a folder with a folder of reference cases for each family",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """Fifty captioned pictures of many shapes, in three shards."""
+    from tests.helpers import write_picture_shards
+
+    return write_picture_shards(tmp_path_factory.mktemp("shards"), [20, 17, 13])
+
+
+@pytest.fixture(scope="session")
+def small(shards):
+    """Overrides that make lumina/tiny quick, with every kind of draw and two resolutions."""
+    return [
+        f"data.sources=[{{path: {shards}}}]",
+        "data.workers=0",
+        "data.resolutions=[{size: 16, buckets: [16, 24x16, 16x24]}, {size: 32, share: 0.5}]",
+        "model={width: 24, layers: 2, heads: 2, kv_heads: 1, rope_dims: [4, 4, 4]}",
+        "captions.dropout=0.2",
+        "train={steps: 20, batch_size: 5, precision: fp32}",
+        "optimizer={lr: 3e-3, weight_decay: 0.05, clip: 0.5, part_lr: {text: 1e-3}}",
+        "schedule={warmup_steps: 3, start: 0.2}",
+        "ema.decay=0.8",
+        "log.every=1",
+        "checkpoint.every=0",
+        "sample={prompts: [], steps: 2}",
+    ]

@@ -1,0 +1,60 @@
+"""Fails when a DeepSpeed release moves something that ds_train/engine/internals.py relies on."""
+
+import pytest
+import torch
+
+from ds_train.engine import internals
+from ds_train.engine.session import Session
+from ds_train.preflight import preflight
+from tests.helpers import run_ranks
+
+pytestmark = pytest.mark.timeout(200)
+
+
+def check_internals(overrides):
+    import deepspeed
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    session = Session(*preflight("lumina/tiny", overrides))
+    engine, stage = session.engine, session.engine.zero_optimization_stage()
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None, "the shared-memory operator was built"
+    parameters = list(engine.module.parameters())
+
+    # Numbering each parameter's elements through our fragments must number the whole parameter.
+    for parameter in parameters:
+        assert internals.is_partitioned(parameter) == (stage == 3)
+        if fragment := internals.fragment(engine, parameter):
+            assert any(fragment.master is master for master, _ in internals.masters(engine))
+            values = fragment.master.data[fragment.in_master]
+            values.copy_(torch.arange(len(values)) + fragment.start)
+    internals.publish_masters(engine)
+    for parameter in parameters:
+        shape = internals.full_shape(parameter)
+        expected = torch.arange(float(torch.Size(shape).numel())).view(shape)
+        assert torch.equal(safe_get_full_fp32_param(parameter), expected)
+        with deepspeed.zero.GatheredParameters(parameter):
+            assert torch.equal(parameter, expected.to(parameter.dtype))
+        if stage == 3:
+            assert parameter.numel() == 0 and hasattr(parameters[0], "ds_secondary_tensor")
+
+    if engine.fp16_enabled():
+        internals.restore_loss_scaler(
+            engine, internals.loss_scaler_state(engine) | {"cur_scale": 8}
+        )
+        assert engine.optimizer.loss_scale == 8
+    session.close()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["deepspeed=zero3_hybrid", "train.precision=fp16"],
+        ["deepspeed=zero3_offload"],
+        ["deepspeed=zero2", "train.precision=fp16"],
+        ["deepspeed=zero1", "train={precision: bf16, fp32_reduce: true}"],
+    ],
+    ids=lambda settings: settings[0],
+)
+def test_fragments_address_deepspeeds_own_state(tmp_path, small, settings):
+    outcome = run_ranks(3, check_internals, [*small, *settings, f"run.dir={tmp_path}"])
+    assert outcome.status == 0, outcome.output

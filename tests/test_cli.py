@@ -1,0 +1,117 @@
+"""The commands, started as a user starts them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from PIL import Image
+
+from ds_train.processes import local_environments
+from tests.helpers import ROOT, Run, image_bytes, read_lines
+
+pytestmark = pytest.mark.timeout(250)
+DS_TRAIN = [sys.executable, "-m", "ds_train"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+def run(command, folder, **environment):
+    return subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=os.environ | ON_CPU | environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+
+
+def succeed(command, folder, **environment):
+    result = run(command, folder, **environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_from_a_folder_of_pictures_to_samples(tmp_path):
+    (tmp_path / "my pictures").mkdir()
+    for color in ("red", "green", "blue"):
+        (tmp_path / f"my pictures/{color}.png").write_bytes(image_bytes((40, 30), color=color))
+        (tmp_path / f"my pictures/{color}.txt").write_text(color)
+    assert "Packed 3 samples" in succeed([*DS_TRAIN, "shards", "my pictures", "shards"], tmp_path)
+
+    overrides = ["data.sources=[{path: shards/}]", "train.steps=2", "sample.prompts=[]"]
+    output = succeed([*DS_TRAIN, "train", "lumina/tiny", *overrides, "--nproc", 2], tmp_path)
+    assert output.count("ZeRO-3 (zero3.json) on 2 x CPU, fp32") == 1
+
+    sample = [*DS_TRAIN, "sample", "runs/lumina-tiny", "--out", "out", "--prompt", "a: [red]"]
+    options = ["--size", "24x16", "--solver", "dpm", "--negative-prompt", "a, b: {c"]
+    assert "EMA weights" in succeed([*sample, *options, "sample.steps=3"], tmp_path)
+    assert "raw weights" in succeed([*sample, "--raw"], tmp_path)
+    assert Image.open(tmp_path / "out/0000.png").size == (24, 16)
+    assert read_lines(tmp_path / "out/prompts.jsonl")[1] == {
+        "file": "0001.png",
+        "prompt": "a: [red]",
+    }
+
+
+def test_the_deepspeed_launcher_with_a_hostfile(tmp_path, small):
+    (tmp_path / "hostfile").write_text("localhost slots=2\n")
+    port = local_environments(1)[0]["MASTER_PORT"]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile", "hostfile"]
+    launcher += ["--no_ssh_check", "--master_addr", "127.0.0.1", "--master_port", port]
+    rank = ["--module", "ds_train.train", "--recipe", "lumina/tiny", *small, "train.steps=2"]
+    assert "on 2 x CPU" in succeed([*launcher, *rank], tmp_path)
+    assert list(Run(tmp_path / "runs/lumina-tiny").curve("step")) == [1, 2]
+
+
+def test_no_rank_outlives_the_command(tmp_path, small):
+    command = [*DS_TRAIN, "train", "lumina/tiny", *small, "train.steps=1e6", "--nproc", "2"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ON_CPU) as parent:
+        try:
+            while not (tmp_path / "runs/lumina-tiny/metrics.jsonl").exists():
+                assert parent.poll() is None
+                time.sleep(0.1)
+            ranks = psutil.Process(parent.pid).children()
+        finally:
+            parent.send_signal(signal.SIGTERM)
+    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "lumina/tiny", "train.step=1"], "Did you mean 'train.steps'?"),
+        (["train", "lumina/tny"], "Did you mean 'lumina/tiny'?"),
+        (["shards", "nowhere", "out"], "nowhere does not exist"),
+        (["sample", ".", "--prompt", "a"], "is not a checkpoint"),
+    ],
+)
+def test_a_mistake_ends_with_status_2_and_one_line(tmp_path, arguments, message):
+    result = run([*DS_TRAIN, *arguments], tmp_path)
+    assert result.returncode == 2
+    assert message in result.stderr and result.stderr.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_wheel_trains_outside_the_checkout_without_a_compiler(tmp_path):
+    source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    succeed([sys.executable, "-m", "build", "--no-isolation", source], tmp_path)
+    (wheel,) = source.glob("dist/*.whl")
+    install = ["install", "--no-deps", "--no-index", "--target", site, wheel]
+    succeed([sys.executable, "-m", "pip", *install], tmp_path)
+    shutil.rmtree(source)
+    empty.mkdir()
+
+    isolated = {"PYTHONPATH": str(site), "PATH": str(empty), "HF_HUB_OFFLINE": "1"}
+    listing = succeed([site / "bin/ds-train", "list"], empty, **isolated)
+    assert str(site) in listing and "lumina/finetune" in listing and "zero3_hybrid" in listing
+    succeed([site / "bin/ds-train", "train", "lumina/tiny", "train.steps=5"], empty, **isolated)
+    assert Path(empty, "runs/lumina-tiny/samples/step-00000005.png").exists()
