@@ -45,6 +45,7 @@ def small(shards):
         "data.resolutions=[{size: 16, buckets: [16, 24x16, 16x24]}, {size: 32, share: 0.5}]",
         "model={width: 24, layers: 2, heads: 2, kv_heads: 1, rope_dims: [4, 4, 4]}",
         "captions.dropout=0.2",
+        "flow.pooled_weight=0.25",
         "train={steps: 20, batch_size: 5, precision: fp32}",
         "optimizer={lr: 3e-3, weight_decay: 0.05, clip: 0.5, part_lr: {text: 1e-3}}",
         "schedule={warmup_steps: 3, start: 0.2}",

@@ -17,9 +17,9 @@ from ds_train.data.shard_writer import new_folder, write_shards
 from ds_train.files import cache_dir
 
 SCENES_VERSION = 1
-NUM_SCENES = 4096
+NUM_SCENES = 1024
 SIZES = ((48, 48), (64, 64), (72, 72), (64, 48), (80, 60), (48, 64), (60, 80))
-SHAPES = ("circle", "square", "triangle")
+SHAPES = {"circle": 0.4, "square": 1 / 3, "triangle": 0.42}  # half-widths, of the shorter side
 COLORS = {
     "red": (225, 40, 40),
     "green": (40, 180, 70),
@@ -28,13 +28,6 @@ COLORS = {
     "purple": (165, 60, 205),
 }
 BACKGROUNDS = {"white": (245, 245, 245), "black": (15, 15, 15), "gray": (128, 128, 128)}
-PLACES = {
-    "on the left": (-1, 0),
-    "on the right": (1, 0),
-    "at the top": (0, -1),
-    "at the bottom": (0, 1),
-    "in the middle": (0, 0),
-}
 _SUPERSAMPLING = 3
 
 
@@ -44,7 +37,6 @@ class Scene:
     shape: str
     color: str
     background: str
-    place: str
     box: tuple[float, float, float, float]
     """Left, top, right and bottom, in pixels."""
 
@@ -53,22 +45,16 @@ class Scene:
         # `random()` is the one method whose values Python keeps the same across releases.
         draw = random.Random(number).random
         width, height = SIZES[int(draw() * len(SIZES))]
-        shape, color, background, place = (
-            list(options)[int(draw() * len(options))]
-            for options in (SHAPES, COLORS, BACKGROUNDS, PLACES)
+        shape, color, background = (
+            list(options)[int(draw() * len(options))] for options in (SHAPES, COLORS, BACKGROUNDS)
         )
-        radius, offset = 0.3 * min(width, height), min(width, height) / 6
-        across, down = PLACES[place]
-        x, y = width / 2 + across * offset, height / 2 + down * offset
+        x, y, radius = width / 2, height / 2, SHAPES[shape] * min(width, height)
         box = (x - radius, y - radius, x + radius, y + radius)
-        return cls((width, height), shape, color, background, place, box)
+        return cls((width, height), shape, color, background, box)
 
     def captions(self) -> list[str]:
         subject = f"a {self.color} {self.shape}"
-        return [
-            f"{subject} {self.place}, {self.background} background",
-            f"{self.background} background, {subject} {self.place}",
-        ]
+        return [f"{subject} on {self.background}", f"{self.background} behind {subject}"]
 
     def picture(self) -> Image.Image:
         size = (self.size[0] * _SUPERSAMPLING, self.size[1] * _SUPERSAMPLING)
@@ -90,7 +76,7 @@ def scene_shards() -> Path:
     with FileLock(folder.with_suffix(".lock")):  # one rank draws, and the others wait
         if not folder.exists():
             with new_folder(folder) as scratch:
-                write_shards(_samples(), scratch, shard_samples=1024)
+                write_shards(_samples(), scratch, shard_samples=256)
     return folder
 
 

@@ -13,52 +13,52 @@ data:
     - path: builtin:scenes
   workers: 1
   resolutions:
-    - {size: 32, buckets: [32x32, 40x24, 24x40]}
+    - {size: 24, shift: 3, buckets: [24x24, 32x24, 24x32]}
 
 captions:
   system_prompt: none
 
 flow:
   timesteps: lognorm
-  pooled_weight: 0.25
+  pooled_weight: 0  # pictures this small pool to a single patch
 
 train:
-  steps: 700
-  batch_size: 24
+  steps: 1400
+  batch_size: 12
 
 optimizer:
-  lr: 3e-3
+  lr: 2e-3
 
 schedule:
   warmup_steps: 20
   start: 0.05
 
 ema:
-  decay: 0.98
+  decay: 0.99
 
 checkpoint:
-  every: 250
+  every: 500
 
 log:
-  every: 25
+  every: 50
 
 sample:
-  every: 250
+  every: 500
   solver: euler
-  steps: 16
-  shift: 2
-  guidance: 3
+  steps: 10
+  shift: 4
+  guidance: 1.5
   batch_size: 16
   prompts:
-    - a red circle on the left, white background
-    - a green square on the right, black background
-    - a blue triangle in the middle, white background
-    - a yellow circle at the top, black background
-    - a purple square at the bottom, white background
-    - a red triangle on the right, gray background
-    - a blue square on the left, gray background
-    - a yellow triangle at the bottom, black background
-    - a green circle in the middle, white background
-    - a purple triangle at the top, white background
-    - a red square in the middle, black background
-    - a blue circle on the right, white background
+    - a red circle on white
+    - a green square on black
+    - a blue triangle on white
+    - a yellow circle on black
+    - a purple square on white
+    - a red triangle on gray
+    - a blue square on gray
+    - a yellow triangle on black
+    - a green circle on white
+    - a purple triangle on white
+    - a red square on black
+    - a blue circle on gray

@@ -107,7 +107,7 @@ def test_a_resolved_recipe_loads_as_itself(recipe_from):
         ("family: json:loads", "not a subclass"),
         ("model: {width: 120}", "must be even numbers that add up to"),
         ("data: {resolutions: [30]}", "30 is not a multiple of a patch's 4 pixels"),
-        ("data: {resolutions: [8]}", "flow.pooled_weight=0"),
+        ("data: {resolutions: [8]}\nflow: {pooled_weight: 1}", "flow.pooled_weight=0"),
         ("captions: {system_prompt: aesthetic}", "Did you mean 'aesthetics'?"),
         ("run:\n\tseed: 1", "Use spaces instead of tabs"),
         ("run: !!python/object/apply:os.getcwd []", "is not allowed"),

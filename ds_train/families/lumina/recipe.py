@@ -58,15 +58,7 @@ SIZES = {
     "4B": Architecture(2880, 32, 24, 8, (40, 40, 40)),
     "7B": Architecture(3840, 32, 32, 8, (40, 40, 40)),
     "tiny": Architecture(
-        96,
-        3,
-        3,
-        3,
-        (8, 12, 12),
-        refiner_layers=1,
-        patch_size=4,
-        ffn_multiple=32,
-        ffn_multiplier=0.5,
+        96, 3, 6, 3, (4, 6, 6), refiner_layers=1, patch_size=4, ffn_multiple=32, ffn_multiplier=0.5
     ),
 }
 
