@@ -19,9 +19,8 @@ from ds_train.processes import local_environments
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 150
 
-# Ranks fork from a server that has done the slow imports.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["ds_train.engine.loop", "ds_train.families.lumina.family"])
+_FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
 def image_bytes(size=(8, 8), format="PNG", color="red", mode="RGB", **options):

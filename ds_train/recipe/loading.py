@@ -14,6 +14,7 @@ from ds_train.recipe.schema import ALTERNATIVES, Recipe
 from ds_train.recipe.validation import KeyPath, validate
 
 Setting = tuple[KeyPath, Any]
+_COMMAND_LINE = "command line"
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -72,14 +73,13 @@ class _Draft:
         self.origins |= {key: f"{path}:{line}" for key, line in document.lines.items()}
 
     def add_overrides(self, overrides: Sequence[str]) -> None:
-        layer: list[Setting] = []
         for override in overrides:
             key, equals, text = override.partition("=")
             path = tuple(key.strip().split("."))
             if not equals or not all(path):
                 raise UserError(f"'{override}' is not an override. Write key=value, unspaced.")
-            layer += settings(parse_yaml(text, f"override {key}").value, path)
-        self._add_layer(layer, "command line")
+            value = parse_yaml(text, f"override {key}").value
+            self._add_layer(list(settings(value, path)), _COMMAND_LINE)
 
     def _add_layer(self, layer: list[Setting], origin: str) -> None:
         given = {path for path, value in layer if value is not None}
@@ -114,7 +114,9 @@ class _Draft:
 
     def _origin(self, path: KeyPath) -> str:
         prefixes = (path[:length] for length in range(len(path), 0, -1))
-        return next((self.origins[key] for key in prefixes if key in self.origins), self.name)
+        origin = next((self.origins[key] for key in prefixes if key in self.origins), self.name)
+        within = {at for key, at in self.origins.items() if key[: len(path)] == path}
+        return f"{origin} and the {_COMMAND_LINE}" if _COMMAND_LINE in within - {origin} else origin
 
     def finish(self) -> Recipe:
         family = self.values.get("family")

@@ -142,6 +142,7 @@ def test_unusable_files_are_named(recipe_from, text, message):
     [
         ("train.step=3", "command line: unknown key 'train.step'. Did you mean 'train.steps'?"),
         ("trian.steps=3", "command line: unknown key 'trian'"),
+        ("model.heads=5", "and the command line: model: heads (5) must divide width"),
         ("train.steps", "Write key=value"),
         ("train.steps=[1", "override train.steps:1: invalid YAML"),
         ("data.sources.3.weight=1", "data.sources is a list of 1"),

@@ -1,0 +1,10 @@
+"""Imported once by the server that test ranks fork from, which saves each of them seconds."""
+
+import gc
+
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (pulls in torch's compiler)
+
+import ds_train.engine.loop
+import ds_train.families.lumina.family  # noqa: F401
+
+gc.freeze()  # DeepSpeed collects garbage often, and need not walk all these modules each time
