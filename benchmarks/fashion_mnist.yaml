@@ -1,4 +1,4 @@
-# A 1.3M-parameter Lumina on Fashion-MNIST's pixels, with SmolLM2 as its text encoder.
+# A 1.4M-parameter Lumina on Fashion-MNIST's pixels, with SmolLM2 as its text encoder.
 family: lumina
 
 model:

@@ -1,9 +1,10 @@
-"""Peak memory per rank while a 0.4B-parameter model is built, saved and loaded under ZeRO-3.
+"""Peak memory per rank while a 0.5B-parameter model is built, saved and loaded under ZeRO-3.
 
 Only the output layer trains, so the figure is that of the weights and not of the optimizer.
 """
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def peak_gib(work: Path, name: str, ranks: int, *overrides: str) -> float:
 
 
 def main() -> None:
+    # Otherwise glibc keeps the freed, gathered blocks, and the figure is not that of live tensors.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
     for ranks in (1, 2, 4):
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)

@@ -85,6 +85,8 @@ def shards(
         print(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
         for skip in report.skipped[:3]:
             print(f"  {skip['name']}: {skip['reason']}")
+    if report.num_blank:
+        print(f"{report.num_blank:,} of the packed samples have a blank caption.")
     if report.num_multiline:
         print(
             f"{report.num_multiline:,} caption files have several lines, each file kept as one "

@@ -1,6 +1,7 @@
 """Mistakes that a user can fix, and how they end a command."""
 
 import difflib
+import io
 import os
 import sys
 import time
@@ -36,9 +37,16 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def without_traceback() -> Iterator[None]:
     """Turns a user's mistake, or Ctrl-C, into a short message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names and prompts may hold any character
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield
-    except (UserError, PermissionError, NotADirectoryError, FileExistsError) as error:
+        try:
+            yield
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise UserError(f"{error.filename}: {error.strerror}.") from None
+    except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Most mistakes reach every rank. The launcher ends this one once the first has spoken,
             # so the message is printed here only if it is this rank's alone.

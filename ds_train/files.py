@@ -21,7 +21,14 @@ def read_text(path: Path) -> str:
 
 def cache_dir() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds_train"
-    return Path(os.environ.get("DS_TRAIN_CACHE") or default)
+    folder = Path(os.environ.get("DS_TRAIN_CACHE") or default)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"{folder}: {error.strerror}. Set DS_TRAIN_CACHE to a writable folder."
+        ) from None
+    return folder
 
 
 def flush_to_disk(path: Path) -> None:

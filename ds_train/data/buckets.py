@@ -1,5 +1,6 @@
 """Aspect-ratio buckets: the crop sizes of a resolution, and the one nearest to a picture."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -8,9 +9,11 @@ Size = tuple[int, int]  # width, height
 
 def grids_within(budget: int, max_aspect: float) -> Iterator[Size]:
     """Columns and rows along the edge of `columns * rows <= budget`, from wide to tall."""
-    columns, rows = budget, 1
-    while columns:
-        if max(columns, rows) <= max_aspect * min(columns, rows):
+    columns = math.isqrt(math.ceil(budget * max_aspect))  # anything wider is too elongated
+    rows = max(budget // (columns + 1), 1)
+    columns = min(columns, budget)
+    while rows <= max_aspect * columns:
+        if columns <= max_aspect * rows:
             yield columns, rows
         if columns * (rows + 1) <= budget:
             rows += 1

@@ -19,6 +19,7 @@ class Entry:
     name: str
     """How messages and the sample's key refer to it."""
     image: Path | None
+    """None for a caption or a record that has no image."""
     caption_file: Path | None = None
     record: Path | dict[str, Any] | None = None
 
@@ -44,6 +45,7 @@ def _in_folder(folder: Path, top: Path, parents: tuple[Path, ...]) -> Iterator[E
         return
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     beside = {(path.stem, path.suffix.lower()): path for path in paths}
+    pictured = {name for path in paths if is_image(path.suffix) for name in (path.stem, path.name)}
     for path in paths:
         if path.is_dir():
             yield from _in_folder(path, top, (*parents, folder.resolve()))
@@ -53,6 +55,8 @@ def _in_folder(folder: Path, top: Path, parents: tuple[Path, ...]) -> Iterator[E
                 for suffix in (".txt", ".json")
             )
             yield Entry(os.path.relpath(path, top), path, text, record)
+        elif path.suffix.lower() == ".txt" and path.stem not in pictured:
+            yield Entry(os.path.relpath(path, top), None, path)
 
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,9 @@ from ds_train.errors import SkipSample, first_line
 # `data.max_pixels` is checked against the index before decoding, in place of Pillow's own limit.
 Image.MAX_IMAGE_PIXELS = None
 
-EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"})
+EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"}
+)
 # Only these decoders see users' files, whatever a file claims to be.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)

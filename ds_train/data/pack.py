@@ -33,6 +33,7 @@ class Report:
     num_packed: int = 0
     num_shards: int = 0
     num_multiline: int = 0
+    num_blank: int = 0
     skipped: list[dict[str, str]] = field(default_factory=list)
 
 
@@ -64,6 +65,7 @@ def pack(
             label = re.sub(r"\W+", "-", entry.name.rpartition(".")[0])[-60:]
             yield f"{report.num_packed:08d}-{label}", files
             report.num_packed += 1
+            report.num_blank += not files["txt"]
             report.num_multiline += entry.caption_file is not None and b"\n" in files["txt"]
 
     with new_folder(out) as scratch:
@@ -71,7 +73,7 @@ def pack(
         report.skipped.sort(key=lambda skip: skip["name"])
         if not report.num_packed:
             name, reason = report.skipped[0].values()
-            raise UserError(f"{source}: none of its {len(entries):,} images fit. {name}: {reason}.")
+            raise UserError(f"{source}: nothing could be packed. For instance, {name}: {reason}.")
         if report.skipped:
             rows = "".join(json.dumps(skip) + "\n" for skip in report.skipped)
             (scratch / "skipped.jsonl").write_text(rows)
@@ -80,8 +82,12 @@ def pack(
 
 
 def _read(entry: Entry, lines: Lines, fields: tuple[str, ...]) -> dict[str, bytes]:
+    if entry.image is None and entry.caption_file:
+        raise SkipSample("no image of a supported format lies beside this caption")
     if entry.image is None:
         raise SkipSample(f"it names no image under {', '.join(IMAGE_KEYS)}")
+    if entry.caption_file is None and entry.record is None:
+        raise SkipSample("no caption lies beside it, as a .txt or .json file of the same name")
     try:
         image = entry.image.read_bytes()
         record = entry.record or {}

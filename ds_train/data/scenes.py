@@ -72,7 +72,6 @@ class Scene:
 
 def scene_shards() -> Path:
     folder = cache_dir() / f"scenes-v{SCENES_VERSION}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # one rank draws, and the others wait
         if not folder.exists():
             with new_folder(folder) as scratch:

@@ -41,7 +41,9 @@ def write_shards(
             return
         with (
             (folder / f"{number:06d}.tar").open("wb") as file,
-            webdataset.TarWriter(file, encoder=False, compress=False, mtime=0) as shard,
+            webdataset.TarWriter(
+                file, encoder=False, compress=False, mtime=0, format="PAX_FORMAT"
+            ) as shard,
         ):
             num_bytes = 0
             for key, files in itertools.islice(itertools.chain([first], remaining), shard_samples):

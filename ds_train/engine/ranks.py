@@ -34,6 +34,7 @@ class Ranks:
                     "Lower --nproc, or the hostfile's slots."
                 )
             device = torch.device("cuda", local_rank)
+            torch.cuda.set_device(device)
         return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), per_host, device)
 
     @property
@@ -56,9 +57,7 @@ class Ranks:
         )
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(self.cores)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        else:
+        if self.device.type == "cpu":
             internals.prepare_cpu()
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 

@@ -31,6 +31,8 @@ def parse_yaml(text: str, name: str) -> Document:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         hint = " Use spaces instead of tabs." if "'\\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            hint += " It has no-break spaces, as text copied from a web page does. Retype them."
         raise UserError(f"{name}:{line}: invalid YAML: {problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{name}: invalid YAML: {str(error).splitlines()[0]}.") from None

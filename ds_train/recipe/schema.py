@@ -156,7 +156,7 @@ class Recipe(Section):
 
     family: Name
     """A bundled family's name, or `module:attribute` for your own."""
-    deepspeed: Location = "zero3"
+    deepspeed: Name = "zero3"
     """A bundled ZeRO config's name, or the path of a JSON file."""
     run: RunSection
     model: ModelSection = ModelSection()

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import webdataset
@@ -40,6 +41,8 @@ def test_a_folder_becomes_shards_that_webdataset_reads(tmp_path):
             "bare.png": PNG,
             "broken.png": "not a picture",
             "broken.txt": "six",
+            "phone.heic": "another format",
+            "phone.txt": "seven",
         },
     )
     (source / "a/loop").symlink_to(source)
@@ -60,8 +63,15 @@ def test_a_folder_becomes_shards_that_webdataset_reads(tmp_path):
     assert samples["b/x.JPG"]["jpg"].size == (8, 8)
     assert (report.num_packed, report.num_shards) == (4, 2)
     skipped = read_lines(tmp_path / "out/skipped.jsonl")
-    assert [skip["name"] for skip in skipped] == ["bare.png", "broken.png"]
+    assert [skip["name"] for skip in skipped] == ["bare.png", "broken.png", "phone.txt"]
     assert all(index_file(shard).exists() for shard in (tmp_path / "out").glob("*.tar"))
+
+
+def test_long_and_undecodable_names(tmp_path):
+    stems = ["猫" * 70, os.fsdecode(b"caf\xe9")]
+    files = {stem + end: body for stem in stems for end, body in [(".png", PNG), (".txt", "a")]}
+    pack(write_files(tmp_path / "in", files), tmp_path / "out")
+    assert set(read_with_webdataset(tmp_path / "out")) == {f"{stem}.png" for stem in stems}
 
 
 @pytest.mark.parametrize(
@@ -96,9 +106,10 @@ def test_a_list_in_every_published_form(tmp_path, name):
 
 
 def test_a_named_caption_key(tmp_path):
-    record = {"image": "x.png", "caption": "short", "long": "detailed"}
+    record = {"image": "x.png", "caption": "short", "long": "detailed", "alt": None}
     write_files(tmp_path, {"x.png": PNG, "list.jsonl": json.dumps(record)})
-    pack(tmp_path / "list.jsonl", tmp_path / "out", caption_key="long")
+    assert pack(tmp_path / "list.jsonl", tmp_path / "blank", caption_key="alt").num_blank == 1
+    assert pack(tmp_path / "list.jsonl", tmp_path / "out", caption_key="long").num_blank == 0
     assert read_with_webdataset(tmp_path / "out")["x.png"]["json"]["captions"] == ["detailed"]
 
 

@@ -1,5 +1,7 @@
 """What a run shows and records."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -67,7 +69,10 @@ def test_an_epoch_trains_or_names_every_sample(tmp_path, small, shards):
     skipped = read_lines(run.path / "skipped.jsonl")
     assert sorted(skip["key"] for skip in skipped) == ["bare", "cut", "latin"]
     assert all(skip["shard"] == str(bad) and skip["reason"] for skip in skipped)
-    assert "16 px: 35 samples in the first epoch" in run.output
+    per_resolution = re.findall(r"px: (\d+) samples in the first epoch", run.output)
+    per_bucket = re.findall(r"\dx\d+: (\d+)", run.output)
+    assert len(per_resolution) == 2 and len(per_bucket) > 2
+    assert sum(map(int, per_resolution)) == sum(map(int, per_bucket)) == 52  # all but "bare"
 
 
 @pytest.mark.parametrize("files", [{"a.txt": "a"}, {"a.png": image_bytes(), "a.json": "{}"}])

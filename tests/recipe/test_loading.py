@@ -110,6 +110,7 @@ def test_a_resolved_recipe_loads_as_itself(recipe_from):
         ("data: {resolutions: [8]}\nflow: {pooled_weight: 1}", "flow.pooled_weight=0"),
         ("captions: {system_prompt: aesthetic}", "Did you mean 'aesthetics'?"),
         ("run:\n\tseed: 1", "Use spaces instead of tabs"),
+        ("run:\xa0\n  seed: 1", "no-break spaces"),
         ("run: !!python/object/apply:os.getcwd []", "is not allowed"),
         ("run: &loop {dir: *loop}", "32 levels"),
     ],

@@ -155,7 +155,7 @@ class Resolution(Section):
     """Its relative share of each batch."""
     shift: Positive | None = None
     """The time shift. By default it follows from the token count; 1 is no shift."""
-    max_aspect: Annotated[float, Field(ge=1)] = 4.0
+    max_aspect: Annotated[float, Field(ge=1, le=64)] = 4.0
     """The most elongated bucket."""
     buckets: Annotated[tuple[ImageSize, ...], Field(min_length=1)] | None = None
     """Crop sizes to use in place of the computed ones."""

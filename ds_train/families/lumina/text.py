@@ -1,7 +1,9 @@
 """Frozen text encoders. Loader processes tokenize; the training process encodes."""
 
 import hashlib
+import os
 import re
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
@@ -75,8 +77,10 @@ class PretrainedEncoder:
         return tuple(encoding["input_ids"])
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AutoModel
+        from transformers import AutoModel, logging
 
+        if not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0":
+            logging.disable_progress_bar()
         with loading(_KEY, self.settings.path):
             model = AutoModel.from_pretrained(self.settings.path, dtype=dtype, **self.options)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
