@@ -39,6 +39,7 @@ class Display:
         self._first_step, self._last_step = step + 1, last_step
         self._bar.update(self._task, completed=step, total=last_step)
         with self._bar if self._has_bar else nullcontext():
+            self._console.show_cursor()  # or a killed run would leave the terminal without one
             yield
 
     def advance(self, step: int) -> None:

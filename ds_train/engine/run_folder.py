@@ -87,6 +87,8 @@ def _board_tag(name: str) -> str:
     """TensorBoard groups its charts by what precedes the slash."""
     if "/" in name:
         return name
+    if name == "loss":
+        return "loss/total"
     if name.endswith(_SPEED):
         return f"speed/{name}"
     return f"progress/{name}" if name in _PROGRESS else f"train/{name}"

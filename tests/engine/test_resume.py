@@ -108,7 +108,7 @@ def test_tensorboard_shows_no_step_twice(tmp_path, small):
     overrides = [*small, "train.steps=6", "checkpoint.every=3"]
     run = train(rewind(train(tmp_path / "a", *overrides), tmp_path / "b", 3), *overrides)
     board = EventAccumulator(str(run.path / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
+    assert [event.step for event in board.Scalars("loss/total")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_finished_run_is_left_alone(tmp_path, baseline, small):

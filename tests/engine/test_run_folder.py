@@ -14,7 +14,7 @@ from tests.helpers import image_bytes, read_lines, refusal, train, write_tar
 
 pytestmark = pytest.mark.timeout(200)
 FIGURES = {
-    *("train/loss", "loss/flow", "loss/pooled", "train/grad_norm", "train/lr", "lr/text"),
+    *("loss/total", "loss/flow", "loss/pooled", "train/grad_norm", "train/lr", "lr/text"),
     *("speed/samples_per_second", "speed/tokens_per_second", "progress/samples", "progress/tokens"),
     *("progress/epoch", "speed/mfu", "speed/peak_memory_gib", "speed/data_wait_seconds"),
 }
@@ -29,7 +29,7 @@ def test_metrics_and_tensorboard(baseline, small):
     assert set(board.Tags()["scalars"]) >= FIGURES
     for tag in FIGURES:
         assert board.Scalars(tag)[-1].value > 0
-    np.testing.assert_allclose([e.value for e in board.Scalars("train/loss")], baseline.curve())
+    np.testing.assert_allclose([e.value for e in board.Scalars("loss/total")], baseline.curve())
     saved = load_recipe(str(baseline.path / "recipe.yaml"))
     assert saved == load_recipe("lumina/tiny", [*small, f"run.dir={baseline.path}"])
 

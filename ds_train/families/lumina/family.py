@@ -122,7 +122,7 @@ class Lumina(Family[LuminaRecipe]):
             self.terms, errors.view(shape), t.view(shape), strict=True
         ):
             sums[term] = term_errors.sum()
-            binned[f"{term}_by_time"] = flow.bin_by_time(term_errors, times, TIME_BINS)
+            binned[f"loss_by_time/{term}"] = flow.bin_by_time(term_errors, times, TIME_BINS)
         return Losses(sums, binned)
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
