@@ -1,7 +1,6 @@
 """The `ds-train` commands. Each imports what it needs, so that help and mistakes come at once."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,16 +36,18 @@ def train(
 ) -> None:
     """Train on this machine. The same command resumes the run."""
     from ds_train.preflight import preflight
-    from ds_train.processes import run_ranks
+    from ds_train.processes import is_launched, run_ranks
     from ds_train.train import run_rank
 
     overrides = overrides or []
     preflight(recipe, overrides)
-    if nproc is None:
+    if is_launched():
+        nproc = 1
+    elif nproc is None:
         import torch
 
         nproc = max(torch.cuda.device_count(), 1)
-    if nproc == 1 or "RANK" in os.environ:  # under a launcher, this process is already one rank
+    if nproc == 1:
         run_rank(recipe, overrides)
     else:
         raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))

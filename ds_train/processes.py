@@ -8,7 +8,24 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ds_train.errors import UserError
+
 GRACE_SECONDS = 30
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def is_launched() -> bool:
+    """Whether a launcher has made this process one rank of a run."""
+    missing = [name for name in _RANK_VARIABLES if name not in os.environ]
+    # Such processes would each train alone, and all on the first GPU.
+    others = [name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") != "1"]
+    if missing and (others or "RANK" in os.environ):
+        raise UserError(
+            f"{[*others, 'RANK'][0]} is set, but not {', '.join(missing)}. Start the ranks with "
+            "deepspeed's default launcher or with torchrun, or set those variables."
+        )
+    return not missing
 
 
 def usable_cores() -> int:

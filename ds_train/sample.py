@@ -38,6 +38,8 @@ def sample(
         raise UserError(f"--ema: {checkpoint.path} has no EMA. Leave the flag out.")
     use_ema = has_ema if ema is None else ema
     recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
+    if any(override.startswith(("model", "family")) for override in overrides):
+        raise UserError("the checkpoint decides the model. Drop the overrides of model and family.")
     if not (texts := texts or recipe.sample.prompts):
         raise UserError("give at least one --prompt; the recipe has no sample.prompts.")
     picture = _open_picture(image) if image else None

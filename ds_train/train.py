@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from ds_train.errors import without_traceback
 from ds_train.preflight import preflight
-from ds_train.processes import local_environments
+from ds_train.processes import is_launched, local_environments
 
 
 def run_rank(name: str, overrides: Sequence[str]) -> None:
     recipe, zero = preflight(name, overrides)
-    if "RANK" not in os.environ:  # no launcher started this process, so it is the only rank
+    if not is_launched():
         os.environ.update(local_environments(1)[0])
 
     import torch

@@ -115,3 +115,9 @@ def test_the_wheel_trains_outside_the_checkout_without_a_compiler(tmp_path):
     assert str(site) in listing and "lumina/finetune" in listing and "zero3_hybrid" in listing
     succeed([site / "bin/ds-train", "train", "lumina/tiny", "train.steps=5"], empty, **isolated)
     assert Path(empty, "runs/lumina-tiny/samples/step-00000005.png").exists()
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "RANK"])
+def test_ranks_of_another_launcher_do_not_each_train_alone(tmp_path, variable):
+    result = run([*DS_TRAIN, "train", "lumina/tiny"], tmp_path, **{variable: "2"})
+    assert result.returncode == 2 and f"{variable} is set, but not" in result.stderr

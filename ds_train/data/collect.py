@@ -75,7 +75,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}:{first_line + error.lineno - 1}: invalid JSON: {error.msg}. "
+            f"{path}:{first_line + error.lineno - 1}: cannot read this line: {error.msg}. "
             "The file should hold one list of records, or one record on each line."
         ) from None
 

@@ -1,12 +1,11 @@
 """Measuring, decoding and cropping pictures."""
 
 import io
-import struct
 from collections.abc import Mapping
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from ds_train.data.buckets import Size
 from ds_train.data.samples import Member
@@ -20,8 +19,17 @@ EXTENSIONS = frozenset(
 )
 # Only these decoders see users' files, whatever a file claims to be.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 _QUARTER_TURNS = (5, 6, 7, 8)
+# By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_image(field: str) -> bool:
@@ -36,7 +44,7 @@ def upright_size(file: IO[bytes]) -> Size:
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             is_turned = orientation in _QUARTER_TURNS and image.format != "TIFF"  # turns itself
             return (image.height, image.width) if is_turned else image.size
-    except _DAMAGE:
+    except Exception:  # decoders report damage with every kind of error
         return 0, 0
 
 
@@ -58,14 +66,19 @@ def decode_image(data: bytes) -> Image.Image:
     """An upright RGB picture, with transparency laid on white."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise ValueError("floating-point pixels have no agreed range")
+        image.load()
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in _TO_UPRIGHT:
+            image = image.transpose(_TO_UPRIGHT[orientation])
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
-    except _DAMAGE as error:
+    except Exception as error:  # decoders report damage with every kind of error
         raise SkipSample(f"its image cannot be decoded: {first_line(error)}") from None
 
 

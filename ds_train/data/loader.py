@@ -2,11 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.deal import deal
@@ -71,7 +74,7 @@ def load_steps(
         _Builder(family),
         batch_size=None,
         sampler=(job for _, jobs in for_workers for job in jobs),
-        collate_fn=_unchanged,
+        collate_fn=partial(_map_tensors, _ByValue if workers else Tensor.detach),
         num_workers=workers,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
         prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
@@ -88,16 +91,37 @@ def load_steps(
         yield Step(micro_batches, (plan.skipped if rank == 0 else []) + skipped, plan.cursors)
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
 def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+    return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
     if isinstance(value, dict):
-        return {key: to_device(item, device) for key, item in value.items()}
+        return {key: _map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         rebuild = getattr(type(value), "_make", type(value))  # named tuples have _make
-        return rebuild(to_device(item, device) for item in value)
+        return rebuild(_map_tensors(function, item) for item in value)
     return value
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Leaves a worker through its pipe, and arrives as a tensor.
+
+    In shared memory each tensor takes a file descriptor, and a whole step's would exhaust those,
+    or a container's /dev/shm.
+    """
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flat = self.tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
+        return _rebuild, (flat.view(torch.uint8).numpy(), self.tensor.dtype, self.tensor.shape)
+
+
+def _rebuild(content: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = content
+    return tensor

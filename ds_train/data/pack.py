@@ -73,7 +73,11 @@ def pack(
         report.skipped.sort(key=lambda skip: skip["name"])
         if not report.num_packed:
             name, reason = report.skipped[0].values()
-            raise UserError(f"{source}: nothing could be packed. For instance, {name}: {reason}.")
+            lists = sorted(source.glob("*.jsonl"))
+            hint = f" If {lists[0]} holds the captions, give it as the source." if lists else ""
+            raise UserError(
+                f"{source}: nothing could be packed. For instance, {name}: {reason}.{hint}"
+            )
         if report.skipped:
             rows = "".join(json.dumps(skip) + "\n" for skip in report.skipped)
             (scratch / "skipped.jsonl").write_text(rows)
@@ -104,6 +108,8 @@ def _read(entry: Entry, lines: Lines, fields: tuple[str, ...]) -> dict[str, byte
     if caption_field == "txt" and text is not None and lines is not Lines.WHOLE:
         each = [line.strip() for line in decode_text(text, "txt").split("\n") if line.strip()]
         captions = (each if lines is Lines.EACH else each[:1]) or [""]
+    if caption_field != DEFAULT_FIELDS[0]:  # in training, that key would outrank the chosen ones
+        record = {key: value for key, value in record.items() if f"json.{key}" != DEFAULT_FIELDS[0]}
     return {
         entry.image.suffix[1:].lower(): image,
         "txt": captions[0].encode(),

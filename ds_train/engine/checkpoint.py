@@ -87,12 +87,8 @@ class Checkpoint:
         """A checkpoint's own folder, or the latest of a run folder or of its `checkpoints/`."""
         if (path / MANIFEST).is_file():
             return cls.open(path)
-        by_step = {
-            int(match[1]): folder
-            for folder in (*path.glob("checkpoints/step-*"), *path.glob("step-*"))
-            if (match := re.fullmatch(r"step-(\d+)", folder.name))
-        }
-        return cls.open(by_step[max(by_step)]) if by_step else None
+        folders = _oldest_first(path / "checkpoints") or _oldest_first(path)
+        return cls.open(folders[-1]) if folders else None
 
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
         """Only trained tensors have moments and an EMA."""
@@ -118,7 +114,7 @@ def write_checkpoint(
 ) -> Path:
     """Each rank writes its own pieces; once all have, one rename shows them. Collective."""
     path = folder / f"step-{manifest.progress.step:08d}"
-    scratch = folder / f".{path.name}.partial"
+    scratch = _hidden(path)
     try:
         scratch.mkdir(parents=True, exist_ok=True)
         for kind, of_kind in pieces.items():
@@ -154,6 +150,20 @@ def write_checkpoint(
 def remove_partial_checkpoints(folder: Path) -> None:
     for scratch in folder.glob(".step-*.partial"):
         shutil.rmtree(scratch)
+
+
+def remove_old_checkpoints(folder: Path, keep: int) -> None:
+    for path in _oldest_first(folder)[:-keep]:
+        shutil.rmtree(path.rename(_hidden(path)))  # a kill midway must not leave half in view
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def _hidden(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.partial")
 
 
 def _file_name(kind: Kind, rank: int) -> str:

@@ -12,14 +12,22 @@ def train(session: Session) -> None:
     recipe, progress, display = session.recipe, session.progress, session.display
     with display.bar(progress.step, session.last_step):
         for step in session.steps():
+            totals = StepTotals.of(step, session.ranks)
             factor = rate_factor(recipe.schedule, progress.updates, session.last_step)
-            take_step(session, step, factor)
+            was_applied = take_step(session, step, totals, factor)
+
+            progress.step += 1
+            progress.updates += was_applied
+            progress.samples += totals.samples
+            progress.tokens += totals.tokens
+            progress.skipped += totals.skipped
+            progress.cursors = step.cursors
             display.advance(progress.step)
 
             # A checkpoint's step is always logged first, as a resumed run will not repeat it.
             saves = session.is_due(recipe.checkpoint.every)
             if saves or session.is_due(recipe.log.every):
-                session.log(factor)
+                session.log(factor, was_applied)
             if saves:
                 session.save()
             if recipe.sample.prompts and session.is_due(recipe.sample.every):
@@ -27,20 +35,20 @@ def train(session: Session) -> None:
     session.close()
 
 
-def take_step(session: Session, step: Step, rate_factor: float) -> None:
+def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: float) -> bool:
+    """Returns whether the weights were updated, which is the same on every rank."""
     engine, family, ranks = session.engine, session.family, session.ranks
-    progress = session.progress
+    weights = family.loss_weights(totals.counts)
+    session.meter.begin_step(session.progress.step + 1, step, totals, weights)
+    if not any(totals.counts.values()):
+        return False  # nothing to learn from, and AdamW would still move the weights
 
     # Each term is a mean over the whole step, however its samples were dealt. DeepSpeed averages
     # gradients over ranks, which the rank count undoes.
-    totals = StepTotals.of(step, ranks)
-    weights = family.loss_weights(totals.counts)
     scales = {
         term: weights[term] * ranks.count / count if count else 0.0
         for term, count in totals.counts.items()
     }
-    session.meter.begin_step(progress.step + 1, step, totals, weights)
-
     for micro_batch in step.micro_batches:
         with torch.no_grad():
             inputs = family.prepare(to_device(micro_batch.batch, ranks.device))
@@ -52,12 +60,7 @@ def take_step(session: Session, step: Step, rate_factor: float) -> None:
     for group in engine.basic_optimizer.param_groups:
         group["lr"] = session.recipe.optimizer.peak_lr(group["part"]) * rate_factor
     engine.step()
-    if engine.was_step_applied():  # DeepSpeed passes over a step whose gradients are not finite
-        session.state.update_ema()
-        progress.updates += 1
-
-    progress.step += 1
-    progress.samples += totals.samples
-    progress.tokens += totals.tokens
-    progress.skipped += totals.skipped
-    progress.cursors = step.cursors
+    if not engine.was_step_applied():
+        return False  # the gradients were not finite
+    session.state.update_ema()
+    return True

@@ -1,5 +1,6 @@
 """Keeps a step's figures on the device, and turns them into a logged line now and then."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -96,13 +97,14 @@ class Meter:
     def collect(self) -> tuple[dict[str, float], list[tuple[int, Skipped]]]:
         """The last step's losses, and the window's rates and skipped samples. Collective."""
         window, ranks = self._window, self._ranks
-        sums = ranks.sum(torch.stack(list(self._sums.values()))).tolist()
+        sums = ranks.sum(torch.stack(list(self._sums.values()))).tolist() if self._sums else []
         means = {
             name: total / self._counts[name]
             for name, total in zip(self._sums, sums, strict=True)
             if self._counts[name]
         }
-        line = {"loss": float(sum(self._weights[name] * mean for name, mean in means.items()))}
+        terms = [self._weights[name] * mean for name, mean in means.items()]
+        line = {"loss": sum(terms) if terms else math.nan}
         line |= {f"loss/{name}": mean for name, mean in means.items()}
         for name, bins in window.binned.items():
             for number, (total, count) in enumerate(ranks.sum(bins).T.tolist()):

@@ -1,7 +1,9 @@
 """The files of a run, which the first rank alone writes. docs/formats.md describes them."""
 
+import fcntl
 import json
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,6 +40,20 @@ def check_run_folder(path: Path) -> None:
             f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
             "Set run.dir to another folder."
         )
+
+
+def lock_run_folder(path: Path) -> None:
+    """Holds the folder until this process ends, however it ends. Forked workers do not hold it."""
+    path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise UserError(
+            f"run.dir: another job is training in {path}. Stop it, or choose another folder."
+        ) from None
+    except OSError:
+        pass  # some cluster file systems are mounted without locks
 
 
 class RunFolder:

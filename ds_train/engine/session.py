@@ -14,13 +14,19 @@ from ds_train.data.plan import Planner
 from ds_train.data.samples import Skipped
 from ds_train.engine import devices, internals
 from ds_train.engine.build import build_engine
-from ds_train.engine.checkpoint import Checkpoint, Manifest, Progress, write_checkpoint
+from ds_train.engine.checkpoint import (
+    Checkpoint,
+    Manifest,
+    Progress,
+    remove_old_checkpoints,
+    write_checkpoint,
+)
 from ds_train.engine.initial import initial_weights, open_init_from
 from ds_train.engine.meter import Meter
 from ds_train.engine.progress import Display
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resume import check_resume, source_records
-from ds_train.engine.run_folder import RunFolder, check_run_folder
+from ds_train.engine.run_folder import RunFolder, check_run_folder, lock_run_folder
 from ds_train.engine.state import ShardedState
 from ds_train.engine.summary import describe_data, describe_training
 from ds_train.errors import UserError
@@ -46,6 +52,8 @@ class Session:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
         self.family = load_family(recipe)
         self._plan_data()
+        if ranks.is_first:
+            lock_run_folder(self.run_dir)
         checkpoint = Checkpoint.find(self.run_dir / "checkpoints")
         changes = check_resume(checkpoint, recipe, self.sources) if checkpoint else []
         given_weights = None if checkpoint else open_init_from(self.family)
@@ -91,13 +99,12 @@ class Session:
         step = self.progress.step
         return step == self.last_step or (every > 0 and step % every == 0)
 
-    def log(self, rate_factor: float) -> None:
+    def log(self, rate_factor: float, was_applied: bool) -> None:
         engine, progress = self.engine, self.progress
         measured, skipped = self.meter.collect()
-        was_applied = engine.was_step_applied()
         line = {
             "loss": measured["loss"],
-            "grad_norm": float(engine.get_global_grad_norm()) if was_applied else math.inf,
+            "grad_norm": float(engine.get_global_grad_norm()) if was_applied else math.nan,
             "lr": self.recipe.optimizer.lr * rate_factor,
             "epoch": sum(progress.cursors) / self.planner.epoch_size,
             "samples": progress.samples,
@@ -130,6 +137,8 @@ class Session:
         pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
         with self.meter.paused():
             path = write_checkpoint(self.run_dir / "checkpoints", manifest, pieces, self.ranks)
+            if self.ranks.is_first and self.recipe.checkpoint.keep:
+                remove_old_checkpoints(path.parent, self.recipe.checkpoint.keep)
         self.display.say(f"Saved {path}")
 
     def preview(self) -> None:
@@ -150,6 +159,10 @@ class Session:
         self.display.say(
             f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
         )
+        if idle := progress.step - progress.updates:
+            self.display.say(
+                f"{idle:,} step(s) changed no weights: no data, or gradients not finite."
+            )
         if self.folder:
             self.folder.close()
         self.ranks.disconnect()
@@ -173,6 +186,8 @@ class Session:
                 "model and encoders, or set run.dir to another folder."
             )
         self.display.say(f"Resuming from {checkpoint.path}")
+        if self.recipe.model.init_from:
+            self.display.say("  model.init_from is not read again; it applies to a new run.dir")
         for change in changes:
             self.display.say(f"  changed {change}")
         for kind in self.state.kinds:
@@ -181,7 +196,8 @@ class Session:
         internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
 
     def _report_skip(self, skip: Skipped) -> None:
-        if not self.progress.samples and self.progress.skipped >= min(self.planner.epoch_size, 100):
+        is_hopeless = self.progress.skipped >= 100 or self.progress.step == self.last_step
+        if is_hopeless and not self.progress.samples:
             raise _nothing_usable(skip)
         if not self._has_reported_skips:
             self.display.say(f"Skipped {skip.key}: {skip.reason}. skipped.jsonl names them all.")

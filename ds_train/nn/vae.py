@@ -6,6 +6,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+# Sixteen pictures of 1024 px at once would make activations of 2**31 elements each.
+MAX_PIXELS_AT_ONCE = 4 * 1024**2
+
 
 class ImageCodec(Protocol):
     def encode(self, pixels: Tensor) -> Tensor:
@@ -45,10 +48,15 @@ class Vae:
 
     def encode(self, pixels: Tensor) -> Tensor:
         config = self.model.config
-        mode = self.model.encode(pixels.to(self.model.dtype)).latent_dist.mode()
+        parts = self._split(pixels, pixels.shape[2] * pixels.shape[3])
+        mode = torch.cat([self.model.encode(part).latent_dist.mode() for part in parts])
         return (mode.float() - (config.shift_factor or 0.0)) * config.scaling_factor
 
     def decode(self, latents: Tensor) -> Tensor:
         config = self.model.config
         latents = latents / config.scaling_factor + (config.shift_factor or 0.0)
-        return self.model.decode(latents.to(self.model.dtype)).sample.float()
+        parts = self._split(latents, latents.shape[2] * latents.shape[3] * self.stride**2)
+        return torch.cat([self.model.decode(part).sample for part in parts]).float()
+
+    def _split(self, images: Tensor, pixels_each: int) -> tuple[Tensor, ...]:
+        return images.to(self.model.dtype).split(max(MAX_PIXELS_AT_ONCE // pixels_each, 1))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
 from ds_train.recipe.validation import (
@@ -50,9 +50,15 @@ class Source(Section):
     """Its relative share of the samples. With no weights at all, sources mix by their size."""
 
 
+def _path_alone(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
+
+
 class DataSection(Section):
-    sources: Annotated[tuple[Source, ...], Field(min_length=1)]
-    """Where the samples come from."""
+    sources: Annotated[
+        tuple[Annotated[Source, BeforeValidator(_path_alone)], ...], Field(min_length=1)
+    ]
+    """Where the samples come from. A path alone stands for `{path: ...}`."""
     workers: Whole = 4
     """Loader processes per rank. With 0, the training process loads."""
     shuffle_shards: Count = 32
@@ -132,6 +138,8 @@ class EmaSection(Section):
 class CheckpointSection(Section):
     every: Whole = 1000
     """Steps between checkpoints. One is always written at the end; with 0, only then."""
+    keep: Count | None = None
+    """How many of the latest checkpoints to keep. By default, all."""
 
 
 class LogSection(Section):

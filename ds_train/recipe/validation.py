@@ -70,6 +70,11 @@ def validate(schema: type[SectionT], values: Any, origin: Callable[[KeyPath], st
     except ValidationError as error:
         problems = []
         for detail in error.errors():
+            if (
+                detail["type"] == "too_short"
+                and len(detail["input"]) >= detail["ctx"]["min_length"]
+            ):
+                continue  # only because its items failed, which have their own messages
             path = tuple(map(str, detail["loc"]))
             problems.append(f"{origin(path)}: {_describe(schema, path, detail)}")
         raise UserError("\n".join(problems)) from None
@@ -90,6 +95,8 @@ def _describe(schema: type[Section], path: KeyPath, detail: ErrorDetails) -> str
     match detail["type"]:
         case "extra_forbidden":
             return f"unknown key '{key}'. {_suggest_key(schema, path)}"
+        case "too_short" if not value:
+            return f"{key} must not be empty."
         case "missing":
             return f"'{key}' is required."
         case "value_error":

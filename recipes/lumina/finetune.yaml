@@ -36,6 +36,10 @@ optimizer:
 ema:
   decay: 0.95
 
+checkpoint:
+  every: 500
+  keep: 5  # of 42 GB each
+
 sample:
   every: 500
   prompts:

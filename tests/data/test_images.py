@@ -1,4 +1,6 @@
 import io
+import random
+import struct
 
 import numpy as np
 import pytest
@@ -70,3 +72,31 @@ def test_a_sliver_is_cropped_without_being_enlarged_whole():
     sliver = Image.new("RGB", (60_000, 1), "black")
     sliver.paste("white", (29_990, 0, 30_010, 1))
     assert np.asarray(cover_and_crop(sliver, (2048, 512))).min() == 255
+
+
+def test_an_odd_exif_tag_does_not_cost_the_picture():
+    # The orientation, and a resolution that is text where a fraction belongs.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert decode_image(image_bytes((8, 4), "JPEG", exif=exif)).size == (4, 8)
+
+
+def test_floating_point_pictures_are_skipped():
+    with pytest.raises(SkipSample, match="floating-point"):
+        decode_image(image_bytes(format="TIFF", mode="F", color=0.7))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP"])
+def test_any_damage_is_a_skip_or_a_picture(format):
+    rng, skips = random.Random(0), 0
+    for _ in range(100):
+        data = bytearray(image_bytes((16, 16), format))
+        for _ in range(3):
+            data[rng.randrange(min(len(data), 300))] = rng.randrange(256)
+        width, height = upright_size(io.BytesIO(data))
+        try:
+            assert width * height > 10**6 or decode_image(bytes(data)).mode == "RGB"
+        except SkipSample:
+            skips += 1
+    assert skips

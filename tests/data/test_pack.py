@@ -4,6 +4,7 @@ import os
 import pytest
 import webdataset
 
+from ds_train.data.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.index import index_file
 from ds_train.data.pack import Lines, pack
 from ds_train.errors import UserError
@@ -107,16 +108,18 @@ def test_a_list_in_every_published_form(tmp_path, name):
 
 def test_a_named_caption_key(tmp_path):
     record = {"image": "x.png", "caption": "short", "long": "detailed", "alt": None}
+    record["super_high_quality_caption"] = "not chosen"
     write_files(tmp_path, {"x.png": PNG, "list.jsonl": json.dumps(record)})
     assert pack(tmp_path / "list.jsonl", tmp_path / "blank", caption_key="alt").num_blank == 1
     assert pack(tmp_path / "list.jsonl", tmp_path / "out", caption_key="long").num_blank == 0
-    assert read_with_webdataset(tmp_path / "out")["x.png"]["json"]["captions"] == ["detailed"]
+    packed = {"json": json.dumps(read_with_webdataset(tmp_path / "out")["x.png"]["json"]).encode()}
+    assert find_captions(packed, DEFAULT_FIELDS)[1] == ["detailed"]
 
 
 @pytest.mark.parametrize(
     ("source", "out", "message"),
     [
-        ("bad.jsonl", "out", r"bad\.jsonl:2: invalid JSON"),
+        ("bad.jsonl", "out", r"bad\.jsonl:2: cannot read this line"),
         ("missing", "out", "does not exist"),
         ("bare", "out", "x.png: no caption"),
         ("good", "bare", "not an empty folder"),

@@ -1,5 +1,6 @@
 """A run continues from its last checkpoint."""
 
+import fcntl
 import json
 import shutil
 import time
@@ -162,3 +163,16 @@ def test_a_folder_with_someone_elses_files_is_refused(tmp_path, small):
     (tmp_path / "recipe.yaml").write_text("# mine\n")
     assert "would be overwritten" in refusal(tmp_path, *small)
     assert (tmp_path / "recipe.yaml").read_text() == "# mine\n"
+
+
+def test_two_jobs_cannot_share_a_folder(tmp_path, small):
+    (tmp_path / "run").mkdir()
+    with (tmp_path / "run/.lock").open("w") as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        assert "another job is training" in refusal(tmp_path / "run", *small, ranks=2)
+
+
+def test_only_the_latest_checkpoints_are_kept_on_request(tmp_path, small):
+    run = train(tmp_path, *small, "train.steps=5", "checkpoint={every: 2, keep: 2}", ranks=2)
+    kept = sorted(path.name for path in (run.path / "checkpoints").iterdir())
+    assert kept == ["step-00000004", "step-00000005"]

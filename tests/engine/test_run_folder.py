@@ -1,6 +1,7 @@
 """What a run shows and records."""
 
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ds_train.engine.progress import Display
+from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
-from tests.helpers import image_bytes, read_lines, refusal, train, write_tar
+from ds_train.train import main
+from tests.helpers import image_bytes, read_lines, refusal, run_ranks, train, write_tar
 
 pytestmark = pytest.mark.timeout(200)
 FIGURES = {
@@ -97,3 +100,29 @@ def test_progress_is_a_bar_only_on_a_terminal(capsys, monkeypatch, is_terminal):
     assert "2/10" in output and "loss 0.5000" in output and " left" in output
     assert "[/bold] :smile:" in output
     assert ("━" in output) == ("\x1b" in output) == is_terminal
+
+
+def test_a_step_without_samples_changes_nothing(tmp_path, small):
+    files = {"good.png": image_bytes(), "good.txt": "a", "bare.png": image_bytes()}
+    sources = f"data.sources=[{{path: {write_tar(tmp_path / '0.tar', files)}}}]"
+    run = train(tmp_path / "run", *small, sources, "train={epochs: 3, batch_size: 1}", ranks=2)
+    assert sum(line["loss"] is None for line in run.metrics) == 3
+    assert set(run.checkpoint.manifest.adam_steps.values()) == {3}
+    assert "3 step(s) changed no weights" in run.output
+
+
+def test_sampling_refuses_to_change_the_model(tmp_path, baseline):
+    with pytest.raises(UserError, match="the checkpoint decides the model"):
+        sample(baseline.path, ["a"], None, tmp_path, None, ["model.layers=1"])
+
+
+def test_a_step_of_many_micro_batches_needs_few_file_descriptors(tmp_path, small):
+    settings = ["train={steps: 1, batch_size: 40, micro_batch_tokens: 1}", "data.workers=1"]
+    arguments = ["--recipe", "lumina/tiny", *small, *settings, f"run.dir={tmp_path}"]
+    outcome = run_ranks(1, main_with_few_descriptors, arguments)
+    assert outcome.status == 0, outcome.output
+
+
+def main_with_few_descriptors(arguments):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    main(arguments)

@@ -52,7 +52,7 @@ def test_the_schema_decides_each_type(recipe_from):
 
 
 def test_overrides_reach_into_lists_and_replace_them():
-    overrides = ["data.sources=[{path: a}, {path: b}]", "data.sources.1.weight=3"]
+    overrides = ["data.sources=[a, {path: b}]", "data.sources.1.weight=3"]
     sources = load_recipe("lumina/tiny", overrides).data.sources
     assert [(source.path, source.weight) for source in sources] == [("a", None), ("b", 3)]
 
@@ -144,6 +144,7 @@ def test_unusable_files_are_named(recipe_from, text, message):
         ("train.step=3", "command line: unknown key 'train.step'. Did you mean 'train.steps'?"),
         ("trian.steps=3", "command line: unknown key 'trian'"),
         ("model.heads=5", "and the command line: model: heads (5) must divide width"),
+        ("data.sources=[]", "data.sources must not be empty"),
         ("train.steps", "Write key=value"),
         ("train.steps=[1", "override train.steps:1: invalid YAML"),
         ("data.sources.3.weight=1", "data.sources is a list of 1"),
@@ -157,3 +158,9 @@ def test_bad_overrides_are_named(override, message):
     with pytest.raises(UserError) as error:
         preflight("lumina/tiny", [override])
     assert message in str(error.value)
+
+
+def test_one_mistake_gives_one_line():
+    with pytest.raises(UserError) as error:
+        load_recipe("lumina/tiny", ["data.resolutions=[large]"])
+    assert len(str(error.value).splitlines()) == 1

@@ -1,0 +1,52 @@
+"""What earlier releases wrote still opens. The files in tests/fixtures are never regenerated."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from ds_train.data.dataset import open_sources
+from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.recipe.loading import load_recipe
+from ds_train.sample import sample
+from tests.helpers import ROOT, train
+
+V1 = ROOT / "tests/fixtures/v1"
+
+
+@pytest.mark.timeout(200)
+def test_a_version_1_run_continues_as_it_would_have(tmp_path):
+    """It stopped after three steps on two ranks; the expected figures are of six unbroken steps."""
+    path = shutil.copytree(V1 / "run", tmp_path / "run")
+    sources = f"data.sources=[{{path: {V1 / 'shards'}}}]"
+    run = train(path, sources, "train.steps=6", recipe=path / "recipe.yaml")
+    expected = json.loads((V1 / "expected.json").read_text())
+    assert "Resuming from" in run.output
+    assert list(run.curve()) == pytest.approx(expected["losses"], rel=1e-4)
+    ema = torch.cat([tensor.flatten() for tensor in run.tensors("ema").values()])
+    assert ema.norm().item() == pytest.approx(expected["ema_norm"], rel=1e-4)
+
+
+def test_a_version_1_checkpoint_samples_without_its_moments(tmp_path):
+    checkpoint = V1 / "run/checkpoints/step-00000003"
+    shutil.copytree(checkpoint, tmp_path / "copy", ignore=shutil.ignore_patterns("exp_avg*"))
+    sample(tmp_path / "copy", ["a picture"], None, tmp_path / "out", None, [])
+    assert (tmp_path / "out/0000.png").exists()
+
+
+def test_a_version_1_index_is_used_as_it_is(tmp_path):
+    shard = tmp_path / "000.tar"
+    shutil.copy(V1 / "shards/000.tar", shard)
+    index_file(shard).parent.mkdir(exist_ok=True)
+    shutil.copy(V1 / "index.npz", index_file(shard))
+    written = index_file(shard).stat().st_mtime_ns
+    assert summarize(shard).num_samples == 3
+    assert index_file(shard).stat().st_mtime_ns == written
+    key, members = ShardIndex(index_file(shard))[1]
+    assert (key, members["bmp"].width, members["bmp"].height) == ("s0001", 19, 23)
+
+
+def test_version_1_of_the_scenes_is_still_drawn():
+    (scenes,) = open_sources(load_recipe("lumina/tiny").data)
+    assert scenes.fingerprint.startswith("ce2d560a4112161b")
