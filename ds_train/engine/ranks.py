@@ -46,7 +46,7 @@ class Ranks:
         """This rank's share of the host."""
         return max(usable_cores() // self.per_host, 1)
 
-    def connect(self) -> None:
+    def connect(self, loader_workers: int) -> None:
         import deepspeed
 
         from ds_train.engine import internals
@@ -56,7 +56,8 @@ class Ranks:
             "ignore", ".*(all_gather_into|reduce_scatter)_tensor", FutureWarning
         )
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(self.cores)
+            # Threads that compete for a core wait on each other at every small operation.
+            torch.set_num_threads(max(self.cores - loader_workers, self.cores // 2, 1))
         if self.device.type == "cpu":
             internals.prepare_cpu()
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)

@@ -64,7 +64,7 @@ class Session:
         devices.use_precision(precision)
         self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
 
-        ranks.connect()
+        ranks.connect(recipe.data.workers)
         if len(set(ranks.gather(self.progress.step))) > 1:
             raise UserError(f"run.dir: the hosts do not share {self.run_dir}. Use a shared disk.")
         self.engine = build_engine(self.family, config)
