@@ -46,8 +46,10 @@ sample:
   every: 500
   solver: euler
   steps: 10
-  shift: 4
-  guidance: 1.5
+  shift: 3
+  guidance: 3
+  guidance_until: 0.3
+  guidance_norm: none
   batch_size: 16
   prompts:
     - a red circle on white
