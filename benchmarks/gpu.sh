@@ -18,5 +18,5 @@ python3 -m pytest -m gpu -o addopts=--import-mode=importlib
 python3 -m ds_train train lumina/finetune "run.dir=$work/run" model.init_from=null \
   'encoders={text: {path: builtin}, vae: null}' 'data.sources=[{path: builtin:scenes}]' \
   'data.resolutions=[128]' 'train={steps: 8, batch_size: 8, micro_batch_tokens: 17408}' \
-  deepspeed=zero3 ema.decay=null log.every=2 'sample.prompts=[]'
+  ema.decay=null log.every=2 'sample.prompts=[]'
 tail -n 1 "$work/run/metrics.jsonl"

@@ -69,17 +69,32 @@ def test_the_deepspeed_launcher_with_a_hostfile(tmp_path, small):
     assert list(Run(tmp_path / "runs/lumina-tiny").curve("step")) == [1, 2]
 
 
-def test_no_rank_outlives_the_command(tmp_path, small):
-    command = [*DS_TRAIN, "train", "lumina/tiny", *small, "train.steps=1e6", "--nproc", "2"]
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_no_rank_or_worker_outlives_the_command(tmp_path, small):
+    # Batches larger than a pipe holds, so that the workers are blocked when their rank ends.
+    settings = ["train.steps=1e6", "data={workers: 1, resolutions: [64]}"]
+    command = [*DS_TRAIN, "train", "lumina/tiny", *small, *settings, "--nproc", "2"]
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ON_CPU) as parent:
         try:
-            while not (tmp_path / "runs/lumina-tiny/metrics.jsonl").exists():
+            metrics = tmp_path / "runs/lumina-tiny/metrics.jsonl"
+            while not (metrics.exists() and metrics.stat().st_size):
                 assert parent.poll() is None
                 time.sleep(0.1)
-            ranks = psutil.Process(parent.pid).children()
+            started = psutil.Process(parent.pid).children(recursive=True)
         finally:
             parent.send_signal(signal.SIGTERM)
-    assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
+    deadline = time.monotonic() + 15
+    while (left := list(filter(is_alive, started))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in left:
+        process.kill()
+    assert len(started) == 4 and not left
 
 
 @pytest.mark.parametrize(

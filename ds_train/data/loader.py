@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +20,7 @@ from ds_train.data.plan import Cursors, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
+from ds_train.processes import usable_cores
 
 Job = list[tuple[Visit, Cost]]
 
@@ -69,13 +73,14 @@ def load_steps(
     if (first := next(dealt, None)) is None:
         return
     for_workers, for_training = itertools.tee(itertools.chain([first], dealt))
-    workers = family.recipe.data.workers
+    workers = min(family.recipe.data.workers, usable_cores())
     loader = DataLoader(
         _Builder(family),
         batch_size=None,
         sampler=(job for _, jobs in for_workers for job in jobs),
         collate_fn=partial(_map_tensors, _ByValue if workers else Tensor.detach),
         num_workers=workers,
+        worker_init_fn=_end_with_parent,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
         prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
         pin_memory=pin_memory,
@@ -89,6 +94,17 @@ def load_steps(
             micro_batches.append(result)
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
         yield Step(micro_batches, (plan.skipped if rank == 0 else []) + skipped, plan.cursors)
+
+
+def _end_with_parent(_worker: int) -> None:
+    """Otherwise the worker of a killed rank would wait for ever to empty its pipe."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def to_device(value: Any, device: torch.device) -> Any:

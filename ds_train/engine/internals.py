@@ -81,7 +81,8 @@ def publish_masters(engine: Engine) -> None:
     for flat, (master, _) in zip(zero.fp16_partitioned_groups_flat, masters(engine), strict=True):
         flat.copy_(master)
     for parameter in engine.module.parameters():
-        parameter.ds_secondary_tensor = None  # hybrid sharding's copy within the host
+        if parameter.ds_secondary_tensor is not None:  # hybrid sharding's copy within the host
+            parameter.ds_secondary_tensor = None
 
 
 def loss_scaler_state(engine: Engine) -> dict[str, float]:

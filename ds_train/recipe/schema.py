@@ -60,7 +60,7 @@ class DataSection(Section):
     ]
     """Where the samples come from. A path alone stands for `{path: ...}`."""
     workers: Whole = 4
-    """Loader processes per rank. With 0, the training process loads."""
+    """Loader processes per rank, at most the host's cores. With 0, the training process loads."""
     shuffle_shards: Count = 32
     """How many shards of a source have their samples shuffled together."""
     max_pixels: Count = 100_000_000

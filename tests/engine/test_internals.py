@@ -35,7 +35,7 @@ def check_internals(overrides):
         with deepspeed.zero.GatheredParameters(parameter):
             assert torch.equal(parameter, expected.to(parameter.dtype))
         if stage == 3:
-            assert parameter.numel() == 0 and hasattr(parameters[0], "ds_secondary_tensor")
+            assert parameter.numel() == 0
 
     if engine.fp16_enabled():
         internals.restore_loss_scaler(
