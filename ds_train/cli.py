@@ -40,7 +40,7 @@ def train(
     from ds_train.train import run_rank
 
     overrides = overrides or []
-    preflight(recipe, overrides)
+    checked_recipe, zero = preflight(recipe, overrides)
     if is_launched():
         nproc = 1
     elif nproc is None:
@@ -48,7 +48,7 @@ def train(
 
         nproc = max(torch.cuda.device_count(), 1)
     if nproc == 1:
-        run_rank(recipe, overrides)
+        run_rank(checked_recipe, zero)
     else:
         raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))
 

@@ -17,7 +17,7 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     for source in recipe.data.sources:
         check_source(source.path)
     location = recipe.model.init_from
-    is_resuming = any(Path(recipe.run.dir).expanduser().glob("checkpoints/step-*"))
+    is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
     if location and not (is_resuming or Path(location).exists() or _may_be_on_hub(location)):
         raise UserError(f"model.init_from: {location} does not exist (looking from {Path.cwd()}).")
     return recipe, zero

@@ -33,10 +33,9 @@ def sample(
     checkpoint = Checkpoint.find(run)
     if checkpoint is None:
         raise UserError(f"{run} is not a checkpoint, or a run folder that has one.")
-    has_ema = "ema" in checkpoint.manifest.kinds
-    if ema and not has_ema:
+    if ema and not checkpoint.has_ema:
         raise UserError(f"--ema: {checkpoint.path} has no EMA. Leave the flag out.")
-    use_ema = has_ema if ema is None else ema
+    use_ema = checkpoint.has_ema if ema is None else ema
     recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
     if any(override.startswith(("model", "family")) for override in overrides):
         raise UserError("the checkpoint decides the model. Drop the overrides of model and family.")

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ds_train.errors import without_traceback
 from ds_train.preflight import preflight
 from ds_train.processes import is_launched, local_environments
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.zero import ZeroConfig
 
 
-def run_rank(name: str, overrides: Sequence[str]) -> None:
-    recipe, zero = preflight(name, overrides)
+def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
     if not is_launched():
         os.environ.update(local_environments(1)[0])
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args(argv)
     with without_traceback():
-        run_rank(arguments.recipe, arguments.overrides)
+        run_rank(*preflight(arguments.recipe, arguments.overrides))
 
 
 if __name__ == "__main__":

@@ -90,6 +90,10 @@ class Checkpoint:
         folders = _oldest_first(path / "checkpoints") or _oldest_first(path)
         return cls.open(folders[-1]) if folders else None
 
+    @property
+    def has_ema(self) -> bool:
+        return "ema" in self.manifest.kinds
+
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
         """Only trained tensors have moments and an EMA."""
         if kind not in self.manifest.kinds:

@@ -26,7 +26,7 @@ def open_init_from(family: Family[Any]) -> Weights | None:
     checkpoint = Checkpoint.find(Path(settings.init_from))
     if checkpoint is None:
         return family.published_weights(settings.init_from, settings.init_ema)
-    if settings.init_ema and "ema" not in checkpoint.manifest.kinds:
+    if settings.init_ema and not checkpoint.has_ema:
         raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
     return checkpoint.model_weights(settings.init_ema)
 

@@ -58,7 +58,7 @@ def lock_run_folder(path: Path) -> None:
 
 class RunFolder:
     def __init__(self, recipe: Recipe, resumed_step: int) -> None:
-        self.path = Path(recipe.run.dir).expanduser()
+        self.path = recipe.run.path
         resolved = yaml.safe_dump(
             recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
         )

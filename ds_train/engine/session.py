@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 import torch
 
@@ -43,7 +42,7 @@ class Session:
         self.recipe = recipe
         self.ranks = ranks = Ranks.from_environment()
         self.display = Display(ranks.is_first)
-        self.run_dir = Path(recipe.run.dir).expanduser()
+        self.run_dir = recipe.run.path
         precision = zero.precision(devices.default_precision(ranks.device))
         config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
         check_run_folder(self.run_dir)

@@ -1,5 +1,6 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -32,6 +33,10 @@ class RunSection(Section):
     """The run folder. By default `runs/` and the recipe's name."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and every draw made for a sample."""
+
+    @property
+    def path(self) -> Path:
+        return Path(self.dir).expanduser()
 
 
 class ModelSection(Section):
