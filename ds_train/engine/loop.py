@@ -40,6 +40,8 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
     engine, family, ranks = session.engine, session.family, session.ranks
     weights = family.loss_weights(totals.counts)
     session.meter.begin_step(session.progress.step + 1, step, totals, weights)
+    for group in engine.basic_optimizer.param_groups:
+        group["lr"] = session.recipe.optimizer.peak_lr(group["part"]) * rate_factor
     if not any(totals.counts.values()):
         return False  # nothing to learn from, and AdamW would still move the weights
 
@@ -57,8 +59,6 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
         engine.backward(loss, scale_wrt_gas=False)
         session.meter.add(losses)
 
-    for group in engine.basic_optimizer.param_groups:
-        group["lr"] = session.recipe.optimizer.peak_lr(group["part"]) * rate_factor
     engine.step()
     if not engine.was_step_applied():
         return False  # the gradients were not finite

@@ -108,6 +108,7 @@ def test_a_step_without_samples_changes_nothing(tmp_path, small):
     run = train(tmp_path / "run", *small, sources, "train={epochs: 3, batch_size: 1}", ranks=2)
     assert sum(line["loss"] is None for line in run.metrics) == 3
     assert set(run.checkpoint.manifest.adam_steps.values()) == {3}
+    np.testing.assert_allclose(run.curve("lr/blocks"), run.curve("lr"))
     assert "3 step(s) changed no weights" in run.output
 
 
