@@ -58,7 +58,7 @@ def list_bundled() -> None:
     """Show the bundled recipes and ZeRO configs."""
     print(f"Recipes, in {RECIPES.folder}:")
     for name, path in RECIPES.files().items():
-        print(f"  {name:<18}{read_text(path).splitlines()[0].removeprefix('# ')}")
+        print(f"  {name:<22}{read_text(path).splitlines()[0].removeprefix('# ')}")
     print(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
     for name in ZERO_CONFIGS.files():
         print(f"  {name}")
@@ -97,7 +97,7 @@ def shards(
 
 @app.command()
 def sample(
-    run: Annotated[Path, Argument(help="A run folder, or one of its checkpoints.")],
+    run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published text model.")],
     overrides: Overrides = None,
     prompt: Annotated[
         list[str] | None, Option(help="Repeat it for more. By default, sample.prompts.")

@@ -1,7 +1,7 @@
 """What the loop asks of a model family.
 
-A sample passes through `cost` (planning, on every rank), `encode` and `collate` (in a loader
-process), then `prepare` and `losses` (on the device).
+A sample passes through `measure` (once ever), `cost` (planning, on every rank), `encode` and
+`collate` (in a loader process), then `prepare` and `losses` (on the device).
 
 Ranks stay in lock-step by one rule: `losses` calls the same modules in the same order whatever the
 batch holds, with zero rows for what is absent, and every output reaches a sum. The loop does the
@@ -11,6 +11,7 @@ rest: a rank that has run out of samples gets `collate([])`.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -43,12 +44,16 @@ class Losses:
     """Each loss term, summed over the micro-batch. The loop divides by the step's `counts`."""
     binned: Mapping[str, Tensor] = field(default_factory=dict)
     """For the log alone: [2, bins] sums and counts. Every batch gives the same names."""
+    per_sample: Mapping[str, Tensor] = field(default_factory=dict)
+    """For each source's loss in the log: every term's [2, samples] sums and counts, in the order
+    in which `collate` got the samples."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     image: Image | None = None
+    system: str = ""
 
 
 class Family(ABC, Generic[RecipeT]):
@@ -60,7 +65,28 @@ class Family(ABC, Generic[RecipeT]):
     def __init__(self, recipe: RecipeT) -> None:
         self.recipe = recipe
 
+    def load_files(self, folder: Path | None) -> None:
+        """Reads what defines the model beyond the recipe, such as a tokenizer. It is called first.
+
+        `folder` holds what `save_files` wrote, if the weights will come from a checkpoint.
+        """
+
+    def save_files(self, folder: Path) -> None:
+        """Writes those files to a checkpoint's empty folder, so that it stands on its own."""
+
     # Data
+
+    def measure_key(self) -> str | None:
+        """Everything that `measure` depends on, as text. With None, nothing is measured."""
+        return None
+
+    def measure(self, sample: Sample) -> Sequence[int]:
+        """What `cost` needs that the index lacks, such as a text's length in tokens.
+
+        It is cached, and comes back as `visit.measures`. The sample lacks its pictures' files, and
+        makes no draws. May raise `SkipSample`.
+        """
+        return ()
 
     @abstractmethod
     def cost(self, visit: Visit) -> Cost:
@@ -106,6 +132,13 @@ class Family(ABC, Generic[RecipeT]):
         """Opens weights that ds_train did not write, under the model's own parameter names."""
         raise UserError(f"model.init_from: {location} is not a ds_train run or checkpoint.")
 
+    def backbones(self) -> Mapping[str, Weights]:
+        """Without `model.init_from`: pretrained weights, by the prefix of the module they fill.
+
+        Rows that a tensor lacks, as those of new tokens, take their `initial_value`.
+        """
+        return {}
+
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         """Loads the frozen encoders, which stay outside the engine and out of checkpoints."""
 
@@ -124,3 +157,7 @@ class Family(ABC, Generic[RecipeT]):
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image | str]:
         """An output per prompt, as the recipe's `sample` section says. All ranks do the same."""
         raise UserError(f"the family {self.recipe.family} has no sampler.")
+
+    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
+        """A held-out sample's question and its answer, to show beside the model's answer."""
+        return None

@@ -1,9 +1,13 @@
 """Loading other people's models by path or Hub name, with short errors."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from ds_train.errors import UserError, first_line
+from ds_train.files import read_text
 
 
 @contextmanager
@@ -17,3 +21,29 @@ def loading(key: str, location: str) -> Iterator[None]:
         else:
             hint = "Check the path or name. For a gated model, accept its terms and log in."
         raise UserError(f"{key}: cannot load {location}: {first_line(error)} {hint}") from None
+
+
+def fetch(key: str, location: str, *patterns: str) -> Path:
+    """A local model's folder, or one that holds the matching files of a model on the Hub."""
+    from huggingface_hub import snapshot_download
+
+    if (path := Path(location)).exists():
+        return path if path.is_dir() else path.parent
+    with loading(key, location):
+        return Path(snapshot_download(location, allow_patterns=list(patterns)))
+
+
+def read_config(key: str, location: str, name: str = "config.json") -> dict[str, Any]:
+    if not (path := fetch(key, location, name) / name).is_file():
+        raise UserError(f"{key}: {location} has no {name}.")
+    return read_json(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: invalid JSON: {error.msg}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return values

@@ -1,7 +1,8 @@
-"""`ds-train sample`: generates from a checkpoint on one device, without DeepSpeed."""
+"""`ds-train sample`: generates from trained weights on one device, without DeepSpeed."""
 
 import itertools
 import json
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
-from ds_train.data.images import decode_image
+from ds_train.data.images import open_picture
+from ds_train.data.sources import may_be_on_hub
 from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
-from ds_train.errors import SkipSample, UserError
-from ds_train.families import load_family
+from ds_train.errors import UserError
+from ds_train.families import FAMILIES, load_family, recipe_type
 from ds_train.family import Family, Prompt
+from ds_train.pretrained import read_config
+from ds_train.prompts import preview_prompts
 from ds_train.recipe.loading import restore_recipe
 from ds_train.sheets import save_outputs
 from ds_train.weights import Weights, stored_tensors
@@ -31,17 +35,20 @@ def sample(
 ) -> None:
     """With `ema` None, the EMA is used if the checkpoint has one."""
     checkpoint = Checkpoint.find(run)
-    if checkpoint is None:
-        raise UserError(f"{run} is not a checkpoint, or a run folder that has one.")
-    if ema and not checkpoint.has_ema:
-        raise UserError(f"--ema: {checkpoint.path} has no EMA. Leave the flag out.")
-    use_ema = checkpoint.has_ema if ema is None else ema
-    recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
-    if any(override.startswith(("model", "family")) for override in overrides):
+    origin = checkpoint.path if checkpoint else run
+    values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run)
+    has_ema = checkpoint is not None and checkpoint.has_ema
+    if ema and not has_ema:
+        raise UserError(f"--ema: {origin} has no EMA. Leave the flag out.")
+    use_ema = has_ema if ema is None else ema
+    recipe = restore_recipe(values, str(origin), overrides)
+    if checkpoint and any(override.startswith(("model", "family")) for override in overrides):
         raise UserError("the checkpoint decides the model. Drop the overrides of model and family.")
-    if not (texts := texts or recipe.sample.prompts):
+    if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
         raise UserError("give at least one --prompt; the recipe has no sample.prompts.")
-    picture = _open_picture(image) if image else None
+    if image:
+        picture = open_picture(image, "--image")
+        prompts = [Prompt(prompt.text, picture) for prompt in prompts]
     out.mkdir(parents=True, exist_ok=True)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -49,13 +56,18 @@ def sample(
     if precision == "auto" or device.type == "cpu":
         precision = devices.default_precision(device)
     devices.use_precision(precision)
-    family = load_family(recipe)
+    family = load_family(recipe, checkpoint.files_for(recipe.family) if checkpoint else None)
     family.load_encoders(device, devices.encoder_dtype(precision))
-    model = load_model(family, checkpoint.model_weights(use_ema), device, devices.DTYPES[precision])
-    print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {checkpoint.path}")
+    weights = (
+        checkpoint.model_weights(use_ema)
+        if checkpoint
+        else family.published_weights(str(run), False)
+    )
+    model = load_model(family, weights, device, devices.DTYPES[precision])
+    print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {origin}")
     with torch.no_grad():
-        outputs = family.generate(model, [Prompt(text, picture) for text in texts])
-    _write(out, texts, outputs)
+        outputs = family.generate(model, prompts)
+    _write(out, [prompt.text for prompt in prompts], outputs)
 
 
 def load_model(
@@ -72,11 +84,17 @@ def load_model(
     return model.eval()
 
 
-def _open_picture(path: Path) -> Image:
-    try:
-        return decode_image(path.read_bytes())
-    except (OSError, SkipSample) as error:
-        raise UserError(f"--image: {path}: {error}") from None
+def _recipe_of_published(model: Path) -> dict[str, Any]:
+    problem = f"{model} is not a checkpoint, or a run folder that has one"
+    if not ((model / "config.json").is_file() or may_be_on_hub(str(model))):
+        raise UserError(f"{problem}.")
+    config = read_config(f"{problem}. As a published model", str(model))
+    for family in FAMILIES:
+        if recipe_type(family).opens(config):
+            unused: dict[str, Any] = {"run": {"dir": "."}, "data": {"sources": ["none"]}}
+            unused["train"] = {"steps": 1, "batch_size": 1}
+            return {"family": family, "model": {"init_from": str(model)}} | unused
+    raise UserError(f"{problem}, nor a published model that runs without a recipe.")
 
 
 def _write(out: Path, texts: Sequence[str], outputs: Sequence[Image | str]) -> None:
@@ -92,5 +110,7 @@ def _write(out: Path, texts: Sequence[str], outputs: Sequence[Image | str]) -> N
                 output.save(path)
             listing.write(json.dumps({"file": path.name, "prompt": text}) + "\n")
             print(f"{path}  {text}")
+            if isinstance(output, str):
+                print(textwrap.indent(output, "    "))
     if len(outputs) > 1:
         save_outputs(out / f"grid-{first:04d}", texts, outputs)

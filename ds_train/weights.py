@@ -1,7 +1,9 @@
 """Tensors on disk, of which a rank reads only the range that it keeps."""
 
+import itertools
 import math
 import pickle
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ds_train.errors import UserError, first_line
+from ds_train.pretrained import fetch, read_json
 
 
 class Chunk(NamedTuple):
@@ -35,6 +38,23 @@ class LazyTensor:
     def stack_rows(cls, tensors: Sequence["LazyTensor"]) -> "LazyTensor":
         shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
         return cls(shape, [chunk for tensor in tensors for chunk in tensor.chunks])
+
+    def reshaped(self, *shape: int) -> "LazyTensor":
+        return LazyTensor(shape, self.chunks)
+
+    def flat_part(self, start: int, numel: int) -> "LazyTensor":
+        def load() -> Tensor:
+            self.read_into(values := torch.empty(numel, dtype=torch.float32), start)
+            return values
+
+        return LazyTensor.of([numel], load)
+
+    def split_rows(self, sizes: Sequence[int]) -> list["LazyTensor"]:
+        row = math.prod(self.shape[1:])
+        return [
+            self.flat_part((stop - size) * row, size * row).reshaped(size, *self.shape[1:])
+            for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)
+        ]
 
     def read_into(self, out: Tensor, start: int = 0) -> None:
         """Fills the flat tensor `out` with the elements from `start` on."""
@@ -83,6 +103,39 @@ def open_weight_file(path: Path) -> dict[str, LazyTensor]:
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise UserError(f"{path} is not a state dict of names and tensors.")
     return {name: LazyTensor.of(value.shape, value.detach) for name, value in state.items()}
+
+
+def weight_files(file: Path) -> list[Path]:
+    """The file itself, or the shards that an index lists."""
+    if file.suffix != ".json":
+        return [file]
+    return [file.parent / shard for shard in sorted(set(read_json(file)["weight_map"].values()))]
+
+
+def open_model_weights(key: str, location: str) -> dict[str, LazyTensor]:
+    """A weight file, or the weights of a folder or a Hub model in transformers' layout."""
+    if Path(location).is_file():
+        return _open_all(Path(location))
+    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
+        folder = fetch(key, location, f"{stem}*{suffix}", f"{stem}{suffix}.index.json")
+        for file in (folder / f"{stem}{suffix}", folder / f"{stem}{suffix}.index.json"):
+            if file.is_file():
+                return _open_all(file)
+    raise UserError(f"{key}: {location} has no model.safetensors or pytorch_model.bin.")
+
+
+def _open_all(file: Path) -> dict[str, LazyTensor]:
+    return {k: v for shard in weight_files(file) for k, v in open_weight_file(shard).items()}
+
+
+def renamed(weights: Weights, replacements: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """Applies each regular expression's replacement to each name, in order."""
+    result = {}
+    for name, tensor in weights.items():
+        for pattern, replacement in replacements.items():
+            name = re.sub(pattern, replacement, name)
+        result[name] = tensor
+    return result
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -194,4 +194,4 @@ def build_planner(family):
     from ds_train.data.dataset import open_sources
     from ds_train.data.plan import Planner
 
-    return Planner(family.recipe, open_sources(family.recipe.data), family.cost)
+    return Planner(family.recipe, open_sources(family.recipe.data, measurer=family), family.cost)

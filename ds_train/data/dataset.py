@@ -1,25 +1,31 @@
 """Each source as an endless, shuffled stream in which any position can be looked up directly."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ds_train.data.index import ShardIndex, ShardSummary, index_file, summarize_all
+from ds_train.data.caching import Builders
 from ds_train.data.samples import Visit
-from ds_train.data.sources import find_shards
-from ds_train.recipe.schema import DataSection
+from ds_train.data.shards import Measurer, OpenShard, Shard, open_shards
+from ds_train.errors import UserError
+from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe
 
-# Keep the three uses of (seed, source, epoch) apart.
-_SHARD_ORDER, _WINDOW_ORDER, _SAMPLE_DRAWS = 1, 2, 3
+# Keep the uses of (seed, source, epoch) apart.
+_SHARD_ORDER, _WINDOW_ORDER, _SAMPLE_DRAWS, _VALIDATION_DRAWS = 1, 2, 3, 4
+_ALONE = Builders()
 
 
 @dataclass(frozen=True)
 class IndexedSource:
     path: str
     weight: float
-    shards: Sequence[ShardSummary]
+    shards: Sequence[Shard]
+    name: str = ""
+    held_out: Sequence[Shard] = ()
 
     @property
     def num_samples(self) -> int:
@@ -27,22 +33,77 @@ class IndexedSource:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(shard.digest for shard in self.shards).encode()).hexdigest()
+        digests = (
+            shard.digest + (f"/{shard.num_samples}" if shard.num_samples < shard.num_stored else "")
+            for shard in self.shards
+        )
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def open_sources(
-    data: DataSection,
-    processes: int = 1,
-    start: float = 0.0,
-    announce: Callable[[str], None] = lambda _: None,
+    data: DataSection, builders: Builders = _ALONE, measurer: Measurer | None = None
 ) -> list[IndexedSource]:
     is_weighted = any(source.weight for source in data.sources)
     sources = []
-    for source in data.sources:
-        shards = summarize_all(find_shards(source.path), processes, start, announce)
+    for source, name in zip(data.sources, _names(data.sources), strict=True):
+        shards, held_out = _open(source, builders, measurer), []
+        if source.holdout:
+            pairs = [shard.divided(source.holdout) for shard in shards]
+            shards, held_out = (
+                [pair[side] for pair in pairs if pair[side].num_samples] for side in (0, 1)
+            )
+            if not (shards and held_out):
+                share, fix = ("none", "Raise") if shards else ("all", "Lower")
+                raise UserError(
+                    f"data.sources: a holdout of {source.holdout} takes {share} of the samples of "
+                    f"{source.path}. {fix} it."
+                )
         weight = (source.weight or 1.0) if is_weighted else sum(s.num_samples for s in shards)
-        sources.append(IndexedSource(source.path, weight, shards))
+        sources.append(IndexedSource(source.path, weight, shards, name, held_out))
     return sources
+
+
+def open_held_out(
+    recipe: Recipe,
+    training: Sequence[IndexedSource],
+    builders: Builders = _ALONE,
+    measurer: Measurer | None = None,
+) -> list[IndexedSource]:
+    """What the training sources hold out, then `validation.sources`."""
+    own = recipe.validation.sources
+    names = _names([*recipe.data.sources, *own])[len(training) :]
+    return [replace(source, shards=source.held_out) for source in training if source.held_out] + [
+        IndexedSource(source.path, 1.0, _open(source, builders, measurer), name)
+        for source, name in zip(own, names, strict=True)
+    ]
+
+
+def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
+    """Every sample once, with draws that are the same at every step and under every seed."""
+    for number, source in enumerate(sources):
+        turns = itertools.count()
+        for shard in source.shards:
+            opened = OpenShard(shard)
+            for position, turn in zip(range(shard.num_samples), turns, strict=False):
+                yield opened.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
+
+
+def _open(source: HeldOutSource, builders: Builders, measurer: Measurer | None) -> list[Shard]:
+    if not (shards := open_shards(source, builders, measurer)):
+        raise UserError(f"data.sources: {source.path} holds no samples.")
+    return shards
+
+
+def _names(sources: Sequence[HeldOutSource]) -> list[str]:
+    """For the logs: `data/chat.jsonl` is `chat`, and a second such source is `chat-2`."""
+    names: list[str] = []
+    for source in sources:
+        parts = re.split("[/:]", re.sub(r"[*?{].*", "", source.path))
+        words = filter(None, (re.sub(r"\W+", "-", p.partition(".")[0]).strip("-_") for p in parts))
+        stem = source.name or "-".join(filter(None, [["data", *words][-1], source.split]))
+        candidates = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        names.append(next(name for name in candidates if name not in names))
+    return names
 
 
 class ShuffledStream:
@@ -53,6 +114,7 @@ class ShuffledStream:
 
     def __init__(self, source: IndexedSource, number: int, seed: int, window_shards: int) -> None:
         self._shards = source.shards
+        self._number = number
         self._entropy = (seed, number)
         self._window_shards = window_shards
         self._sizes = np.array([shard.num_samples for shard in source.shards])
@@ -60,16 +122,15 @@ class ShuffledStream:
         self._num_samples = source.num_samples
         self._window = range(0)  # the turns that are loaded
         self._order = np.empty((0, 2), np.int64)  # [window samples, (shard, row)]
-        self._indexes: dict[int, ShardIndex] = {}
+        self._opened: dict[int, OpenShard] = {}
 
     def __getitem__(self, turn: int) -> Visit:
         if turn not in self._window:
             self._load_window(turn)
         shard, row = self._order[turn - self._window.start].tolist()
-        key, members = self._indexes[shard][row]
         epoch, sample = turn // self._num_samples, self._first_sample[shard] + row
         entropy = (_SAMPLE_DRAWS, *self._entropy, epoch, sample)
-        return Visit(self._shards[shard].path, key, members, turn, entropy)
+        return self._opened[shard].visit(row, self._number, turn, entropy)
 
     def _load_window(self, turn: int) -> None:
         epoch, position = divmod(turn, self._num_samples)
@@ -85,7 +146,7 @@ class ShuffledStream:
         self._order = np.stack([shards.repeat(sizes), rows], axis=1)[rng.permutation(len(rows))]
         start = epoch * self._num_samples + int(self._sizes[shuffled[:first]].sum())
         self._window = range(start, start + len(rows))
-        self._indexes = {
-            shard: self._indexes.get(shard) or ShardIndex(index_file(self._shards[shard].path))
+        self._opened = {
+            shard: self._opened.get(shard) or OpenShard(self._shards[shard])
             for shard in shards.tolist()
         }

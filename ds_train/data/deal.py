@@ -5,30 +5,51 @@ import heapq
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from ds_train.data.samples import Cost
 
 
-def deal(costs: Sequence[Cost], num_ranks: int, max_tokens: int) -> list[list[list[int]]]:
+class _Load(NamedTuple):
+    work: float
+    tokens: int
+    tiles: int
+    batch: int
+
+
+def deal(
+    costs: Sequence[Cost], num_ranks: int, max_tokens: int, max_tiles: int | None = None
+) -> list[list[list[int]]]:
     """Positions in `costs`, as [rank][micro-batch][sample]. A micro-batch may be empty.
 
     ZeRO-3 makes ranks wait for each other at every layer, so it is the micro-batches of each round
     that must be even, not only the ranks' totals.
     """
     heaviest_first = sorted(range(len(costs)), key=lambda sample: -costs[sample].work)
+    has_tiles = any(cost.tiles for cost in costs)
+
+    def has_room(load: _Load, cost: Cost) -> bool:
+        tiles_fit = max_tiles is None or load.tiles + cost.tiles <= max_tiles
+        return tiles_fit and load.tokens + cost.tokens <= max_tokens
 
     @cache
     def fill(num_rounds: int) -> list[list[int]] | None:
         batches: list[list[int]] = [[] for _ in range(num_rounds * num_ranks)]
-        loads = [(0.0, 0, batch) for batch in range(len(batches))]  # a heap: work, tokens, batch
+        loads = [_Load(0.0, 0, 0, batch) for batch in range(len(batches))]  # a heap
         for sample in heaviest_first:
-            work, tokens, batch = loads[0]
-            tokens += costs[sample].tokens
-            if batches[batch] and tokens > max_tokens:
-                return None
+            cost, passed_over = costs[sample], []
+            while batches[loads[0].batch] and not has_room(loads[0], cost):
+                # Tiles are much work for few tokens, so a batch heavy with them may have room.
+                passed_over.append(heapq.heappop(loads))
+                if not (loads and has_tiles):
+                    return None
+            work, tokens, tiles, batch = loads[0]
             batches[batch].append(sample)
-            heapq.heapreplace(loads, (work + costs[sample].work, tokens, batch))
-        return [sorted(batches[batch]) for _, _, batch in sorted(loads, reverse=True)]
+            load = _Load(work + cost.work, tokens + cost.tokens, tiles + cost.tiles, batch)
+            heapq.heapreplace(loads, load)
+            for load in passed_over:
+                heapq.heappush(loads, load)
+        return [sorted(batches[load.batch]) for load in sorted(loads, reverse=True)]
 
     total = sum(min(cost.tokens, max_tokens) for cost in costs)
     fewest = max(math.ceil(total / (max_tokens * num_ranks)), 1)

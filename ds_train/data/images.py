@@ -1,7 +1,9 @@
 """Measuring, decoding and cropping pictures."""
 
 import io
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -9,7 +11,7 @@ from PIL import ExifTags, Image
 
 from ds_train.data.buckets import Size
 from ds_train.data.samples import Member
-from ds_train.errors import SkipSample, first_line
+from ds_train.errors import SkipSample, UserError, first_line
 
 # `data.max_pixels` is checked against the index before decoding, in place of Pillow's own limit.
 Image.MAX_IMAGE_PIXELS = None
@@ -53,7 +55,18 @@ def main_image(members: Mapping[str, Member], max_pixels: int) -> str:
     fields = [field for field in members if is_image(field)]
     if not fields:
         raise SkipSample(f"no image among its files ({', '.join(members)})")
-    field = min(fields, key=lambda field: "." in field)
+    return _checked(min(fields, key=lambda field: "." in field), members, max_pixels)
+
+
+def all_images(members: Mapping[str, Member], max_pixels: int) -> list[str]:
+    """The fields of a sample's pictures: `jpg` alone if it has one, or `0.jpg`, `1.jpg`..."""
+    fields = [field for field in members if is_image(field)]
+    fields = [field for field in fields if "." not in field][:1] or fields
+    fields.sort(key=lambda field: [int(number) for number in re.findall("[0-9]+", field)])
+    return [_checked(field, members, max_pixels) for field in fields]
+
+
+def _checked(field: str, members: Mapping[str, Member], max_pixels: int) -> str:
     width, height = members[field].width, members[field].height
     if not width * height:
         raise SkipSample(f"its .{field} file is not a readable image")
@@ -80,6 +93,14 @@ def decode_image(data: bytes) -> Image.Image:
         return image.convert("RGB")
     except Exception as error:  # decoders report damage with every kind of error
         raise SkipSample(f"its image cannot be decoded: {first_line(error)}") from None
+
+
+def open_picture(path: Path, key: str) -> Image.Image:
+    """A picture that the user named under `key`."""
+    try:
+        return decode_image(path.read_bytes())
+    except (OSError, SkipSample) as error:
+        raise UserError(f"{key}: {path}: {error}") from None
 
 
 def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:

@@ -4,19 +4,18 @@ import hashlib
 import os
 import posixpath
 import tarfile
-import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_train.data.caching import Builders, cache_file, file_identity, read_or_build
 from ds_train.data.images import is_image, upright_size
 from ds_train.data.samples import Member
 from ds_train.errors import UserError
-from ds_train.files import cache_dir, replacing
+from ds_train.files import replacing
 
 INDEX_VERSION = 1
 
@@ -35,6 +34,15 @@ class ShardIndex:
             self._first_member = arrays["first_member"]  # [samples + 1]
             self._fields = arrays["fields"]  # [members]
             self._members = arrays["members"]  # [members, 4], in the order of `Member`
+            # Only a table's index has these.
+            self.problems = arrays.get("problems")  # [samples]
+            self._identities = arrays.get("identities")  # [samples]
+
+    def identities(self) -> np.ndarray:
+        """[samples] numbers in [0, 1) that follow from each sample alone, wherever it lies."""
+        if self._identities is not None:
+            return self._identities
+        return np.array([identity_of(os.fsencode(key)) for key in self._keys.tolist()])
 
     def __getitem__(self, row: int) -> tuple[str, dict[str, Member]]:
         rows = slice(*self._first_member[row : row + 2].tolist())
@@ -42,45 +50,39 @@ class ShardIndex:
         return str(self._keys[row]), dict(zip(self._fields[rows].tolist(), members, strict=True))
 
 
+def identity_of(content: bytes) -> float:
+    return int.from_bytes(hashlib.sha256(content).digest()[:6]) / 2**48
+
+
 def index_file(shard: Path) -> Path:
-    try:
-        status = shard.stat()
-    except OSError as error:
-        raise UserError(f"{shard} cannot be read: {error.strerror}.") from None
-    identity = os.fsencode(f"{shard.resolve()}\n{status.st_size}\n{status.st_mtime_ns}")
-    return cache_dir() / f"index-v{INDEX_VERSION}" / f"{hashlib.sha256(identity).hexdigest()}.npz"
+    return cache_file(f"index-v{INDEX_VERSION}", file_identity(shard))
 
 
 def summarize(shard: Path) -> ShardSummary:
     """Indexes the shard, unless the cache already holds a readable index."""
     file = index_file(shard)
-    try:
-        return _read_summary(shard, file)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile):
-        _write_index(shard, file)
-        return _read_summary(shard, file)
+    return read_or_build(lambda: _read_summary(shard, file), lambda: _index_tar(shard, file))
 
 
-def summarize_all(
-    shards: Sequence[Path],
-    processes: int,
-    start: float = 0.0,
-    announce: Callable[[str], None] = lambda _: None,
-) -> list[ShardSummary]:
-    """Ranks that share a cache split the indexing by each taking another `start`, from 0 to 1.
+def summarize_all(shards: Sequence[Path], processes: int, start: float = 0.0) -> list[ShardSummary]:
+    return Builders(processes, start).map(summarize, shards, index_file, "Indexing")
 
-    They pass over what the others have finished, and need no collective that could time out.
-    """
-    first = int(start * len(shards))
-    missing = [
-        shard for shard in (*shards[first:], *shards[:first]) if not index_file(shard).exists()
-    ]
-    if missing:
-        announce(f"Indexing {len(missing):,} shard(s). This happens once.")
-    if min(processes, len(missing)) > 1:
-        with ProcessPoolExecutor(min(processes, len(missing))) as pool:
-            list(pool.map(summarize, missing))
-    return [summarize(shard) for shard in shards]
+
+def write_index(
+    file: Path, samples: Sequence[tuple[str, dict[str, Member]]], digest: str, **more: Any
+) -> None:
+    with replacing(file) as scratch:
+        np.savez_compressed(
+            scratch,
+            version=INDEX_VERSION,
+            num_samples=len(samples),
+            digest=digest,
+            keys=np.array([key for key, _ in samples]),
+            first_member=np.cumsum([0, *(len(members) for _, members in samples)]),
+            fields=np.array([field for _, members in samples for field in members]),
+            members=np.array([row for _, members in samples for row in members.values()], np.int64),
+            **more,
+        )
 
 
 def _read_summary(shard: Path, file: Path) -> ShardSummary:
@@ -88,7 +90,7 @@ def _read_summary(shard: Path, file: Path) -> ShardSummary:
         return ShardSummary(shard, int(arrays["num_samples"]), str(arrays["digest"]))
 
 
-def _write_index(shard: Path, file: Path) -> None:
+def _index_tar(shard: Path, file: Path) -> None:
     samples = _group_by_sample(_scan(shard))
     if not samples:
         raise UserError(f"{shard} holds no samples. Remove it.")
@@ -96,17 +98,7 @@ def _write_index(shard: Path, file: Path) -> None:
     for key, members in samples:
         for field, member in members.items():
             digest.update(os.fsencode(f"{key}.{field}\n{member.num_bytes}\n"))
-    with replacing(file) as scratch:
-        np.savez_compressed(
-            scratch,
-            version=INDEX_VERSION,
-            num_samples=len(samples),
-            digest=digest.hexdigest(),
-            keys=np.array([key for key, _ in samples]),
-            first_member=np.cumsum([0, *(len(members) for _, members in samples)]),
-            fields=np.array([field for _, members in samples for field in members]),
-            members=np.array([row for _, members in samples for row in members.values()], np.int64),
-        )
+    write_index(file, samples, digest.hexdigest())
 
 
 def _scan(shard: Path) -> list[tuple[str, Member]]:

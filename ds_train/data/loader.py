@@ -28,8 +28,9 @@ Job = list[tuple[Visit, Cost]]
 class MicroBatch(NamedTuple):
     batch: Any
     counts: Mapping[str, float]
-    num_samples: int
-    num_tokens: int
+    sources: list[int]
+    """Of each sample, in the order in which they were collated."""
+    tokens: list[int]
     flops: float
     skipped: list[Skipped]
 
@@ -48,25 +49,27 @@ class _Builder(Dataset[MicroBatch | UserError]):
         self.family = family
 
     def __getitem__(self, job: Job) -> MicroBatch | UserError:
-        encoded, skipped, tokens = [], [], 0
+        encoded, sources, tokens, skipped = [], [], [], []
         for visit, cost in job:
             try:
                 encoded.append(self.family.encode(visit.read()))
-                tokens += cost.tokens
+                sources.append(visit.source)
+                tokens.append(cost.tokens)
             except SkipSample as reason:
                 skipped.append(Skipped.of(visit, reason))
             except UserError as error:
                 return error  # if raised here, the DataLoader would put a traceback in its message
         batch = self.family.collate(encoded)
         counts, flops = self.family.counts(batch), self.family.flops(batch)
-        return MicroBatch(batch, counts, len(encoded), tokens, flops, skipped)
+        return MicroBatch(batch, counts, sources, tokens, flops, skipped)
 
 
 def load_steps(
     plans: Iterator[StepPlan], family: Family[Any], rank: int, num_ranks: int, pin_memory: bool
 ) -> Iterator[Step]:
     def jobs_of(plan: StepPlan) -> list[Job]:
-        mine = deal(plan.costs, num_ranks, family.recipe.train.micro_batch_tokens)[rank]
+        train = family.recipe.train
+        mine = deal(plan.costs, num_ranks, train.micro_batch_tokens, train.micro_batch_tiles)[rank]
         return [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
 
     dealt = ((plan, jobs_of(plan)) for plan in plans)

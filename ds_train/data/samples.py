@@ -1,9 +1,9 @@
 """A sample as a family sees it: first its index entry, then its bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,10 @@ class Member(NamedTuple):
     height: int
 
 
+class StoredRow(Protocol):
+    def read(self, fields: Collection[str]) -> dict[str, bytes]: ...
+
+
 class Visit(NamedTuple):
     """One sample, in one epoch."""
 
@@ -31,16 +35,29 @@ class Visit(NamedTuple):
     """How many samples its source has given before it, over all epochs."""
     entropy: tuple[int, ...]
     """Made of the seed, the source, the epoch and the number of the sample in its source."""
+    source: int = 0
+    """The position of its source in the recipe."""
+    measures: tuple[int, ...] = ()
+    """What `Family.measure` gave for the sample."""
+    problem: str = ""
+    """Why indexing or measuring found it unusable. A family never sees such a visit."""
+    row: StoredRow | None = None
+    """Where its files come from, if not from a tar shard."""
 
     def rng(self) -> np.random.Generator:
         """A new generator that gives this visit the same draws on any rank or worker."""
         return np.random.default_rng(self.entropy)
 
-    def read(self) -> "Sample":
+    def read(self, fields: Collection[str] | None = None) -> "Sample":
+        """All its files, or those of the given fields."""
+        fields = self.members.keys() if fields is None else fields
+        if self.row is not None:
+            return Sample(self, self.row.read(fields))
         files = {}
         try:
             with self.shard.open("rb") as shard:
-                for field, member in self.members.items():
+                for field in fields:
+                    member = self.members[field]
                     shard.seek(member.offset)
                     files[field] = shard.read(member.num_bytes)
                     if len(files[field]) < member.num_bytes:
@@ -65,6 +82,8 @@ class Cost(NamedTuple):
     """The start-up summary counts samples by this..."""
     bucket: str = ""
     """...and, within a group, by this."""
+    tiles: int = 0
+    """What counts against `train.micro_batch_tiles`."""
 
 
 class Skipped(NamedTuple):

@@ -1,39 +1,102 @@
-"""From a source's `path` to its shard files."""
+"""What a source's `path` leads to. Opens no data, and imports nothing slow."""
 
 import glob
+import re
+from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from braceexpand import braceexpand
 
 from ds_train.errors import UserError, suggest
+from ds_train.recipe.schema import HeldOutSource
 
-BUILTIN_SCENES = "builtin:scenes"
+BUILTIN_SCENES, BUILTIN_SORTING = "builtin:scenes", "builtin:sorting"
+_TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 
-def check_source(path: str) -> None:
-    """Refuses a path that gives no shards. Opens none, and draws nothing."""
-    if path != BUILTIN_SCENES:
-        find_shards(path)
+class Kind(Enum):
+    SHARDS = "tar shards"
+    TABLE_FILES = "table files"
+    SAVED_DATASET = "a folder from save_to_disk"
+    DATASET = "a dataset"
 
 
-def find_shards(path: str) -> list[Path]:
+_KEYS_OF_KIND = {
+    Kind.SHARDS: (),
+    Kind.TABLE_FILES: ("columns", "root"),
+    Kind.SAVED_DATASET: ("columns", "root", "split"),
+    Kind.DATASET: ("columns", "root", "split", "config"),
+}
+_BUILTIN = {BUILTIN_SCENES: Kind.SHARDS, BUILTIN_SORTING: Kind.TABLE_FILES}
+
+
+class Located(NamedTuple):
+    kind: Kind
+    paths: list[Path]
+    """The files, or a dataset's one folder or Hub name."""
+
+
+def check_source(source: HeldOutSource) -> None:
+    """Refuses a path that gives no data, and keys that would do nothing. Draws nothing."""
+    kind = _BUILTIN.get(source.path) or locate(source.path).kind
+    for key in _KEYS_OF_KIND[Kind.DATASET]:
+        if getattr(source, key) and key not in _KEYS_OF_KIND[kind]:
+            raise UserError(
+                f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
+            )
+    if source.root and not Path(source.root).is_dir():
+        raise UserError(f"data.sources: root: {source.root} is not a folder.")
+
+
+def may_be_on_hub(location: str) -> bool:
+    is_owner_and_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location)
+    is_file_name = location.lower().endswith((".tar", *_TABLES))
+    return bool(is_owner_and_name) and not is_file_name and not Path(location).parent.is_dir()
+
+
+def locate(path: str) -> Located:
+    if path.startswith("builtin:"):
+        return _builtin(path)
+    if "://" in path:
+        raise UserError(f"data.sources: {path} is a URL. Copy the shards to a local folder.")
+    if may_be_on_hub(path):
+        return Located(Kind.DATASET, [Path(path)])
+    matches = _matches(path)
+    if shards := [shard for match in matches for shard in _shards_at(match)]:
+        return Located(Kind.SHARDS, _each_once(shards))
+    if tables := [m for m in matches if m.is_file() and m.suffix.lower() in _TABLES]:
+        return Located(Kind.TABLE_FILES, _each_once(tables))
+    folder, *others = matches
+    if not others and any(
+        (folder / name).is_file() for name in ("state.json", "dataset_dict.json")
+    ):
+        return Located(Kind.SAVED_DATASET, [folder.absolute()])
+    if not others and any(folder.glob("**/*.parquet")):  # laid out as on the Hub, with its splits
+        return Located(Kind.DATASET, [folder.absolute()])
+    raise UserError(
+        f"data.sources: {path} has no .tar shards, and is not a dataset's folder. For a table, "
+        f"name its {', '.join(_TABLES)} files. To pack a folder of images, run: "
+        "ds-train shards SOURCE OUT"
+    )
+
+
+def _builtin(path: str) -> Located:
     if path == BUILTIN_SCENES:
         from ds_train.data.scenes import scene_shards
 
-        path = str(scene_shards())
-    elif path.startswith("builtin:"):
-        raise UserError(f"data.sources: no source '{path}'. {suggest(path, [BUILTIN_SCENES])}")
-    elif "://" in path:
-        raise UserError(f"data.sources: {path} is a URL. Copy the shards to a local folder.")
-    shards = [shard for match in _matches(path) for shard in _shards_at(match)]
-    if not shards:
-        raise UserError(
-            f"data.sources: {path} has no .tar shards. To pack a folder of images or a JSON list, "
-            "run: ds-train shards SOURCE OUT"
-        )
-    # Overlapping patterns, or links to one file, must not double its samples.
-    return list({shard.resolve(): shard.absolute() for shard in shards}.values())
+        return locate(str(scene_shards()))
+    if path == BUILTIN_SORTING:
+        from ds_train.data.sorting import sorting_table
+
+        return locate(str(sorting_table()))
+    raise UserError(f"data.sources: no source '{path}'. {suggest(path, _BUILTIN)}")
+
+
+def _each_once(files: list[Path]) -> list[Path]:
+    """Overlapping patterns, or links to one file, must not double its samples."""
+    return list({file.resolve(): file.absolute() for file in files}.values())
 
 
 def _matches(path: str) -> list[Path]:

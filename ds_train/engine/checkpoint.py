@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from ds_train.weights import Chunk, LazyTensor, map_tensor
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
+MODEL_FILES = "model"
 Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
 
 
@@ -28,6 +29,17 @@ class Piece(NamedTuple):
     values: Tensor
     start: int
     """Of `values`, in the flattened tensor."""
+
+
+class Best(BaseModel):
+    """The lowest validation result so far."""
+
+    step: int
+    value: float
+    basis: str
+    """What was measured, with which weights, on which data."""
+    is_extra: bool
+    """Whether its checkpoint was written for that alone, and can go once it is beaten."""
 
 
 class Progress(BaseModel):
@@ -40,6 +52,9 @@ class Progress(BaseModel):
     tokens: int = 0
     skipped: int = 0
     cursors: tuple[int, ...]
+    by_source: list[tuple[int, int]] = []
+    """The samples and the tokens of each."""
+    best: Best | None = None
 
 
 class SourceRecord(BaseModel):
@@ -87,12 +102,17 @@ class Checkpoint:
         """A checkpoint's own folder, or the latest of a run folder or of its `checkpoints/`."""
         if (path / MANIFEST).is_file():
             return cls.open(path)
-        folders = _oldest_first(path / "checkpoints") or _oldest_first(path)
+        folders = oldest_first(path / "checkpoints") or oldest_first(path)
         return cls.open(folders[-1]) if folders else None
 
     @property
     def has_ema(self) -> bool:
         return "ema" in self.manifest.kinds
+
+    def files_for(self, family: str) -> Path | None:
+        """What the family saved beside the weights, unless another family wrote the checkpoint."""
+        folder = self.path / MODEL_FILES
+        return folder if self.manifest.recipe["family"] == family and folder.is_dir() else None
 
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
         """Only trained tensors have moments and an EMA."""
@@ -114,11 +134,15 @@ class Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, manifest: Manifest, pieces: Mapping[Kind, Mapping[str, Piece]], ranks: Ranks
+    folder: Path,
+    manifest: Manifest,
+    pieces: Mapping[Kind, Mapping[str, Piece]],
+    ranks: Ranks,
+    save_files: Callable[[Path], None],
 ) -> Path:
     """Each rank writes its own pieces; once all have, one rename shows them. Collective."""
-    path = folder / f"step-{manifest.progress.step:08d}"
-    scratch = _hidden(path)
+    path = checkpoint_path(folder, manifest.progress.step)
+    scratch = hidden(path)
     try:
         scratch.mkdir(parents=True, exist_ok=True)
         for kind, of_kind in pieces.items():
@@ -126,6 +150,8 @@ def write_checkpoint(
             save_file({name: piece.values for name, piece in of_kind.items()}, file)
             file.chmod(scratch.stat().st_mode & 0o666)  # safetensors leaves it private
             flush_to_disk(file)
+        if ranks.is_first:
+            _write_model_files(scratch / MODEL_FILES, save_files)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write {scratch}: {first_line(error)}. Earlier checkpoints are unharmed; "
@@ -151,22 +177,30 @@ def write_checkpoint(
     return path
 
 
+def _write_model_files(folder: Path, save_files: Callable[[Path], None]) -> None:
+    folder.mkdir()
+    save_files(folder)
+    for path in [*folder.rglob("*"), folder]:
+        flush_to_disk(path)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
 def remove_partial_checkpoints(folder: Path) -> None:
     for scratch in folder.glob(".step-*.partial"):
         shutil.rmtree(scratch)
 
 
-def remove_old_checkpoints(folder: Path, keep: int) -> None:
-    for path in _oldest_first(folder)[:-keep]:
-        shutil.rmtree(path.rename(_hidden(path)))  # a kill midway must not leave half in view
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
 
 
-def _oldest_first(folder: Path) -> list[Path]:
+def oldest_first(folder: Path) -> list[Path]:
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def _hidden(checkpoint: Path) -> Path:
+def hidden(checkpoint: Path) -> Path:
     return checkpoint.with_name(f".{checkpoint.name}.partial")
 
 

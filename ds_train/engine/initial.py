@@ -1,6 +1,7 @@
-"""The weights that a new run starts from: `model.init_from`, or a draw that depends on the seed."""
+"""The weights that a new run starts from: `model.init_from`, backbones, or a seeded draw."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
@@ -13,10 +14,19 @@ from torch import Tensor
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.errors import UserError
 from ds_train.family import Family
+from ds_train.recipe.schema import Recipe
 from ds_train.weights import LazyTensor, Weights
 
 Shapes = Mapping[str, tuple[int, ...]]
 _MAX_LISTED = 12
+
+
+def saved_files(recipe: Recipe) -> Path | None:
+    """The family's files in the checkpoint that the run resumes or starts from, if it does."""
+    checkpoint = Checkpoint.find(recipe.run.path / "checkpoints")
+    if checkpoint is None and recipe.model.init_from:
+        checkpoint = Checkpoint.find(Path(recipe.model.init_from))
+    return checkpoint.files_for(recipe.family) if checkpoint else None
 
 
 def open_init_from(family: Family[Any]) -> Weights | None:
@@ -67,6 +77,30 @@ def initial_weights(
     for name, difference in differences.items():
         announce(f"  not loaded: {name}: {difference}")
     return drawn | fitting
+
+
+def with_backbones(
+    drawn: Weights, backbones: Mapping[str, Weights], announce: Callable[[str], None]
+) -> Weights:
+    """A backbone must fill its whole module. What else it holds, such as a head, is unused."""
+    weights = dict(drawn)
+    for prefix, stored in backbones.items():
+        names = [name for name in drawn if name.startswith(prefix)]
+        for name in names:
+            given, shape = stored.get(name.removeprefix(prefix)), drawn[name].shape
+            if not given or given.shape[1:] != shape[1:] or given.shape[0] > shape[0]:
+                found = list(given.shape) if given else "missing"
+                raise UserError(
+                    f"the pretrained weights do not fit their own config: {name} should be "
+                    f"{list(shape)}, but is {found}."
+                )
+            numel = math.prod(given.shape)
+            new_rows = drawn[name].flat_part(numel, math.prod(shape) - numel)
+            weights[name] = LazyTensor(shape, [*given.chunks, *new_rows.chunks])
+        announce(
+            f"Loading {len(names)} pretrained tensors into {prefix or 'the model.'}".rstrip(".")
+        )
+    return weights
 
 
 def _differences(given: Weights, shapes: Shapes) -> dict[str, str]:

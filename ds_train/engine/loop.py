@@ -10,22 +10,23 @@ from ds_train.engine.session import Session
 
 def train(session: Session) -> None:
     recipe, progress, display = session.recipe, session.progress, session.display
+    if recipe.validation.at_start and progress.step == 0:
+        session.validate()
     with display.bar(progress.step, session.last_step):
         for step in session.steps():
             totals = StepTotals.of(step, session.ranks)
             factor = rate_factor(recipe.schedule, progress.updates, session.last_step)
             was_applied = take_step(session, step, totals, factor)
 
+            totals.add_to(progress)
             progress.step += 1
             progress.updates += was_applied
-            progress.samples += totals.samples
-            progress.tokens += totals.tokens
-            progress.skipped += totals.skipped
             progress.cursors = step.cursors
             display.advance(progress.step)
 
+            is_best = session.is_due(recipe.validation.every) and session.validate()
             # A checkpoint's step is always logged first, as a resumed run will not repeat it.
-            saves = session.is_due(recipe.checkpoint.every)
+            saves = is_best or session.is_due(recipe.checkpoint.every)
             if saves or session.is_due(recipe.log.every):
                 session.log(factor, was_applied)
             if saves:
@@ -57,7 +58,7 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
         losses = family.losses(engine, inputs)
         loss = sum(scales[term] * total for term, total in losses.sums.items())
         engine.backward(loss, scale_wrt_gas=False)
-        session.meter.add(losses)
+        session.meter.add(losses, micro_batch.sources)
 
     engine.step()
     if not engine.was_step_applied():

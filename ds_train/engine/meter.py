@@ -1,8 +1,7 @@
 """Keeps a step's figures on the device, and turns them into a logged line now and then."""
 
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +11,8 @@ from torch import Tensor
 
 from ds_train.data.loader import Step
 from ds_train.data.samples import Skipped
+from ds_train.engine.by_source import SourceLosses, weighted_means
+from ds_train.engine.checkpoint import Progress
 from ds_train.engine.devices import peak_memory_bytes
 from ds_train.engine.ranks import Ranks
 from ds_train.family import Losses
@@ -25,21 +26,36 @@ class StepTotals(NamedTuple):
     skipped: int
     flops: float
     counts: dict[str, float]
+    by_source: list[tuple[int, int]]
+    """The samples and the tokens of each."""
 
     @classmethod
     def of(cls, step: Step, ranks: Ranks) -> "StepTotals":
         """The step's one collective of our own."""
         names = list(step.micro_batches[0].counts)
-        rows = [
-            [micro.num_samples, micro.num_tokens, micro.flops, *(micro.counts[n] for n in names)]
-            for micro in step.micro_batches
-        ]
-        local = torch.tensor(
-            [len(step.skipped), *map(sum, zip(*rows, strict=True))], dtype=torch.float64
-        )
-        skipped, samples, tokens, flops, *counts = ranks.sum(local).tolist()
-        named_counts = dict(zip(names, counts, strict=True))
-        return cls(int(samples), int(tokens), int(skipped), flops, named_counts)
+        rows = [[micro.flops, *(micro.counts[n] for n in names)] for micro in step.micro_batches]
+        sizes = [0] * 2 * len(step.cursors)  # each source's samples, then its tokens
+        for micro in step.micro_batches:
+            for source, length in zip(micro.sources, micro.tokens, strict=True):
+                sizes[2 * source] += 1
+                sizes[2 * source + 1] += length
+        local = [len(step.skipped), *map(sum, zip(*rows, strict=True)), *sizes]
+        skipped, flops, *others = ranks.sum(torch.tensor(local, dtype=torch.float64)).tolist()
+        counts = dict(zip(names, others[: len(names)], strict=True))
+        samples, tokens = ([int(n) for n in others[len(names) + k :: 2]] for k in (0, 1))
+        by_source = list(zip(samples, tokens, strict=True))
+        return cls(sum(samples), sum(tokens), int(skipped), flops, counts, by_source)
+
+    def add_to(self, progress: Progress) -> None:
+        if not progress.by_source:  # also in a checkpoint that has only the totals
+            is_alone = len(self.by_source) == 1
+            so_far = (progress.samples, progress.tokens) if is_alone else (0, 0)
+            progress.by_source = [so_far] * len(self.by_source)
+        pairs = zip(progress.by_source, self.by_source, strict=True)
+        progress.by_source = [(old[0] + new[0], old[1] + new[1]) for old, new in pairs]
+        progress.samples += self.samples
+        progress.tokens += self.tokens
+        progress.skipped += self.skipped
 
 
 @dataclass
@@ -57,8 +73,9 @@ class _Window:
 
 
 class Meter:
-    def __init__(self, ranks: Ranks, peak_flops: float) -> None:
+    def __init__(self, ranks: Ranks, peak_flops: float, by_source: SourceLosses) -> None:
         self._ranks = ranks
+        self._by_source = by_source
         self._peak_flops = peak_flops * ranks.count
         self._window = _Window()
         self._sums: dict[str, Tensor] = {}
@@ -74,7 +91,7 @@ class Meter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leaves the time of checkpoints and previews out of the throughput."""
+        """Leaves the time of checkpoints, validation and previews out of the throughput."""
         started = time.perf_counter()
         yield
         self._window.started += time.perf_counter() - started
@@ -89,7 +106,8 @@ class Meter:
         self._window.flops += totals.flops
         self._window.skipped += [(number, skip) for skip in step.skipped]
 
-    def add(self, losses: Losses) -> None:
+    def add(self, losses: Losses, sources: Sequence[int]) -> None:
+        self._by_source.add(losses.per_sample, sources)
         for held, new in ((self._sums, losses.sums), (self._window.binned, losses.binned)):
             for name, value in new.items():
                 held[name] = value.detach().double() + held.get(name, 0.0)
@@ -98,14 +116,8 @@ class Meter:
         """The last step's losses, and the window's rates and skipped samples. Collective."""
         window, ranks = self._window, self._ranks
         sums = ranks.sum(torch.stack(list(self._sums.values()))).tolist() if self._sums else []
-        means = {
-            name: total / self._counts[name]
-            for name, total in zip(self._sums, sums, strict=True)
-            if self._counts[name]
-        }
-        terms = [self._weights[name] * mean for name, mean in means.items()]
-        line = {"loss": sum(terms) if terms else math.nan}
-        line |= {f"loss/{name}": mean for name, mean in means.items()}
+        line = weighted_means(dict(zip(self._sums, sums, strict=True)), self._counts, self._weights)
+        line |= self._by_source.collect(ranks)
         for name, bins in window.binned.items():
             for number, (total, count) in enumerate(ranks.sum(bins).T.tolist()):
                 if count:

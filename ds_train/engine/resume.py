@@ -1,6 +1,9 @@
 """Whether a checkpoint can be continued under today's recipe and data."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+from pydantic import ValidationError
 
 from ds_train.data.dataset import IndexedSource
 from ds_train.engine.checkpoint import Checkpoint, SourceRecord
@@ -25,17 +28,19 @@ def check_resume(
     checkpoint: Checkpoint, recipe: Recipe, sources: Sequence[IndexedSource]
 ) -> list[str]:
     """Returns the changes that will be applied, and refuses those that cannot be."""
-    before, now = (
+    stored = completed = checkpoint.manifest.recipe
+    with suppress(ValidationError):  # keys that are newer than the checkpoint had their defaults
+        completed = type(recipe).model_validate(stored).model_dump(mode="json")
+    written, before, now = (
         {".".join(path): value for path, value in settings(values) if value != {}}
-        for values in (checkpoint.manifest.recipe, recipe.model_dump(mode="json"))
+        for values in (stored, completed, recipe.model_dump(mode="json"))
     )
     changes = {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in before | now
         if before.get(key) != now.get(key) and not key.startswith(_IGNORED)
     }
-    # A key that the checkpoint lacks is newer than the release that wrote it.
-    refused = [line for key, line in changes.items() if key.startswith(_FIXED) and key in before]
+    refused = [line for key, line in changes.items() if key.startswith(_FIXED) and key in written]
     if (was := checkpoint.manifest.sources) != (found := source_records(sources)):
         sizes = [" + ".join(f"{record.samples:,}" for record in each) for each in (was, found)]
         refused.append(f"data.sources: other shards ({sizes[0]} samples then, {sizes[1]} now)")

@@ -11,20 +11,24 @@ from typing import Any
 
 import numpy as np
 import yaml
+from PIL import ImageOps
 from PIL.Image import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import remove_partial_checkpoints
 from ds_train.errors import UserError
+from ds_train.family import Prompt
 from ds_train.files import read_text, replacing
 from ds_train.recipe.schema import Recipe
-from ds_train.sheets import save_outputs
+from ds_train.sheets import contact_sheet, save_outputs
 
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
 _LOGS = ("metrics.jsonl", "skipped.jsonl")
+_VALIDATION = "validation.jsonl"
 _PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
+_THUMBNAIL = 192
 _SPEED = ("_seconds", "_per_second", "mfu", "_gib")
 
 
@@ -34,7 +38,7 @@ def check_run_folder(path: Path) -> None:
     version = re.match(rf"{_HEADER} (\d+)", read_text(recipe)) if recipe.is_file() else None
     if version and int(version[1]) > RUN_FOLDER_VERSION:
         raise UserError(f"run.dir: {path} has run folder format {version[1]}. Upgrade ds_train.")
-    taken = [name for name in (recipe.name, *_LOGS) if (path / name).exists()]
+    taken = [name for name in (recipe.name, *_LOGS, _VALIDATION) if (path / name).exists()]
     if taken and not version and not any(path.glob("checkpoints/step-*/manifest.json")):
         raise UserError(
             f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
@@ -65,38 +69,72 @@ class RunFolder:
         with replacing(self.path / "recipe.yaml") as scratch:
             scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
         remove_partial_checkpoints(self.path / "checkpoints")
-        for name in _LOGS:
-            _rewind(self.path / name, resumed_step)
-        self._board = SummaryWriter(self.path / "tensorboard", purge_step=resumed_step + 1)
+        first_step = resumed_step + 1 if resumed_step else 0  # validation may log a step 0
+        for name in (*_LOGS, _VALIDATION) if (self.path / _VALIDATION).exists() else _LOGS:
+            _rewind(self.path / name, first_step)
+        self._board = SummaryWriter(self.path / "tensorboard", purge_step=first_step)
 
     def log(
         self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
     ) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
-        self._append("metrics.jsonl", [{"step": step} | finite])
+        self._append("metrics.jsonl", [{"step": step} | _finite(line)])
         self._append("skipped.jsonl", [{"step": at} | skip._asdict() for at, skip in skipped])
         for name, value in line.items():
             self._board.add_scalar(_board_tag(name), value, step)
         self._board.flush()
+
+    def log_validation(
+        self, step: int, line: Mapping[str, float], skipped: Sequence[Skipped]
+    ) -> None:
+        self._append(_VALIDATION, [{"step": step} | _finite(line)])
+        self._append("skipped.jsonl", [{"step": step} | skip._asdict() for skip in skipped])
+        for name, value in line.items():
+            self._board.add_scalar(f"validation/{name}", value, step)
+        self._board.flush()
+
+    def add_answers(
+        self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Image | str]
+    ) -> None:
+        """What the model answered to held-out questions, beside what it should have."""
+        path = self.path / "samples" / f"validation-{step:08d}"
+        path.parent.mkdir(exist_ok=True)
+        text, captions, pictures = "", [], []
+        for (prompt, expected), answer in zip(examples, answers, strict=True):
+            text += f"Question: {prompt.text}\nExpected: {expected}\nModel:    {answer}\n\n"
+            if prompt.image:
+                captions.append(str(answer))
+                pictures.append(ImageOps.contain(prompt.image, (_THUMBNAIL, _THUMBNAIL)))
+        path.with_suffix(".txt").write_text(text, encoding="utf-8")
+        sheet = contact_sheet(captions, pictures) if pictures else None
+        if sheet:
+            sheet.save(path.with_suffix(".png"))
+        self._show("validation/answers", step, sheet, text)
 
     def add_preview(
         self, step: int, prompts: Sequence[str], outputs: Sequence[Image | str]
     ) -> Path:
         path = self.path / "samples" / f"step-{step:08d}"
         sheet, text = save_outputs(path, prompts, outputs)
-        if sheet:
-            self._board.add_image("samples", np.asarray(sheet), step, dataformats="HWC")
-        if text:  # indented, so that TensorBoard shows it as text and not as Markdown
-            self._board.add_text("samples", "    " + text.replace("\n", "\n    "), step)
-        self._board.flush()
+        self._show("samples", step, sheet, text)
         return path.with_suffix(".png" if sheet else ".txt")
 
     def close(self) -> None:
         self._board.close()
 
+    def _show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
+        if sheet:
+            self._board.add_image(tag, np.asarray(sheet), step, dataformats="HWC")
+        if text:  # indented, so that TensorBoard shows it as text and not as Markdown
+            self._board.add_text(tag, "".join(f"    {line}\n" for line in text.splitlines()), step)
+        self._board.flush()
+
     def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _finite(line: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in line.items()}
 
 
 def _board_tag(name: str) -> str:
@@ -110,13 +148,13 @@ def _board_tag(name: str) -> str:
     return f"progress/{name}" if name in _PROGRESS else f"train/{name}"
 
 
-def _rewind(log: Path, step: int) -> None:
+def _rewind(log: Path, first_step: int) -> None:
     """Drops the lines of the steps that will be run again, and a line that a kill cut short."""
     with replacing(log) as scratch, scratch.open("wb") as kept, log.open("a+b") as lines:
         lines.seek(0)
         for line in lines:
             try:
-                if json.loads(line)["step"] <= step:
+                if json.loads(line)["step"] < first_step:
                     kept.write(line.rstrip() + b"\n")
             except ValueError:
                 continue

@@ -13,6 +13,7 @@ def rate_factor(schedule: ScheduleSection, update: int, total: int) -> float:
         return schedule.start + (1 - schedule.start) * update / warmup
     if schedule.kind == "constant":
         return 1.0
-    done = min((update - warmup) / max(total - warmup, 1), 1.0)
+    end = int(round(schedule.decay_ratio * total, 6))
+    done = min((update - warmup) / max(end - warmup, 1), 1.0)
     left = 1 - done if schedule.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
     return schedule.floor + (1 - schedule.floor) * left

@@ -1,36 +1,35 @@
-"""Sets a run up, new or resumed, and does its periodic work: logs, checkpoints and previews."""
+"""Sets a run up, and does its periodic work: logs, validation, checkpoints, previews."""
 
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 
 import torch
 
-from ds_train.data.dataset import open_sources
+from ds_train.data.caching import Builders
+from ds_train.data.dataset import open_held_out, open_sources
 from ds_train.data.loader import Step, load_steps
 from ds_train.data.plan import Planner
 from ds_train.data.samples import Skipped
 from ds_train.engine import devices, internals
 from ds_train.engine.build import build_engine
-from ds_train.engine.checkpoint import (
-    Checkpoint,
-    Manifest,
-    Progress,
-    remove_old_checkpoints,
-    write_checkpoint,
-)
-from ds_train.engine.initial import initial_weights, open_init_from
+from ds_train.engine.by_source import SourceLosses
+from ds_train.engine.checkpoint import Best, Checkpoint, Manifest, Progress, write_checkpoint
+from ds_train.engine.initial import initial_weights, open_init_from, saved_files, with_backbones
 from ds_train.engine.meter import Meter
 from ds_train.engine.progress import Display
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resume import check_resume, source_records
+from ds_train.engine.retention import link_best, tidy_checkpoints
 from ds_train.engine.run_folder import RunFolder, check_run_folder, lock_run_folder
 from ds_train.engine.state import ShardedState
-from ds_train.engine.summary import describe_data, describe_training
+from ds_train.engine.summary import describe_data, describe_held_out, describe_training
+from ds_train.engine.validation import Validator
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.family import Prompt
+from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
 
@@ -49,13 +48,15 @@ class Session:
 
         # What can be refused, or may take long on one rank, comes before the ranks connect.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
-        self.family = load_family(recipe)
+        self.family = load_family(recipe, saved_files(recipe))
+        self.prompts = preview_prompts(recipe.sample)
         self._plan_data()
         if ranks.is_first:
             lock_run_folder(self.run_dir)
         checkpoint = Checkpoint.find(self.run_dir / "checkpoints")
         changes = check_resume(checkpoint, recipe, self.sources) if checkpoint else []
         given_weights = None if checkpoint else open_init_from(self.family)
+        backbones = {} if checkpoint or recipe.model.init_from else self.family.backbones()
         self.progress = Progress(cursors=self.planner.start)
         if checkpoint:
             self.progress = checkpoint.manifest.progress
@@ -79,17 +80,20 @@ class Session:
             weights = initial_weights(
                 self.family, given_weights, self.state.shapes, parameters, self.display.say
             )
-            self.state.load("weights", weights)
+            self.state.load("weights", with_backbones(weights, backbones, self.display.say))
 
         stated_peak = (recipe.log.peak_tflops or 0) * 1e12
-        self.meter = Meter(ranks, stated_peak or devices.peak_flops(ranks.device, precision))
+        peak = stated_peak or devices.peak_flops(ranks.device, precision)
+        by_source = SourceLosses([source.name for source in self.sources], self.family.loss_weights)
+        self.meter = Meter(ranks, peak, by_source)
         self.folder = RunFolder(recipe, self.progress.step) if ranks.is_first else None
         self._has_reported_skips = False
+        self._beaten: Best | None = None
 
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
         remaining = max(self.last_step - self.progress.step, 0)
-        plans = islice(self.planner.steps(self.progress.cursors), remaining)
+        plans = islice(self.planner.steps(self.progress.cursors, self.progress.step), remaining)
         is_cuda = self.ranks.device.type == "cuda"
         steps = load_steps(plans, self.family, self.ranks.rank, self.ranks.count, is_cuda)
         return self.meter.timing_waits(steps)
@@ -111,6 +115,11 @@ class Session:
             "skipped": progress.skipped,
             "updates": progress.updates,
         }
+        for source, (samples, tokens) in zip(self.sources, progress.by_source, strict=True):
+            line |= {
+                f"source/{source.name}/samples": samples,
+                f"source/{source.name}/tokens": tokens,
+            }
         if self.recipe.optimizer.part_lr:
             line |= {f"lr/{g['part']}": g["lr"] for g in engine.basic_optimizer.param_groups}
         if scaler := internals.loss_scaler_state(engine):
@@ -120,6 +129,36 @@ class Session:
         self.display.show(line | measured)
         if skipped:
             self._report_skip(skipped[0][1])
+
+    def validate(self) -> bool:
+        """Returns whether these weights are the best so far."""
+        if (validator := self.validator) is None:
+            return False
+        step, metric = self.progress.step, self.recipe.validation.metric
+        with self._evaluating(validator.uses_ema):
+            line, skipped = validator.measure(self.engine)
+            questions = [prompt for prompt, _ in validator.examples]
+            answers = self.family.generate(self.engine, questions) if questions else []
+        if self.folder:
+            self.folder.log_validation(step, line, skipped)
+            if answers:
+                self.folder.add_answers(step, validator.examples, answers)
+
+        value, best = line.get(metric, math.nan), self.progress.best
+        to_beat = best.value if best and best.basis == validator.basis else math.inf
+        is_best = step > 0 and value < to_beat
+        if is_best:
+            is_extra = not self.is_due(self.recipe.checkpoint.every)
+            self._beaten = best if to_beat < math.inf else None
+            self.progress.best = Best(
+                step=step, value=value, basis=validator.basis, is_extra=is_extra
+            )
+        skips = f", {len(skipped):,} skipped" if skipped else ""
+        self.display.say(
+            f"Validation at step {step:,}: {metric} {value:.4f} on {line['samples']:,} samples"
+            f"{skips}{', the best so far' if is_best else ''}"
+        )
+        return is_best
 
     def save(self) -> None:
         state = self.state
@@ -135,20 +174,20 @@ class Session:
         )
         pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
         with self.meter.paused():
-            path = write_checkpoint(self.run_dir / "checkpoints", manifest, pieces, self.ranks)
-            if self.ranks.is_first and self.recipe.checkpoint.keep:
-                remove_old_checkpoints(path.parent, self.recipe.checkpoint.keep)
+            folder, keep = self.run_dir / "checkpoints", self.recipe.checkpoint.keep
+            path = write_checkpoint(folder, manifest, pieces, self.ranks, self.family.save_files)
+            if self.ranks.is_first:
+                tidy_checkpoints(folder, keep, self.progress.best, self._beaten)
         self.display.say(f"Saved {path}")
 
     def preview(self) -> None:
         """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
         texts = self.recipe.sample.prompts
-        with self.meter.paused(), self.state.ema_weights(), torch.no_grad():
-            self.engine.eval()
-            outputs = self.family.generate(self.engine, [Prompt(text) for text in texts])
-            self.engine.train()
+        with self._evaluating(ema=True):
+            outputs = self.family.generate(self.engine, self.prompts)
         if self.folder:
-            self.display.say(f"Drew {self.folder.add_preview(self.progress.step, texts, outputs)}")
+            path = self.folder.add_preview(self.progress.step, texts, outputs)
+            self.display.say(f"{'Drew' if path.suffix == '.png' else 'Wrote'} {path}")
 
     def close(self) -> None:
         progress = self.progress
@@ -166,14 +205,25 @@ class Session:
             self.folder.close()
         self.ranks.disconnect()
 
+    @contextmanager
+    def _evaluating(self, ema: bool) -> Iterator[None]:
+        weights = self.state.ema_weights() if ema else nullcontext()
+        with self.meter.paused(), weights, torch.no_grad():
+            self.engine.eval()
+            yield
+            self.engine.train()
+
     def _plan_data(self) -> None:
         ranks, say = self.ranks, self.display.say
-        self.sources = open_sources(self.recipe.data, ranks.cores, ranks.rank / ranks.count, say)
+        builders = Builders(ranks.cores, ranks.rank / ranks.count, say)
+        self.sources = open_sources(self.recipe.data, builders, self.family)
+        held_out = open_held_out(self.recipe, self.sources, builders, self.family)
         self.planner = Planner(self.recipe, self.sources, self.family.cost)
         survey = self.planner.survey(SURVEYED_SAMPLES)
         if not survey.buckets:
             raise _nothing_usable(survey.skipped[0])
-        for line in describe_data(self.sources, survey):
+        self.validator = Validator(self.family, held_out, ranks) if held_out else None
+        for line in (*describe_data(self.sources, survey), *describe_held_out(held_out)):
             say(line)
 
     def _restore(self, checkpoint: Checkpoint, changes: list[str]) -> None:
@@ -193,6 +243,8 @@ class Session:
             self.state.load(kind, checkpoint.read(kind))
         self.state.restore_adam_steps(manifest.adam_steps)
         internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
+        if self.ranks.is_first:
+            link_best(checkpoint.path.parent, manifest.progress.best)
 
     def _report_skip(self, skip: Skipped) -> None:
         is_hopeless = self.progress.skipped >= 100 or self.progress.step == self.last_step

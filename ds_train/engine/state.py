@@ -89,6 +89,8 @@ class ShardedState:
         self._swap_ema()
 
     def _swap_ema(self) -> None:
+        if not self._ema:
+            return
         for master, average in self._ema.items():
             # In slices, so that the swap never needs a third copy of the partition.
             for first, second in zip(master.data.split(2**24), average.split(2**24), strict=True):

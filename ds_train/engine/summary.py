@@ -37,6 +37,11 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
         yield _row("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
 
 
+def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
+    for source in sources:
+        yield _row("Held out", f"{source.path}: {source.num_samples:,} samples")
+
+
 def describe_training(
     recipe: Recipe, state: ShardedState, hardware: str, last_step: int
 ) -> Iterator[str]:

@@ -21,6 +21,12 @@ FAMILIES = {
     "lumina": _Entry(
         "ds_train.families.lumina.recipe:LuminaRecipe", "ds_train.families.lumina.family:Lumina"
     ),
+    "nanovlm": _Entry(
+        "ds_train.families.nanovlm.recipe:NanoVlmRecipe", "ds_train.families.nanovlm.family:NanoVlm"
+    ),
+    "llada2": _Entry(
+        "ds_train.families.llada2.recipe:Llada2Recipe", "ds_train.families.llada2.family:Llada2"
+    ),
 }
 
 
@@ -30,10 +36,14 @@ def recipe_type(name: str) -> type[Recipe]:
     return _own_family(name).recipe_type
 
 
-def load_family(recipe: Recipe) -> "Family[Any]":
+def load_family(recipe: Recipe, files: Path | None = None) -> "Family[Any]":
+    """`files` is the folder in which a checkpoint keeps what the family saved."""
     if recipe.family in FAMILIES:
-        return pkgutil.resolve_name(FAMILIES[recipe.family].family)(recipe)
-    return _own_family(recipe.family)(recipe)
+        family = pkgutil.resolve_name(FAMILIES[recipe.family].family)(recipe)
+    else:
+        family = _own_family(recipe.family)(recipe)
+    family.load_files(files)
+    return family
 
 
 def _own_family(name: str) -> "type[Family[Any]]":

@@ -1,4 +1,4 @@
-"""Attention over sequences packed end to end, in which each token sees its own sequence."""
+"""Attention over sequences packed end to end, in which no token sees another sequence."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_train.nn.visibility import TILE, Visibility, is_visible
+
 
 class Segments(NamedTuple):
     """Where the sequences lie in a pack. Built on the host, so attention never reads the device."""
@@ -16,21 +18,28 @@ class Segments(NamedTuple):
     """(count, length) of each stretch of equally long sequences."""
     boundaries: Tensor
     """[sequences + 1], int32."""
+    causal: bool = False
+    """Whether a token sees only itself and what precedes it."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int]) -> "Segments":
+    def of(cls, lengths: Sequence[int], causal: bool = False) -> "Segments":
         """Put equal lengths side by side: without flash kernels, each stretch is one call."""
         lengths = [length for length in lengths if length]
         runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
-        return cls(runs, torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32))
+        boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        return cls(runs, boundaries, causal)
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments | Visibility
+) -> Tensor:
     """[tokens, heads, dim] for the query and the result; keys and values may have fewer heads."""
-    if not segments.runs:
+    if not (segments.runs if isinstance(segments, Segments) else segments.groups):
         # An empty pack still passes gradients to all three projections: under ZeRO, a parameter
         # that gets none on one rank leaves the other ranks waiting.
         return query + key.sum() + value.sum()
+    if isinstance(segments, Visibility):
+        return tiled_attention(query, key, value, segments)
     if _has_flash_kernels(query):
         return flash_attention(query, key, value, segments)
     return sdpa_attention(query, key, value, segments)
@@ -41,13 +50,36 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
     stretches = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
     outputs = []
     for run, stretch in zip(segments.runs, stretches, strict=True):
-        # [count, heads, length, dim]
-        q, k, v = (x.unflatten(0, run).transpose(1, 2) for x in stretch)
-        if q.is_cuda:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        output = F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+        q, k, v = (x.unflatten(0, run) for x in stretch)
+        outputs.append(attend(q, k, v, causal=segments.causal))
     return torch.cat(outputs)
+
+
+def tiled_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
+    """Each tile of queries meets only the keys that some of them see."""
+    sizes = [group.length for group in visibility.groups]
+    # Split first: the gradient of each slice below is as large as the tensor that it was cut from.
+    parts = (x.split(sizes) for x in (query, key, value, visibility.spans))
+    outputs = []
+    for group, queries, keys, values, spans in zip(visibility.groups, *parts, strict=True):
+        places = torch.arange(group.length, device=query.device)
+        tiles = zip(group.keys_of_tiles, queries.split(TILE), spans.split(TILE), strict=True)
+        for runs, q, tile_spans in tiles:
+            k, v, seen = (torch.cat([x[a:b] for a, b in runs]) for x in (keys, values, places))
+            outputs.append(attend(q[None], k[None], v[None], is_visible(tile_spans, seen)))
+    return torch.cat(outputs)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """[sequences, length, heads, dim] -> [tokens, heads, dim]."""
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if q.is_cuda:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    is_shared = q.shape[1] != k.shape[1]
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=is_shared)
+    return output.transpose(1, 2).flatten(0, 1)
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
@@ -60,8 +92,10 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
         query = query * ((dim + padding) / dim) ** 0.5
         query, key, value = (F.pad(x, (0, padding)) for x in (query, key, value))
     longest = max(length for _, length in segments.runs)
-    boundaries = segments.boundaries
-    output = varlen_attn(query, key, value, boundaries, boundaries, longest, longest)
+    boundaries, window = segments.boundaries, (-1, 0 if segments.causal else -1)
+    output = varlen_attn(
+        query, key, value, boundaries, boundaries, longest, longest, window_size=window
+    )
     assert isinstance(output, Tensor)
     return output[..., :dim]
 

@@ -1,7 +1,8 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -15,6 +16,7 @@ from ds_train.recipe.validation import (
     Positive,
     Section,
     Whole,
+    path_alone,
 )
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
@@ -48,20 +50,37 @@ class ModelSection(Section):
     """Patterns of tensor names that may be missing, of another shape, or left over."""
 
 
-class Source(Section):
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+class HeldOutSource(Section):
     path: Name
-    """A tar shard, a folder of them, a glob or brace pattern, or `builtin:scenes`."""
+    """Tar shards, tables, a dataset's folder or Hub name, or a built-in source."""
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """What the logs call it. By default, the end of its path."""
+    config: Annotated[tuple[Name, ...], BeforeValidator(_as_list)] = ()
+    """A dataset's config, a list of them, or `all`."""
+    split: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
+    """A dataset's split. By default, `train`."""
+    columns: dict[Name, Name] = Field(default_factory=dict)
+    """For each name that a family reads, the table's column that holds it."""
+    root: Location | None = None
+    """Where a table's image paths start. By default, beside the table."""
+    limit: Count | None = None
+    """Use only its first samples."""
+
+
+class Source(HeldOutSource):
     weight: Positive | None = None
     """Its relative share of the samples. With no weights at all, sources mix by their size."""
-
-
-def _path_alone(value: object) -> object:
-    return {"path": value} if isinstance(value, str) else value
+    holdout: Decay = 0.0
+    """The fraction of its samples that is used for validation, and never trained on."""
 
 
 class DataSection(Section):
     sources: Annotated[
-        tuple[Annotated[Source, BeforeValidator(_path_alone)], ...], Field(min_length=1)
+        tuple[Annotated[Source, BeforeValidator(path_alone)], ...], Field(min_length=1)
     ]
     """Where the samples come from. A path alone stands for `{path: ...}`."""
     workers: Whole = 4
@@ -81,8 +100,14 @@ class TrainSection(Section):
     """Samples per step, over all ranks."""
     batch_tokens: Count | None = None
     """Tokens per step, over all ranks, instead of `batch_size`."""
+    batch_warmup_steps: Whole = 0
+    """The batch grows in a line to its full size over this many steps."""
+    batch_warmup_start: Count = 1
+    """The first step's batch under that warm-up, in samples or in tokens as the full one is."""
     micro_batch_tokens: Count = 16_384
     """The most tokens in one forward pass of one rank. A longer sample goes alone."""
+    micro_batch_tiles: Count | None = None
+    """The most pictures, or tiles of them, in such a pass. A sample with more goes alone."""
     precision: Literal["auto", Precision] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
     fp32_reduce: bool = False
@@ -95,6 +120,8 @@ class TrainSection(Section):
         for first, second in (("steps", "epochs"), ("batch_size", "batch_tokens")):
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise ValueError(f"set exactly one of train.{first} and train.{second}.")
+        if self.batch_warmup_start > (full := self.batch_size or self.batch_tokens or 1):
+            raise ValueError(f"batch_warmup_start must not exceed the full batch of {full:,}.")
         return self
 
 
@@ -127,6 +154,8 @@ class ScheduleSection(Section):
     """The rate at which the warm-up starts, as a fraction of the peak."""
     floor: Fraction = 0.0
     """The rate at which `cosine` and `linear` end, as a fraction of the peak."""
+    decay_ratio: Annotated[Fraction, Field(gt=0)] = 1.0
+    """The fraction of the run after which they have reached that floor."""
 
     @model_validator(mode="after")
     def _warmup_is_given_once(self) -> Self:
@@ -154,13 +183,36 @@ class LogSection(Section):
     """One device's peak rate, for MFU. By default it is looked up or measured."""
 
 
+class ValidationSection(Section):
+    sources: tuple[Annotated[HeldOutSource, BeforeValidator(path_alone)], ...] = ()
+    """Data to validate on, beside what `data.sources` hold out."""
+    every: Whole = 1000
+    """Steps between validations. One is always made at the end; with 0, only then."""
+    at_start: bool = False
+    """Also validate the weights that the run starts from."""
+    weights: Literal["auto", "raw", "ema"] = "auto"
+    """`auto` is the EMA if there is one."""
+    metric: Name = "loss"
+    """The figure whose lowest value makes the best checkpoint."""
+    examples: Whole = 4
+    """How many held-out questions the model answers, in families that write text."""
+
+
 class SampleSection(Section):
     every: Whole = 1000
     """Steps between previews. One is always made at the end; with 0, only then."""
     prompts: tuple[str, ...] = ()
     """What the previews show. With none, there are no previews."""
+    images: tuple[Location | None, ...] = ()
+    """For families that read pictures: one file for each prompt, or null."""
     seed: Whole = 0
     """Decides the noise of previews and of `ds-train sample`."""
+
+    @model_validator(mode="after")
+    def _images_have_prompts(self) -> Self:
+        if self.images and len(self.images) != len(self.prompts):
+            raise ValueError(f"images needs one entry for each of the {len(self.prompts)} prompts.")
+        return self
 
 
 class Recipe(Section):
@@ -180,7 +232,19 @@ class Recipe(Section):
     ema: EmaSection = EmaSection()
     checkpoint: CheckpointSection = CheckpointSection()
     log: LogSection = LogSection()
+    validation: ValidationSection = ValidationSection()
     sample: SampleSection = SampleSection()
+
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        """Whether this is the config.json of a published model that the family can run as it is."""
+        return False
+
+    @model_validator(mode="after")
+    def _validated_weights_exist(self) -> Self:
+        if self.validation.weights == "ema" and self.ema.decay is None:
+            raise ValueError("validation.weights is ema, but none is kept. Set ema.decay.")
+        return self
 
     @model_validator(mode="after")
     def _parts_exist_and_one_trains(self) -> Self:

@@ -42,6 +42,11 @@ def _absolute_if_local(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
+def path_alone(value: Any) -> Any:
+    """Lets a path stand for a section that has nothing else."""
+    return {"path": value} if isinstance(value, str) else value
+
+
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_read_exponent)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_read_exponent)]
 Positive = Annotated[float, Field(gt=0)]

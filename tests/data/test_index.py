@@ -8,7 +8,7 @@ import pytest
 
 from ds_train.data.index import ShardIndex, index_file, summarize, summarize_all
 from ds_train.data.samples import Visit
-from ds_train.data.sources import find_shards
+from ds_train.data.sources import locate
 from ds_train.errors import UserError
 from tests.helpers import build_family, build_planner, image_bytes, write_picture_shards, write_tar
 
@@ -73,7 +73,7 @@ def test_the_index_is_cached_until_the_shard_changes(tmp_path):
 
 
 def test_parallel_indexing_keeps_the_order(tmp_path):
-    shards = find_shards(str(write_picture_shards(tmp_path, [1, 2, 3, 4])))
+    shards = locate(str(write_picture_shards(tmp_path, [1, 2, 3, 4]))).paths
     assert [s.num_samples for s in summarize_all(shards, processes=2, start=0.5)] == [1, 2, 3, 4]
 
 
@@ -96,9 +96,9 @@ def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
     (folder / "._000.tar").write_text("resource fork")
     expected = sorted(folder.glob("0*.tar"))
     for path in ("", "set/", "set/*.tar", "s?t", "set/{000..002}.tar", "set/{000,00*}.tar"):
-        assert find_shards(f"{tmp_path}/{path}") == expected
+        assert locate(f"{tmp_path}/{path}").paths == expected
     odd = folder.rename(tmp_path / "set [1] {a,b}")
-    assert len(find_shards(str(odd))) == 3
+    assert len(locate(str(odd)).paths) == 3
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_source_without_its_shards_is_refused(tmp_path, path, message):
     (tmp_path / "pictures").mkdir()
     write_tar(tmp_path / "packed/0.tar.gz", {})
     with pytest.raises(UserError, match=message):
-        find_shards(f"{tmp_path}/{path}")
+        locate(f"{tmp_path}/{path}")
 
 
 def test_img2dataset_layout(tmp_path):

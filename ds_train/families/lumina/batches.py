@@ -48,6 +48,7 @@ class Batch(NamedTuple):
     noise: Tensor  # [patches, features]
     layout: Layout
     num_pictures: int
+    places: Tensor  # [pictures]: where in the pack each of the given examples went
 
 
 class BatchMaker:
@@ -68,7 +69,7 @@ class BatchMaker:
             raise SkipSample(f"no caption file ({', '.join(sorted(self.caption_files))})")
         lengths = [rows * columns for rows, columns in self._grids(bucket)]
         work = sum(block_flops(self.shape, length) for length in lengths)
-        return Cost(sum(lengths), work, f"{resolution.size} px", f"{bucket[0]}x{bucket[1]}")
+        return Cost(sum(lengths), work, f"{resolution.size} px", f"{bucket[0]}x{bucket[1]}", 1)
 
     def encode(self, sample: Sample) -> Example:
         image_field, resolution, bucket = self._place(sample.visit)
@@ -92,7 +93,9 @@ class BatchMaker:
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         # Neighbours of one size share a call to the VAE, and those of one length to attention.
-        examples = sorted(examples, key=lambda example: (example.pixels.shape, len(example.text)))
+        sizes = [(example.pixels.shape, len(example.text)) for example in examples]
+        order = sorted(range(len(examples)), key=sizes.__getitem__)
+        examples = [examples[number] for number in order]
         texts = sorted(dict.fromkeys(example.text for example in examples), key=len)
         text_numbers = {text: number for number, text in enumerate(texts)}
         views = [example.views[n] for n in range(len(self.poolings)) for example in examples]
@@ -108,6 +111,7 @@ class BatchMaker:
                 [view.grid for view in views],
             ),
             num_pictures=len(examples),
+            places=torch.tensor(order, dtype=torch.long).argsort(),
         )
 
     def _place(self, visit: Visit) -> tuple[str, Resolution, Size]:

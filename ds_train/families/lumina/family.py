@@ -43,6 +43,7 @@ class Inputs(NamedTuple):
     t: Tensor  # [images]
     captions: Tensor  # [caption tokens, caption width]
     layout: Layout
+    places: Tensor  # [pictures]
 
 
 class Lumina(Family[LuminaRecipe]):
@@ -108,28 +109,29 @@ class Lumina(Family[LuminaRecipe]):
         patches = [patchify(bucket, self.shape.patch_size) for bucket in latents]
         captions = self.text_encoder.encode(batch.texts)
         packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
-        return Inputs(packed, batch.noise, batch.t, captions, batch.layout)
+        return Inputs(packed, batch.noise, batch.t, captions, batch.layout, batch.places)
 
     def losses(self, model: nn.Module, inputs: Inputs) -> Losses:
-        latents, noise, t, captions, layout = inputs
+        latents, noise, t, captions, layout, places = inputs
         noisy = flow.noised(latents, noise, t[layout.image_of_patch, None])
         velocity = model(noisy, t, captions, layout)
         errors = flow.image_errors(velocity, latents, noise, layout.image_of_patch, len(t))
 
         shape = (len(self.terms), len(t) // len(self.terms))  # [terms, pictures]
-        sums, binned = {}, {}
+        sums, binned, per_sample = {}, {}, {}
         for term, term_errors, times in zip(
             self.terms, errors.view(shape), t.view(shape), strict=True
         ):
             sums[term] = term_errors.sum()
             binned[f"loss_by_time/{term}"] = flow.bin_by_time(term_errors, times, TIME_BINS)
-        return Losses(sums, binned)
+            per_sample[term] = torch.stack([term_errors.detach()[places], torch.ones_like(times)])
+        return Losses(sums, binned, per_sample)
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         return self.terms
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
         if any(prompt.image for prompt in prompts):
-            raise UserError("--image: Lumina draws from text alone. Leave the image out.")
+            raise UserError("--image, sample.images: Lumina draws from text alone. Leave it out.")
         texts = [prompt.text for prompt in prompts]
         return draw_pictures(model, self.text_encoder, self.codec, self.recipe, texts)

@@ -1,13 +1,10 @@
 """Opens published Lumina weights, in the original layout or in diffusers'."""
 
-import json
-import re
 from pathlib import Path
 
 from ds_train.errors import UserError
-from ds_train.files import read_text
 from ds_train.pretrained import loading
-from ds_train.weights import LazyTensor, open_weight_file
+from ds_train.weights import LazyTensor, open_weight_file, renamed, weight_files
 
 _KEY = "model.init_from"
 _RAW, _EMA = "consolidated.00-of-01", "consolidated_ema.00-of-01"
@@ -67,11 +64,8 @@ def _weight_files(folder: Path, ema: bool) -> list[Path]:
             for ending in ("", ".index.json")
         ]
     for file in (folder / name for name in names):
-        if file.is_file() and file.suffix == ".json":
-            shards = json.loads(read_text(file))["weight_map"].values()
-            return [file.parent / shard for shard in sorted(set(shards))]
         if file.is_file():
-            return [file]
+            return weight_files(file)
     raise UserError(
         f"{_KEY}: {folder} has no {'EMA ' if ema else ''}weights: no ds_train checkpoint, and none "
         f"of {', '.join(names)}."
@@ -85,9 +79,4 @@ def _from_diffusers(weights: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         if all(name in weights for name in names):
             parts = [weights.pop(name) for name in names]
             weights[f"{block}.attention.qkv.weight"] = LazyTensor.stack_rows(parts)
-    renamed = {}
-    for name, tensor in weights.items():
-        for pattern, replacement in _FROM_DIFFUSERS.items():
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
-    return renamed
+    return renamed(weights, _FROM_DIFFUSERS)

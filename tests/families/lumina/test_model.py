@@ -62,7 +62,9 @@ def operations_on_meta_device(num_pictures):
     with torch.device("meta"):
         model = family.build_model()
         patches = torch.empty(len(layout.image_of_patch), 48)
-        inputs = Inputs(patches, patches, torch.empty(len(grids)), torch.empty(7, 64), layout)
+        inputs = Inputs(
+            patches, patches, torch.empty(len(grids)), torch.empty(7, 64), layout, torch.arange(1)
+        )
     with Operations() as operations:
         sum(family.losses(model, inputs).sums.values()).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

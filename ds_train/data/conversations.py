@@ -1,0 +1,224 @@
+"""From a sample's record, in any of the usual layouts, to its messages or its ready-made tokens."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ds_train.data.captions import DEFAULT_FIELDS, find_captions, parse_record
+from ds_train.errors import SkipSample
+from ds_train.recipe.text_schema import ChatSection
+
+IMAGE = "<image>"  # in a message, where the next of the sample's pictures stands
+IGNORED_LABEL = -100
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"} | {
+    role: role for role in ("system", "user", "assistant")
+}
+_MESSAGE_LISTS: tuple[str, ...] = ("messages", "conversations", "conversation")
+_QUESTIONS = ("question", "prompt", "instruction")
+_ANSWERS = ("answer", "completion", "response", "output")
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray  # [length], int64
+    supervised: np.ndarray  # [length], bool: the tokens that the model learns to write
+
+
+def read_conversation(
+    files: Mapping[str, bytes], settings: ChatSection, num_images: int
+) -> list[Message] | Tokens:
+    """Messages end with the assistant's, and hold an `IMAGE` for each of the pictures."""
+    stored = parse_record(files["json"]) if "json" in files else {}
+    record = {key: value for key, value in stored.items() if value is not None}
+    if "input_ids" in record:
+        return _ready_made_tokens(record)
+    messages = _listed(record, num_images) or _question_and_answer(
+        record, files, settings, num_images
+    )
+    if messages is None:
+        found = ", ".join([*stored] if "json" in files else files) or "nothing"
+        raise SkipSample(
+            "it has no messages, conversations, texts, input_ids, or question and answer "
+            f"(it has {found}; a table's can be renamed with the source's 'columns')"
+        )
+    if "system" in record and not any(message.role == "system" for message in messages):
+        messages.insert(0, Message("system", _text(record["system"])))
+    kept = _well_rated(messages, record, settings)
+    if num_images:
+        kept = _with_images(kept, num_images, in_front=kept != messages or "texts" in record)
+    while kept and kept[-1].role != "assistant":
+        kept.pop()
+    if not any(message.role == "assistant" and message.content.strip() for message in kept):
+        raise SkipSample("it has no answer by the assistant")
+    return kept
+
+
+def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
+    if "texts" in record:
+        turns = _items(record, "texts")
+        roles = ("user", "assistant")
+        return [Message(role, _text(turn.get(role))) for turn in turns for role in roles]
+    lists = [key for key in _MESSAGE_LISTS if key in record][:1]
+    lists = lists or [key for key in ("prompt", "completion") if isinstance(record.get(key), list)]
+    return [_message(item, num_images) for key in lists for item in _items(record, key)] or None
+
+
+def _items(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    items = _unpacked(record, key)
+    if isinstance(items, dict) and all(isinstance(column, list) for column in items.values()):
+        # Older releases of `datasets` store a list of objects as an object of lists.
+        items = [dict(zip(items, row, strict=True)) for row in zip(*items.values(), strict=False)]
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        raise SkipSample(f"its '{key}' is not a list of objects")
+    return items
+
+
+def _unpacked(record: dict[str, Any], key: str) -> Any:
+    """A CSV cell holds a list as JSON text."""
+    try:
+        return json.loads(record[key]) if isinstance(record[key], str) else record[key]
+    except json.JSONDecodeError:
+        raise SkipSample(f"its '{key}' is text, not a list") from None
+
+
+def _message(item: dict[str, Any], num_images: int) -> Message:
+    speaker = item.get("role") or item.get("from")
+    if (role := _ROLES.get(str(speaker).lower())) is None:
+        raise SkipSample(f"a message has the role {speaker!r}, not one of {', '.join(_ROLES)}")
+    if item.get("tool_calls"):
+        raise SkipSample("it has tool calls, which are not supported")
+    content = (
+        item["value"] if item.get("content") is None and "value" in item else item.get("content")
+    )
+    if isinstance(content, list):
+        return Message(role, "".join(_part(part, num_images) for part in content))
+    return Message(
+        role, _without_llava_line_breaks(_text(content)) if num_images else _text(content)
+    )
+
+
+def _part(part: Any, num_images: int) -> str:
+    kind = part.get("type") if isinstance(part, dict) else "text"
+    if kind in ("image", "image_url"):
+        if not num_images:
+            raise SkipSample("a message shows an image, but the sample has none")
+        return IMAGE
+    if kind != "text":
+        raise SkipSample(f"a message has a part of type {kind!r}, which is not supported")
+    return _text(part.get("text") if isinstance(part, dict) else part)
+
+
+def _without_llava_line_breaks(text: str) -> str:
+    """LLaVA writes the marker on a line before or after the question, and means the same."""
+    if text.count(IMAGE) == 1 and text.endswith(f"\n{IMAGE}"):
+        return IMAGE + text.removesuffix(f"\n{IMAGE}")
+    return text.replace(f"{IMAGE}\n", IMAGE)
+
+
+def _question_and_answer(
+    record: dict[str, Any], files: Mapping[str, bytes], settings: ChatSection, num_images: int
+) -> list[Message] | None:
+    question = next((_text(record[key]) for key in _QUESTIONS if key in record), None)
+    answer = next((_text(record[key]) for key in _ANSWERS if key in record), None)
+    if question is not None and "instruction" in record and record.get("input"):  # Alpaca's layout
+        question += f"\n\n{_text(record['input'])}"
+    if num_images and question is None:
+        question = settings.question
+        answer = find_captions(files, DEFAULT_FIELDS)[1][0] if answer is None else answer
+    if question is None:
+        return None
+    if answer is None:
+        raise SkipSample(f"it has a question, but nothing under {', '.join(_ANSWERS)}")
+    question = _without_llava_line_breaks(question) if num_images else question
+    return [Message("user", question), Message("assistant", answer)]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, int | float):  # an answer such as 42 or true
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise SkipSample(f"a message is {'missing' if value is None else 'not text'}")
+    if re.search("[\ud800-\udfff]", value):  # JSON can spell these, and no tokenizer takes them
+        raise SkipSample("a message is not valid Unicode")
+    return value.replace("\r\n", "\n")
+
+
+def _well_rated(
+    messages: list[Message], record: dict[str, Any], settings: ChatSection
+) -> list[Message]:
+    """A turn is an answer with what was said since the last one. A missing rating passes."""
+    poor_turns = set()
+    for name, lowest in settings.min_ratings.items():
+        ratings = _unpacked(record, key) if (key := f"{name}_ratings") in record else []
+        if not isinstance(ratings, list) or not all(
+            isinstance(rating, int | float | None) for rating in ratings
+        ):
+            raise SkipSample(f"its '{key}' is not a list of numbers")
+        poor_turns |= {turn for turn, r in enumerate(ratings) if r is not None and r < lowest}
+    kept, turn = [], 0
+    for message in messages:
+        if message.role == "system" or turn not in poor_turns:
+            kept.append(message)
+        turn += message.role == "assistant"
+    if turn and poor_turns >= set(range(turn)):
+        raise SkipSample("every turn is rated below chat.min_ratings")
+    return kept
+
+
+def _with_images(messages: list[Message], num_images: int, in_front: bool) -> list[Message]:
+    """Pictures stay where they are marked, or else go before the first question."""
+    num_marked = sum(message.content.count(IMAGE) for message in messages)
+    if num_marked and not in_front:
+        if num_marked != num_images:
+            raise SkipSample(f"it marks {num_marked} image(s) in its text, but has {num_images}")
+        if any(IMAGE in message.content for message in messages if message.role != "user"):
+            raise SkipSample("it has an image outside the user's messages")
+        return messages
+    unmarked = [Message(role, without(IMAGE, content)) for role, content in messages]
+    for position, (role, content) in enumerate(unmarked):
+        if role == "user":
+            unmarked[position] = Message(role, IMAGE * num_images + content)
+            return unmarked
+    raise SkipSample("it has an image, but no message by the user")
+
+
+def without(token: str, text: str) -> str:
+    while token in text:  # removing one may join the halves of another
+        text = text.replace(token, "")
+    return text
+
+
+def _ready_made_tokens(record: dict[str, Any]) -> Tokens:
+    ids = _whole_numbers(record, "input_ids")
+    supervised = np.ones(len(ids), bool)
+    if "labels" in record:
+        labels = _whole_numbers(record, "labels")
+        supervised = labels != IGNORED_LABEL
+        if len(labels) != len(ids) or (labels != ids)[supervised].any():
+            raise SkipSample(f"each of its labels must be the id at that place, or {IGNORED_LABEL}")
+    elif key := next((key for key in ("prompt_lengths", "prompt_length") if key in record), None):
+        length = _whole_numbers(record, key)
+        if len(length) != 1 or length[0] < 0:
+            raise SkipSample(f"its '{key}' is not one length")
+        supervised[: length[0]] = False
+    if "attention_mask" in record:
+        is_real = _whole_numbers(record, "attention_mask") != 0
+        if len(is_real) != len(ids):
+            raise SkipSample("its attention_mask is not as long as its input_ids")
+        ids, supervised = ids[is_real], supervised[is_real]
+    return Tokens(ids, supervised)
+
+
+def _whole_numbers(record: dict[str, Any], key: str) -> np.ndarray:
+    value = _unpacked(record, key)
+    numbers = value if isinstance(value, list) else [value]
+    if not all(isinstance(number, int) and abs(number) < 2**63 for number in numbers):
+        raise SkipSample(f"its '{key}' does not hold whole numbers")
+    return np.array(numbers, np.int64)

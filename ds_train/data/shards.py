@@ -1,0 +1,162 @@
+"""A shard is a tar file or a stretch of a table's rows, with its index and its measures."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ds_train.data.caching import Builders, cache_file, read_or_build
+from ds_train.data.images import is_image
+from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.data.samples import Sample, Visit
+from ds_train.data.sources import Kind, Located, locate
+from ds_train.data.table_index import Stretch, stretches, summarize_stretch
+from ds_train.data.table_sources import open_tables
+from ds_train.data.tables import Row
+from ds_train.errors import SkipSample
+from ds_train.files import replacing
+from ds_train.recipe.schema import HeldOutSource
+
+MEASURES_VERSION = 1
+
+
+class Measurer(Protocol):
+    def measure_key(self) -> str | None: ...
+
+    def measure(self, sample: Sample) -> Sequence[int]: ...
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    index_file: Path
+    digest: str
+    num_stored: int
+    rows: Sequence[int] | np.ndarray
+    """Those of its samples that are in use."""
+    stretch: Stretch | None = None
+    num_missing: int = 0
+    """Of the pictures that a table names. When one turns up, its measures are out of date."""
+    measures_file: Path | None = None
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.rows)
+
+    def divided(self, holdout: float) -> "tuple[Shard, Shard]":
+        """The samples to train on, and those to hold out."""
+        rows = np.asarray(self.rows, np.int32)
+        is_held_out = ShardIndex(self.index_file).identities()[rows] < holdout
+        return replace(self, rows=rows[~is_held_out]), replace(self, rows=rows[is_held_out])
+
+
+class OpenShard:
+    """Holds a shard's index and measures in memory."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._index = ShardIndex(shard.index_file)
+        self._measures = _Measures(shard.measures_file) if shard.measures_file else None
+
+    def visit(self, position: int, source: int, turn: int, entropy: tuple[int, ...]) -> Visit:
+        shard, row = self._shard, int(self._shard.rows[position])
+        problem = "" if self._index.problems is None else str(self._index.problems[row])
+        measures, problem = self._measures[row] if self._measures else ((), problem)
+        stored = Row(shard.stretch.table, shard.stretch.rows[row]) if shard.stretch else None
+        return Visit(
+            shard.path, *self._index[row], turn, entropy, source, measures, problem, stored
+        )
+
+
+def open_shards(
+    source: HeldOutSource, builders: Builders, measurer: Measurer | None
+) -> list[Shard]:
+    located = locate(source.path)
+    if located.kind is Kind.SHARDS:
+        shards = _tar_shards(located.paths, source.limit, builders)
+    else:
+        shards = _table_shards(source, located, builders)
+    if measurer is None or (key := measurer.measure_key()) is None:
+        return shards
+
+    def file_of(shard: Shard) -> Path:
+        identity = f"{shard.index_file.name}\n{shard.num_missing}\n{key}"
+        return cache_file(f"measures-v{MEASURES_VERSION}", identity)
+
+    def measured(shard: Shard) -> Shard:
+        file = file_of(shard)
+        read_or_build(partial(_Measures, file), partial(_measure, shard, measurer, file))
+        return replace(shard, measures_file=file)
+
+    return builders.map(measured, shards, file_of, "Measuring the samples of")
+
+
+def _tar_shards(paths: Sequence[Path], limit: int | None, builders: Builders) -> list[Shard]:
+    if limit is None:
+        summaries = iter(builders.map(summarize, paths, index_file, "Indexing"))
+    else:
+        summaries = map(summarize, paths)  # one by one, as most may never be needed
+    shards = []
+    for path, size, digest in summaries:
+        shards.append(Shard(path, index_file(path), digest, size, range(size)[:limit]))
+        if limit is not None and (limit := limit - size) <= 0:
+            break
+    return shards
+
+
+def _table_shards(source: HeldOutSource, located: Located, builders: Builders) -> list[Shard]:
+    parts, left = [], source.limit
+    for table in open_tables(source, located):
+        parts += stretches(table, min(table.num_rows, left or table.num_rows))
+        if left is not None and (left := left - table.num_rows) <= 0:
+            break
+    summaries = builders.map(summarize_stretch, parts, Stretch.index_file, "Indexing")
+    shards = []
+    for part, (digest, missing) in zip(parts, summaries, strict=True):
+        size, file = len(part.rows), part.index_file()
+        shards.append(Shard(part.table.name, file, digest, size, range(size), part, len(missing)))
+    return shards
+
+
+class _Measures:
+    def __init__(self, file: Path) -> None:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+            self._first_value = arrays["first_value"]  # [samples + 1]
+            self._values = arrays["values"]
+            self._problems = arrays["problems"]  # [samples]
+
+    def __getitem__(self, row: int) -> tuple[tuple[int, ...], str]:
+        values = self._values[slice(*self._first_value[row : row + 2].tolist())]
+        return tuple(values.tolist()), str(self._problems[row])
+
+
+def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
+    whole = OpenShard(replace(shard, rows=range(shard.num_stored)))
+    measures: list[Sequence[int]] = []
+    problems = []
+    for row in range(shard.num_stored):
+        visit = whole.visit(row, source=0, turn=0, entropy=())
+        try:
+            if visit.problem:
+                raise SkipSample(visit.problem)
+            measures.append(measurer.measure(visit.read(_without_pictures(visit))))
+            problems.append("")
+        except SkipSample as reason:
+            measures.append(())
+            problems.append(str(reason))
+    with replacing(file) as scratch:
+        np.savez_compressed(
+            scratch,
+            version=MEASURES_VERSION,
+            first_value=np.cumsum([0, *map(len, measures)]),
+            values=np.array(list(itertools.chain(*measures)), np.int64),
+            problems=np.array(problems),
+        )
+
+
+def _without_pictures(visit: Visit) -> list[str]:
+    return [field for field in visit.members if not is_image(field)]

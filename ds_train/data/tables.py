@@ -1,0 +1,171 @@
+"""A table's row as a sample like a shard's: a `json` file, and a file for each picture."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ds_train.data.captions import parse_record
+from ds_train.data.record_files import SCHEMA
+from ds_train.errors import SkipSample, UserError
+
+IMAGE_COLUMNS = ("images", "image", "image_path")
+Picture = bytes | Path
+
+
+@dataclass(frozen=True)
+class Table:
+    name: Path
+    """What messages call it."""
+    file: Path
+    """In Arrow's stream format, as `datasets` keeps its tables."""
+    root: Path
+    columns: tuple[tuple[str, str], ...] = ()
+    """Pairs of our name and the table's."""
+    first_row: int = 0
+    """How many rows the earlier files of its dataset hold."""
+
+    @property
+    def num_rows(self) -> int:
+        return _open(self.file).rows.num_rows
+
+    def key(self, row: int) -> str:
+        rows = _open(self.file).rows
+        return (
+            rows["place"][row].as_py() if rows.schema == SCHEMA else f"row {self.first_row + row}"
+        )
+
+    def stored_record(self, row: int) -> dict[str, Any]:
+        rows, features = _open(self.file)
+        (record,) = rows.slice(row, 1).to_pylist()
+        if rows.schema == SCHEMA:
+            return parse_record(record["record"])
+        return _decoded(record, features)
+
+    def split_record(self, stored: dict[str, Any]) -> tuple[bytes, list[Picture]]:
+        """The record under our names, as JSON, and its pictures."""
+        origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
+        record = {name: value for name, value in stored.items() if name not in origins.values()}
+        record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
+        mapped = [ours for ours, _ in self.columns if ours in IMAGE_COLUMNS]
+        candidates = mapped or [*IMAGE_COLUMNS, *_open(self.file).image_columns()]
+        given = [record.pop(column, None) for column in candidates]
+        values = _as_list(next(filter(None, given), [])) or _inline_images(record)
+        pictures = [self._picture(value) for value in values if value]
+        return json.dumps(record, default=_as_text).encode(), pictures
+
+    def _picture(self, value: Any) -> Picture:
+        if isinstance(value, dict):  # how `datasets` stores one
+            value = value.get("bytes") or value.get("path") or value.get("url")
+        if isinstance(value, bytes):
+            return value
+        if not isinstance(value, str) or "\0" in value:
+            raise SkipSample("its image is neither a picture nor a path")
+        if "://" in value or value.startswith("data:"):
+            raise SkipSample("its image is a URL; download it, and give its path")
+        return self.root / value.replace("\\", "/")
+
+
+class Row(NamedTuple):
+    table: Table
+    number: int
+
+    def read(self, fields: Collection[str]) -> dict[str, bytes]:
+        record, pictures = self.table.split_record(self.table.stored_record(self.number))
+        files = {"json": record}
+        for field, picture in zip(picture_fields(len(pictures)), pictures, strict=True):
+            if field in fields:
+                files[field] = read_picture(picture)
+        return files
+
+
+def picture_fields(count: int) -> list[str]:
+    """Pictures are decoded by their content, so one extension serves for all."""
+    return ["png"] if count == 1 else [f"{number}.png" for number in range(count)]
+
+
+def read_picture(picture: Picture) -> bytes:
+    try:
+        return picture if isinstance(picture, bytes) else picture.read_bytes()
+    except OSError as error:
+        raise SkipSample(f"its image {picture!s} cannot be read: {error.strerror}") from None
+
+
+def column_named(name: str, columns: Collection[str]) -> str | None:
+    """A CSV file's columns are read in lower case."""
+    return next((spelling for spelling in (name, name.lower()) if spelling in columns), None)
+
+
+class _Opened(NamedTuple):
+    rows: pa.Table
+    features: dict[str, Any]
+
+    def image_columns(self) -> list[str]:
+        """The column that `datasets` declares as pictures, if only one is."""
+        names = [name for name, kind in self.features.items() if _kind(_item(kind)) == "Image"]
+        return names if len(names) == 1 else []
+
+
+@lru_cache(maxsize=512)
+def _open(file: Path) -> _Opened:
+    try:
+        with pa.memory_map(str(file)) as mapped:
+            rows = pa.ipc.open_stream(mapped).read_all()
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"{file} is missing or damaged: {error}") from None
+    described = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
+    return _Opened(rows, described.get("info", {}).get("features") or {})
+
+
+def _kind(feature: Any) -> Any:
+    return feature.get("_type") if isinstance(feature, dict) else None
+
+
+def _item(feature: Any) -> Any:
+    """What a list holds. Releases of `datasets` describe lists in several ways."""
+    if isinstance(feature, list):
+        return feature[0]
+    return feature["feature"] if _kind(feature) in ("List", "LargeList", "Sequence") else feature
+
+
+def _decoded(value: Any, feature: Any) -> Any:
+    """Class numbers become their names, and JSON text its value. Pictures stay encoded."""
+    if _kind(feature := _item(feature)) == "Value" or not feature:
+        return value
+    if isinstance(value, list):
+        return [_decoded(item, feature) for item in value]
+    if isinstance(value, dict):
+        return {name: _decoded(item, feature.get(name)) for name, item in value.items()}
+    if _kind(feature) == "ClassLabel" and isinstance(value, int):
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    return json.loads(value) if _kind(feature) == "Json" and value else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith('["'):  # in a CSV cell
+        try:
+            return json.loads(value)
+        except json.JSONDecodeError:
+            raise SkipSample("its list of images is not valid JSON") from None
+    return value if isinstance(value, list) else [value]
+
+
+def _inline_images(record: dict[str, Any]) -> list[Any]:
+    """Pictures named inside messages, as in {"type": "image", "image": "cat.jpg"}."""
+    messages = record.get("messages")
+    return [
+        next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
+        for message in (messages if isinstance(messages, list) else [])
+        if isinstance(message, dict) and isinstance(message.get("content"), list)
+        for part in message["content"]
+        if isinstance(part, dict) and part.get("type") in ("image", "image_url")
+    ]
+
+
+def _as_text(value: Any) -> str | None:
+    """For what JSON lacks: dates and decimals become text, and binary columns are left out."""
+    return None if isinstance(value, bytes) else str(value)

@@ -1,0 +1,96 @@
+"""The loss on held-out data: every sample once, with the same draws each time."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.data.dataset import IndexedSource, visits_in_order
+from ds_train.data.loader import load_steps, to_device
+from ds_train.data.plan import plan_in_order
+from ds_train.data.samples import Skipped
+from ds_train.engine.by_source import SourceLosses, weighted_means
+from ds_train.engine.ranks import Ranks
+from ds_train.errors import SkipSample, UserError, suggest
+from ds_train.family import Family, Prompt
+
+_SAMPLES_PER_RANK = 32  # dealt at once, where the recipe has no batch size
+_SAMPLES_SEARCHED = 1000  # for a usable one, and for examples
+
+
+class Result(NamedTuple):
+    line: dict[str, float]
+    skipped: list[Skipped]
+
+
+class Validator:
+    def __init__(self, family: Family[Any], sources: Sequence[IndexedSource], ranks: Ranks) -> None:
+        self._family, self._sources, self._ranks = family, sources, ranks
+        self._terms = list(family.counts(family.collate([])))
+        recipe, settings = family.recipe, family.recipe.validation
+        metrics = ["loss", *(f"loss/{term}" for term in self._terms)]
+        if settings.metric not in metrics:
+            raise UserError(
+                f"validation.metric: there is no '{settings.metric}'. "
+                + suggest(settings.metric, metrics)
+            )
+        self.uses_ema = settings.weights != "raw" and recipe.ema.decay is not None
+        data = "".join(source.fingerprint[:16] for source in sources)
+        self.basis = f"{settings.metric} {'ema' if self.uses_ema else 'raw'} {data}"
+        """Two results can be compared only if this is the same."""
+        self.examples = self._find_examples()
+
+    def measure(self, model: nn.Module) -> Result:
+        """Collective."""
+        family, ranks = self._family, self._ranks
+        per_step = family.recipe.train.batch_size or _SAMPLES_PER_RANK * ranks.count
+        plans = plan_in_order(visits_in_order(self._sources), family.cost, per_step)
+        by_source = SourceLosses([source.name for source in self._sources], family.loss_weights)
+        sums = torch.zeros(len(self._terms), dtype=torch.float64, device=ranks.device)
+        counts, num_samples, skipped = Counter[str](), 0, []
+        for step in load_steps(plans, family, ranks.rank, ranks.count, ranks.device.type == "cuda"):
+            skipped += step.skipped
+            for micro_batch in step.micro_batches:
+                losses = family.losses(
+                    model, family.prepare(to_device(micro_batch.batch, ranks.device))
+                )
+                sums += torch.stack([losses.sums[term].double() for term in self._terms])
+                by_source.add(losses.per_sample, micro_batch.sources)
+                counts.update(micro_batch.counts)
+                num_samples += len(micro_batch.sources)
+
+        local = torch.tensor([num_samples, *(counts[t] for t in self._terms)], dtype=torch.float64)
+        all_samples, *all_counts = self._over_ranks(local)
+        named_counts = dict(zip(self._terms, all_counts, strict=True))
+        named_sums = dict(zip(self._terms, self._over_ranks(sums), strict=True))
+        skipped = sorted(skip for of_rank in ranks.gather(skipped) for skip in of_rank)
+        line = weighted_means(named_sums, named_counts, family.loss_weights(named_counts))
+        line |= {"samples": int(all_samples), "skipped": len(skipped)} | by_source.collect(ranks)
+        return Result(line, skipped)
+
+    def _over_ranks(self, values: Tensor) -> list[float]:
+        return self._ranks.sum(values).tolist()
+
+    def _find_examples(self) -> list[tuple[Prompt, str]]:
+        """The first held-out questions that the family can put, from each source in turn."""
+        family, examples = self._family, list[tuple[Prompt, str]]()
+        of_sources = []
+        for source in self._sources:
+            plan = next(plan_in_order(visits_in_order([source]), family.cost, _SAMPLES_SEARCHED))
+            if not plan.visits:
+                raise UserError(
+                    f"validation: every held-out sample of {source.path} is skipped, such as "
+                    f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
+                )
+            of_sources.append(plan.visits)
+        wanted = family.recipe.validation.examples
+        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*of_sources)))
+        for visit in itertools.islice(in_turn, 10 * wanted):
+            with suppress(SkipSample):
+                if len(examples) < wanted and (example := family.example(visit.read())):
+                    examples.append(example)
+        return examples

@@ -1,0 +1,80 @@
+"""Pretrained language models, and the files that let a checkpoint stand without them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from ds_train.data.chat import Tokenizer, open_tokenizer
+from ds_train.errors import UserError
+from ds_train.nn.decoder import DENSE_TYPES, Config
+from ds_train.pretrained import loading, read_config, read_json
+from ds_train.weights import LazyTensor, open_model_weights
+
+MODEL_FILES_VERSION = 1
+_ARCHITECTURE = "architecture.json"
+
+
+def config_of(values: Mapping[str, Any]) -> Config:
+    """One of transformers' own config classes. No code that a model brings is ever run."""
+    return AutoConfig.for_model(**{k: v for k, v in values.items() if k != "auto_map"})
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def dense_config(key: str, location: str, values: Mapping[str, Any] | None = None) -> Config:
+    """`values` are those of the model's config.json, if they have been read already."""
+    values = read_config(key, location) if values is None else values
+    if (kind := values.get("model_type")) not in DENSE_TYPES:
+        raise UserError(
+            f"{key}: {location} is a model of type {kind!r}. "
+            f"The language model must be one of: {', '.join(DENSE_TYPES)}."
+        )
+    if "quantization_config" in values:
+        raise UserError(f"{key}: {location} is quantised. Name the model that it was made from.")
+    with loading(key, location):
+        config = config_of(values)
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise UserError(f"{key}: {location} has {rope} positions, which packing would change.")
+    return config
+
+
+def check_length(config: Config, max_tokens: int) -> None:
+    """A sliding window is not applied, so a sample must fit inside it."""
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
+    if max_tokens > (limit := window or config.max_position_embeddings):
+        raise UserError(
+            f"chat.max_tokens: the language model sees at most {limit:,} tokens. Lower it to that."
+        )
+
+
+def dense_weights(key: str, location: str, config: Config) -> dict[str, LazyTensor]:
+    stored = open_model_weights(key, location)
+    return untied({name.removeprefix("model."): value for name, value in stored.items()}, config)
+
+
+def untied(
+    weights: dict[str, LazyTensor], config: Config, prefix: str = ""
+) -> dict[str, LazyTensor]:
+    """A tied matrix may be stored under either name, or both. The model knows it by the first."""
+    if config.tie_word_embeddings and (head := weights.pop(f"{prefix}lm_head.weight", None)):
+        weights.setdefault(f"{prefix}embed_tokens.weight", head)
+    return weights
+
+
+def save_model_files(folder: Path, architecture: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    text = json.dumps({"version": MODEL_FILES_VERSION, **architecture}, indent=1)
+    (folder / _ARCHITECTURE).write_text(text)
+    tokenizer.save_pretrained(folder)
+
+
+def load_model_files(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
+    architecture = read_json(folder / _ARCHITECTURE)
+    if (version := architecture.pop("version")) > MODEL_FILES_VERSION:
+        raise UserError(f"{folder} has model file format {version}. Upgrade ds_train.")
+    return architecture, open_tokenizer("the checkpoint's tokenizer", str(folder))

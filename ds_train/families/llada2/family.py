@@ -1,0 +1,172 @@
+"""LLaDA2 as the loop sees it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.data.chat import Chat, asking, first_exchange
+from ds_train.data.loader import to_device
+from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.errors import SkipSample, UserError
+from ds_train.families import backbones
+from ds_train.families.llada2.architecture import describe
+from ds_train.families.llada2.batches import Batch, BatchMaker, Example
+from ds_train.families.llada2.published import open_published
+from ds_train.families.llada2.recipe import Llada2Recipe
+from ds_train.family import Family, Losses, Prompt
+from ds_train.nn import layers
+from ds_train.nn.attention import Segments
+from ds_train.nn.decoder import Decoder, DecoderShape, Pack
+from ds_train.nn.visibility import Visibility, count_pairs
+from ds_train.objectives.block_decoding import write_blocks
+from ds_train.objectives.masked_diffusion import Diffusion
+from ds_train.objectives.tokens import sums_by_sample
+from ds_train.weights import Weights
+
+# The first that a parameter's name contains applies; the others are embeddings and the head.
+_PARTS = {
+    "norm": "norms",
+    ".self_attn.": "attention",
+    ".mlp.experts.": "experts",
+    ".mlp.gate.": "router",
+    ".mlp.": "mlp",
+}
+
+
+class Llada2(Family[Llada2Recipe]):
+    recipe_type = Llada2Recipe
+    blocks = (layers.Layer,)
+
+    def load_files(self, folder: Path | None) -> None:
+        if folder:
+            values, tokenizer = backbones.load_model_files(folder)
+            self.config = backbones.config_of(values["language"])
+        else:
+            self.config, tokenizer = describe(self.recipe.model)
+        backbones.check_length(self.config, self.recipe.chat.max_tokens)
+        settings = self.recipe.diffusion
+        self.decoder = DecoderShape(self.config)
+        self.chat = Chat(tokenizer, self.recipe.chat)
+        self.diffusion = Diffusion(
+            tokenizer.mask_token_id,
+            settings.block_size if settings.attention == "block" else None,
+            shift=int(settings.labels == "shifted"),
+        )
+        self.batches = BatchMaker(self.recipe, self.chat, self.diffusion)
+
+    def save_files(self, folder: Path) -> None:
+        values = {"language": backbones.values_of(self.config)}
+        backbones.save_model_files(folder, values, self.chat.tokenizer)
+
+    def measure_key(self) -> str:
+        fill = self.recipe.diffusion.model_dump(include={"block_size", "fill", "fill_blocks"})
+        return json.dumps(["llada2", self.chat.fingerprint(), self.diffusion.mask_id, fill])
+
+    def measure(self, sample: Sample) -> Sequence[int]:
+        tokens, _ = self.batches.tokenize(sample)
+        return len(tokens.ids), int(tokens.supervised.argmax())
+
+    def cost(self, visit: Visit) -> Cost:
+        length, prompt_length = visit.measures
+        rows = sum(map(len, self.diffusion.halves(length, prompt_length)))
+        masked = (length - prompt_length) * sum(self.recipe.diffusion.noise) / 2
+        work = self.decoder.flops(rows, length**2, masked)
+        return Cost(length, work, "by length, up to", str(2 ** (length - 1).bit_length()))
+
+    def encode(self, sample: Sample) -> Example:
+        return self.batches.encode(sample)
+
+    def collate(self, samples: Sequence[Example]) -> Batch:
+        return self.batches.collate(samples)
+
+    def counts(self, batch: Batch) -> Mapping[str, float]:
+        return {term: int(rows.sum()) for term, rows in self._rows_of_terms(batch).items()}
+
+    def flops(self, batch: Batch) -> float:
+        layout = batch.pack.layout
+        assert isinstance(layout, Segments | Visibility)
+        if isinstance(layout, Segments):
+            pairs = sum(count * length**2 for count, length in layout.runs)
+        else:
+            pairs = count_pairs(layout.spans)
+        return self.decoder.flops(len(batch.pack.ids), pairs, len(batch.pack.rows))
+
+    def build_model(self) -> nn.Module:
+        return Decoder(self.decoder)
+
+    def initial_value(self, name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
+        return layers.initial_value(name, shape, rng)
+
+    def part_of(self, name: str) -> str:
+        return next((part for mark, part in _PARTS.items() if mark in name), "embeddings")
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        if ema:
+            raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
+        return open_published(location, self.config)
+
+    def backbones(self) -> Mapping[str, Weights]:
+        model = self.recipe.model
+        if not (model.backbone and model.pretrained):
+            return {}
+        return {"": backbones.dense_weights("model.backbone", model.backbone, self.config)}
+
+    def losses(self, model: nn.Module, inputs: Batch) -> Losses:
+        scores = model(inputs.pack, with_entropy=bool(self.recipe.diffusion.confidence))
+        sums, per_sample = {}, {}
+        for term, rows in self._rows_of_terms(inputs).items():
+            is_entropy = term == "confidence"
+            values = scores.entropy * scores.is_correct if is_entropy else scores.loss * rows
+            sums[term] = values.sum()
+            per_sample[term] = sums_by_sample(
+                values, rows, inputs.sample_of_output, inputs.num_samples
+            )
+        return Losses(sums, per_sample=per_sample)
+
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        """The answer and the fill are logged apart, but make one mean over all masked tokens."""
+        masked = max(counts["answer"] + counts["fill"], 1)
+        weights = {term: counts[term] / masked for term in ("answer", "fill")}
+        return weights | {"confidence": self.recipe.diffusion.confidence}
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
+        if any(prompt.image for prompt in prompts):
+            raise UserError("--image, sample.images: LLaDA2 reads text alone. Leave it out.")
+        device = next(model.parameters()).device
+        size, ends = self.recipe.diffusion.block_size, self.batches.end_ids
+
+        def predict(pack: Pack) -> Tensor:
+            return model(to_device(pack, device))[:, : self.chat.num_tokens]
+
+        return [
+            self.chat.decode(
+                write_blocks(predict, self.diffusion, size, ids, ends, self.recipe.sample)
+            )
+            for ids in map(self._prompt_ids, prompts)
+        ]
+
+    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
+        if (exchange := first_exchange(self.batches.read(sample))) is None:
+            return None
+        system, question, answer = exchange
+        return Prompt(question, system=system), answer
+
+    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        try:
+            ids = self.chat.encode(self.chat.render(asking(prompt.system, prompt.text), True))
+        except SkipSample as reason:
+            raise UserError(f"a prompt cannot be used: {reason}.") from None
+        if len(ids) > self.recipe.chat.max_tokens:
+            raise UserError(f"a prompt has {len(ids):,} tokens, more than chat.max_tokens.")
+        return ids
+
+    def _rows_of_terms(self, batch: Batch) -> dict[str, Tensor]:
+        """[outputs] each. The confidence term is divided by the number of all masked tokens, which,
+        unlike that of the correct ones, is known before the step runs."""
+        rows = {"answer": ~batch.is_fill, "fill": batch.is_fill}
+        if self.recipe.diffusion.confidence:
+            rows["confidence"] = torch.ones_like(batch.is_fill)
+        return rows

@@ -1,0 +1,147 @@
+"""LLaDA2's recipe keys, and the sizes that follow from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from ds_train.recipe.schema import ModelSection, Recipe
+from ds_train.recipe.text_schema import BlockSampleSection, ChatSection
+from ds_train.recipe.validation import Count, Fraction, Location, Name, NonNegative, Section, Whole
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    expert_width: int
+    kv_heads: int = 4
+    head_dim: int = 128
+    experts: int = 256
+    experts_per_token: int = 8
+    expert_groups: int = 8
+    groups_per_token: int = 4
+    dense_layers: int = 1
+    vocabulary: int = 157_184
+
+
+SIZES = {
+    "mini": Sizes(2048, 20, 16, 5120, 512),
+    "flash": Sizes(4096, 32, 32, 9216, 1024),
+    "tiny": Sizes(
+        64,
+        3,
+        4,
+        128,
+        32,
+        kv_heads=2,
+        head_dim=16,
+        experts=8,
+        experts_per_token=2,
+        expert_groups=2,
+        groups_per_token=1,
+        vocabulary=1,
+    ),
+}
+
+
+class Llada2Model(ModelSection):
+    backbone: Location | None = None
+    """A dense pretrained language model, in place of the mixture of experts."""
+    pretrained: bool = True
+    """With false, the backbone gives its sizes and its tokenizer, but no weights."""
+    tokenizer: Location | None = None
+    """By default the pretrained model's, or else `builtin`, whose tokens are bytes."""
+    mask_token: Name | None = None
+    """By default the tokenizer's own, or else `<|mask|>`. It is added if the tokenizer lacks it."""
+    size: Literal["mini", "flash", "tiny"] = "mini"
+    """A preset for training from scratch. Each key below changes one of its values."""
+    width: Count | None = None
+    layers: Count | None = None
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    mlp_width: Count | None = None
+    dense_layers: Whole | None = None
+    expert_width: Count | None = None
+    experts: Count | None = None
+    experts_per_token: Count | None = None
+    expert_groups: Count | None = None
+    groups_per_token: Count | None = None
+    vocabulary: Count | None = None
+
+    def sizes(self) -> Sizes:
+        return replace(SIZES[self.size], **self._given_sizes())
+
+    def _given_sizes(self) -> dict[str, int]:
+        return self.model_dump(include={field.name for field in fields(Sizes)}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.backbone and (given := list(self._given_sizes())):
+            raise ValueError(f"a backbone has its own {given[0]}. Remove it, or the backbone.")
+        sizes = self.sizes()
+        if sizes.heads % sizes.kv_heads or sizes.head_dim % 4:
+            raise ValueError("kv_heads must divide heads, and head_dim must be a multiple of 4.")
+        per_group, left_over = divmod(sizes.experts, sizes.expert_groups)
+        if left_over or per_group < 2 or sizes.groups_per_token > sizes.expert_groups:
+            raise ValueError(
+                f"experts ({sizes.experts}) must make expert_groups ({sizes.expert_groups}) groups "
+                "of two or more, of which groups_per_token are chosen."
+            )
+        if sizes.experts_per_token > (within := per_group * sizes.groups_per_token):
+            raise ValueError(f"experts_per_token exceeds the {within} in a token's groups.")
+        return self
+
+
+class Llada2Chat(ChatSection):
+    max_tokens: Count = 2048
+    """The longest sample, with its fill."""
+
+
+class DiffusionSection(Section):
+    attention: Literal["block", "full"] = "block"
+    """Block diffusion, or one noisy sequence in which every token sees every other."""
+    block_size: Count = 32
+    """Tokens per block, counted from the start of the prompt."""
+    labels: Literal["same", "shifted"] = "same"
+    """Whether a position predicts its own token or the next."""
+    noise: tuple[Fraction, Fraction] = (0.3, 0.8)
+    """The range from which each sample draws its rate of masking."""
+    confidence: NonNegative = 0.0
+    """The weight of the entropy of correct predictions, which lets decoding commit more at once."""
+    fill: Literal["block", "full"] = "block"
+    """End tokens follow the answer up to a block boundary, or up to `chat.max_tokens`."""
+    fill_blocks: Whole = 0
+    """Whole blocks of them beyond that boundary."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.noise[0] > self.noise[1]:
+            raise ValueError("noise must run from low to high.")
+        if self.fill == "full" and self.fill_blocks:
+            raise ValueError("fill_blocks needs 'fill: block'.")
+        return self
+
+
+class Llada2Recipe(Recipe):
+    parts: ClassVar[tuple[str, ...]] = (
+        "embeddings",
+        "attention",
+        "mlp",
+        "experts",
+        "router",
+        "norms",
+    )
+
+    model: Llada2Model = Llada2Model()
+    chat: Llada2Chat = Llada2Chat()
+    diffusion: DiffusionSection = DiffusionSection()
+    sample: BlockSampleSection = BlockSampleSection()
+
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in ("llada2_moe", "llada2_moe_veomni")

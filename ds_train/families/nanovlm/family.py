@@ -1,0 +1,167 @@
+"""nanoVLM as the loop sees it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.data.chat import Chat, Tokenizer, first_exchange
+from ds_train.data.conversations import IMAGE
+from ds_train.data.images import decode_image
+from ds_train.data.loader import to_device
+from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.errors import UserError
+from ds_train.families import backbones
+from ds_train.families.nanovlm import published
+from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, Architecture, from_recipe
+from ds_train.families.nanovlm.batches import Batch, BatchMaker, Example
+from ds_train.families.nanovlm.formats import Format, NanoVlmFormat, SmolVlmFormat
+from ds_train.families.nanovlm.model import Tiles, VisionLanguageModel, in_range, tile_flops
+from ds_train.families.nanovlm.recipe import NanoVlmRecipe
+from ds_train.family import Family, Losses, Prompt
+from ds_train.nn import layers
+from ds_train.nn.decoder import DecoderShape, Pack
+from ds_train.objectives.next_token import write
+from ds_train.objectives.tokens import sums_by_sample
+from ds_train.weights import Weights
+
+
+class NanoVlm(Family[NanoVlmRecipe]):
+    recipe_type = NanoVlmRecipe
+    blocks = (layers.Layer,)
+
+    def load_files(self, folder: Path | None) -> None:
+        model = self.recipe.model
+        if folder:
+            values, tokenizer = backbones.load_model_files(folder)
+            self.architecture = Architecture.from_json(values)
+        elif model.init_from:
+            self.architecture = published.read_architecture(model.init_from)
+            tokenizer = published.read_tokenizer(
+                model.init_from, model.tokenizer, self.architecture
+            )
+        else:
+            self.architecture, tokenizer = from_recipe(model)
+        backbones.check_length(self.architecture.language, self.recipe.chat.max_tokens)
+        self.decoder = DecoderShape(self.architecture.language)
+        self.chat = Chat(tokenizer, self.recipe.chat)
+        self.batches = BatchMaker(
+            self.recipe, self.chat, self._format(tokenizer), self.architecture.tile_tokens
+        )
+
+    def save_files(self, folder: Path) -> None:
+        used = self.batches.format
+        values = self.architecture.to_json() | {"max_side": used.max_side, "enlarge": used.enlarge}
+        backbones.save_model_files(folder, values, self.chat.tokenizer)
+
+    def measure_key(self) -> str:
+        limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
+        pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.format)]
+        return json.dumps(["nanovlm", self.chat.fingerprint(), pictures, limits])
+
+    def measure(self, sample: Sample) -> Sequence[int]:
+        tokens, _, num_tiles = self.batches.tokenize(sample)
+        return len(tokens.ids), int(tokens.supervised.sum()), num_tiles
+
+    def cost(self, visit: Visit) -> Cost:
+        length, outputs, tiles = visit.measures
+        work = self._flops(length, length * (length + 1) / 2, outputs, tiles)
+        return Cost(length, work, "by number of tiles", str(tiles), tiles)
+
+    def encode(self, sample: Sample) -> Example:
+        return self.batches.encode(sample)
+
+    def collate(self, samples: Sequence[Example]) -> Batch:
+        return self.batches.collate(samples)
+
+    def counts(self, batch: Batch) -> Mapping[str, float]:
+        return {"text": len(batch.pack.rows)}
+
+    def flops(self, batch: Batch) -> float:
+        pack = batch.pack
+        pairs = int(pack.positions.sum()) + len(pack.ids)
+        return self._flops(len(pack.ids), pairs, len(pack.rows), len(batch.tiles.pixels))
+
+    def build_model(self) -> nn.Module:
+        return VisionLanguageModel(self.architecture, self.decoder)
+
+    def initial_value(self, name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
+        return layers.initial_value(name, shape, rng)
+
+    def part_of(self, name: str) -> str:
+        return name.partition(".")[0]
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        if ema:
+            raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
+        return published.open_published(location, self.architecture)
+
+    def backbones(self) -> Mapping[str, Weights]:
+        model, found = self.recipe.model, {}
+        if model.pretrained and model.vision.path:
+            found["vision."] = published.open_siglip(model.vision.path)
+        if model.pretrained and model.language.path:
+            key, config = "model.language.path", self.architecture.language
+            found["language."] = backbones.dense_weights(key, model.language.path, config)
+        return found
+
+    def prepare(self, batch: Batch) -> Batch:
+        return batch._replace(tiles=self._prepared(batch.tiles))
+
+    def losses(self, model: nn.Module, inputs: Batch) -> Losses:
+        loss = model(inputs.pack, inputs.tiles).loss
+        ones = torch.ones_like(loss)
+        per_sample = sums_by_sample(loss, ones, inputs.sample_of_output, inputs.num_samples)
+        return Losses({"text": loss.sum()}, per_sample={"text": per_sample})
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
+        return [self._answer(model, prompt) for prompt in prompts]
+
+    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
+        conversation, fields = self.batches.read(sample)
+        if (exchange := first_exchange(conversation)) is None:
+            return None
+        system, question, answer = exchange
+        if question.count(IMAGE) > 1:
+            return None
+        picture = decode_image(sample.files[fields[0]]) if IMAGE in question else None
+        return Prompt(question.removeprefix(IMAGE), picture, system), answer
+
+    def _answer(self, model: nn.Module, prompt: Prompt) -> str:
+        device = next(model.parameters()).device
+        ids, tiles = self.batches.encode_prompt(prompt)
+        unseen = [self._prepared(to_device(tiles, device))]  # only the first pass holds the picture
+
+        def predict(pack: Pack) -> Tensor:
+            logits = model(to_device(pack, device), unseen.pop() if unseen else None)
+            return logits[:, : self.chat.num_tokens]
+
+        return self.chat.decode(write(predict, ids, self.batches.end_ids, self.recipe.sample))
+
+    def _prepared(self, tiles: Tiles) -> Tiles:
+        return tiles._replace(pixels=in_range(tiles.pixels, self.architecture.pixel_range))
+
+    def _flops(self, tokens: int, pairs: float, outputs: int, tiles: int) -> float:
+        # A frozen tower has nothing before it that trains, so it has no backward pass.
+        share = 1 if self.recipe.optimizer.peak_lr("vision") else 1 / 3
+        vision = share * tiles * tile_flops(self.architecture)
+        return vision + self.decoder.flops(tokens, pairs, outputs)
+
+    def _format(self, tokenizer: Tokenizer) -> Format:
+        architecture, images = self.architecture, self.recipe.images
+        is_smolvlm, tile = architecture.format == "smolvlm", architecture.tile_size
+        format = (SmolVlmFormat if is_smolvlm else NanoVlmFormat)(
+            tile,
+            images.max_side or architecture.max_side,
+            architecture.enlarge if images.enlarge is None else images.enlarge,
+            has_global_view=is_smolvlm or GLOBAL_VIEW in tokenizer.get_added_vocab(),
+        )
+        if format.max_side % tile or format.max_side > format.max_grid * tile:
+            raise UserError(
+                f"images.max_side is {format.max_side}, but must be 1 to {format.max_grid} times "
+                f"the model's tile of {tile} pixels."
+            )
+        return format

@@ -1,0 +1,159 @@
+"""Opens published nanoVLM and SmolVLM checkpoints, and pretrained SigLIP towers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ds_train.data.chat import CHATML, Tokenizer, add_tokens, open_tokenizer
+from ds_train.errors import UserError
+from ds_train.families.backbones import config_of, dense_config, untied
+from ds_train.families.nanovlm.architecture import (
+    GLOBAL_VIEW,
+    GRID_TOKENS,
+    PLACEHOLDER,
+    Architecture,
+    vision_config,
+)
+from ds_train.families.nanovlm.recipe import NanoVlmRecipe
+from ds_train.pretrained import fetch, loading, read_config, read_json
+from ds_train.weights import LazyTensor, open_model_weights, renamed
+
+_KEY = "model.init_from"
+_FROM_NANOVLM = {
+    r"^vision_encoder\.patch_embedding\.conv": "vision.embeddings.patch_embedding",
+    r"^vision_encoder\.patch_embedding\.(position_embedding)": r"vision.embeddings.\1.weight",
+    r"^vision_encoder\.layer_norm": "vision.post_layernorm",
+    r"^vision_encoder\.blocks(\.\d+)\.ln": r"vision.layers\1.layer_norm",
+    r"^vision_encoder\.blocks": "vision.layers",
+    r"^MP\.proj": "projector",
+    r"^decoder\.token_embedding": "language.embed_tokens",
+    r"^decoder\.head": "language.lm_head",
+    r"^(decoder\..*)\.out_proj": r"\1.o_proj",
+    r"^(decoder\..*)\.norm1": r"\1.input_layernorm",
+    r"^(decoder\..*)\.norm2": r"\1.post_attention_layernorm",
+    r"^decoder\.blocks": "language.layers",
+    r"^decoder\.norm": "language.norm",
+    r"\.attn\.": ".self_attn.",
+}
+_FROM_SMOLVLM = {
+    r"^model\.vision_model(\.encoder)?": "vision",
+    r"^model\.connector\.modality_projection\.proj": "projector",
+    r"^model\.text_model": "language",
+    r"^lm_head": "language.lm_head",
+}
+
+
+def read_architecture(location: str) -> Architecture:
+    config = read_config(_KEY, location)
+    if not NanoVlmRecipe.opens(config):
+        raise UserError(
+            f"{_KEY}: {location} is not a nanoVLM or SmolVLM checkpoint. A pretrained tower goes "
+            "in model.vision.path or model.language.path."
+        )
+    try:
+        return (
+            _nanovlm(location, config) if "vit_hidden_dim" in config else _smolvlm(location, config)
+        )
+    except KeyError as error:
+        raise UserError(
+            f"{_KEY}: the config of {location} lacks {error}. nanoVLM checkpoints from before "
+            "image tiling cannot be used."
+        ) from None
+
+
+def read_tokenizer(location: str, chosen: str | None, architecture: Architecture) -> Tokenizer:
+    """`chosen` is the recipe's. A nanoVLM checkpoint only names its tokenizer."""
+    config = read_config(_KEY, location)
+    if architecture.format == "smolvlm":
+        folder = fetch(_KEY, location, "chat_template.json")
+        tokenizer = open_tokenizer("model.tokenizer" if chosen else _KEY, chosen or location)
+        if (folder / "chat_template.json").is_file():  # the processor's, which knows of pictures
+            tokenizer.chat_template = read_json(folder / "chat_template.json")["chat_template"]
+    else:
+        tokenizer = open_tokenizer("model.tokenizer", chosen or config["lm_tokenizer"])
+        add_tokens(tokenizer, list(config["vlm_extra_tokens"].values()))
+        tokenizer.chat_template = config.get("lm_chat_template", CHATML)
+    if len(tokenizer) > (rows := architecture.language.vocab_size):
+        raise UserError(
+            f"model.tokenizer has {len(tokenizer):,} tokens with those for images, but {location} "
+            f"has rows for {rows:,}. Name the tokenizer that it was trained with."
+        )
+    return tokenizer
+
+
+def open_published(location: str, architecture: Architecture) -> dict[str, LazyTensor]:
+    stored = open_model_weights(_KEY, location)
+    stored.pop("decoder.rotary_embd.inv_freq", None)
+    weights = renamed(stored, _FROM_SMOLVLM if architecture.format == "smolvlm" else _FROM_NANOVLM)
+    for name in [name for name in weights if ".qkv_proj." in name]:
+        fused = weights.pop(name)
+        for letter, third in zip("qkv", fused.split_rows([fused.shape[0] // 3] * 3), strict=True):
+            weights[name.replace("qkv", letter)] = third
+    if positions := weights.get(name := "vision.embeddings.position_embedding.weight"):
+        weights[name] = positions.reshaped(*positions.shape[-2:])
+    return untied(weights, architecture.language, "language.")
+
+
+def open_siglip(location: str) -> dict[str, LazyTensor]:
+    stored = open_model_weights("model.vision.path", location)
+    return renamed(stored, {r"^(vision_model\.)?(encoder\.)?": ""})
+
+
+def _nanovlm(location: str, config: Mapping[str, Any]) -> Architecture:
+    if config["vit_cls_flag"] or config["lm_attn_scaling"] != 1:
+        raise UserError(
+            f"{_KEY}: {location} sets vit_cls_flag or lm_attn_scaling. Neither is supported."
+        )
+    tokens = list(config["vlm_extra_tokens"].values())
+    if PLACEHOLDER not in tokens or not set(tokens) <= {PLACEHOLDER, GLOBAL_VIEW, *GRID_TOKENS}:
+        raise UserError(f"{_KEY}: {location} has other vlm_extra_tokens than the published ones.")
+    vision = vision_config(
+        hidden_size=config["vit_hidden_dim"],
+        intermediate_size=config["vit_inter_dim"],
+        patch_size=config["vit_patch_size"],
+        image_size=config["vit_img_size"],
+        num_attention_heads=config["vit_n_heads"],
+        num_hidden_layers=config["vit_n_blocks"],
+        layer_norm_eps=config["vit_ln_eps"],
+    )
+    language = {
+        "model_type": "llama",
+        "hidden_size": config["lm_hidden_dim"],
+        "intermediate_size": config["lm_inter_dim"],
+        "rms_norm_eps": config["lm_rms_eps"],
+        "rope_theta": config["lm_re_base"],
+        "max_position_embeddings": config["lm_max_position_embeddings"],
+        "vocab_size": config["lm_vocab_size"],
+        "num_attention_heads": config["lm_n_heads"],
+        "num_key_value_heads": config["lm_n_kv_heads"],
+        "num_hidden_layers": config["lm_n_blocks"],
+        "tie_word_embeddings": config["lm_tie_weights"],
+    }
+    return Architecture(
+        vision,
+        config_of(language),
+        config["mp_pixel_shuffle_factor"],
+        "nanovlm",
+        pixel_range=(0, 1),  # not SigLIP's own, but what these weights were trained on
+        max_side=config["max_img_size"],
+        enlarge=config.get("resize_to_max_side_len", False),
+    )
+
+
+def _smolvlm(location: str, config: Mapping[str, Any]) -> Architecture:
+    with loading(_KEY, location):
+        whole = config_of(config)  # fills in the sizes that the file leaves out
+    language = dense_config(_KEY, location, whole.text_config.to_dict())
+    language.tie_word_embeddings = whole.tie_word_embeddings
+    vision = vision_config(**whole.vision_config.to_dict())
+    images = read_config(_KEY, location, "preprocessor_config.json")
+    mean, std = images["image_mean"][0], images["image_std"][0]
+    is_split = images.get("do_image_splitting", True)
+    return Architecture(
+        vision,
+        language,
+        whole.scale_factor,
+        "smolvlm",
+        pixel_range=(-mean / std, (1 - mean) / std),
+        max_side=images["size"]["longest_edge"] if is_split else vision.image_size,
+        enlarge=True,
+    )

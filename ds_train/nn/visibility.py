@@ -1,0 +1,73 @@
+"""Attention patterns in which each token sees two runs of keys, such as block diffusion."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = 256  # queries per call to the kernel
+Run = tuple[int, int]  # start and stop
+
+
+class Group(NamedTuple):
+    """A long sequence, or several short ones. Nothing in it sees outside it."""
+
+    length: int
+    keys_of_tiles: Sequence[Sequence[Run]]
+    """For each `TILE` queries: runs that cover what they see. All other keys are never read."""
+
+
+class Visibility(NamedTuple):
+    """Built on the host, so attention never reads the device."""
+
+    groups: Sequence[Group]
+    spans: Tensor
+    """[tokens, 4]: the start and stop of each token's two runs, counted from its group's start."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[np.ndarray]) -> "Visibility":
+        """Each sequence gives its [length, 4] spans, counted from its own start."""
+        tables = list(_grouped(sequences))
+        groups = [
+            Group(len(table), [_cover(table[n : n + TILE]) for n in range(0, len(table), TILE)])
+            for table in tables
+        ]
+        spans = np.concatenate([np.empty((0, 4)), *tables]).astype(np.int32)
+        return cls(groups, torch.from_numpy(spans))
+
+
+def is_visible(spans: Tensor, keys: Tensor) -> Tensor:
+    """[queries, 4] and [keys] -> [queries, keys]."""
+    first_start, first_stop, second_start, second_stop = spans.T[:, :, None]
+    in_first = (first_start <= keys) & (keys < first_stop)
+    return in_first | ((second_start <= keys) & (keys < second_stop))
+
+
+def count_pairs(spans: np.ndarray | Tensor) -> int:
+    return int((spans[:, 1::2] - spans[:, 0::2]).sum())
+
+
+def _grouped(sequences: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """Short sequences share a call, as a call costs more than the pairs that it would waste."""
+    members: list[np.ndarray] = []
+    length = 0
+    for spans in filter(len, sequences):
+        if members and length + len(spans) > TILE // 2:
+            yield np.concatenate(members)
+            members, length = [], 0
+        members.append(spans + length)
+        length += len(spans)
+    if members:
+        yield np.concatenate(members)
+
+
+def _cover(spans: np.ndarray) -> list[Run]:
+    runs = spans.reshape(-1, 2)
+    is_seen = np.zeros(runs.max() + 2, np.int64)
+    np.add.at(is_seen, runs[:, 0] + 1, 1)
+    np.add.at(is_seen, runs[:, 1] + 1, -1)
+    edges = iter(np.flatnonzero(np.diff(is_seen.cumsum() > 0)).tolist())
+    return list(itertools.zip_longest(edges, edges))

@@ -1,0 +1,40 @@
+"""What the objectives over tokens share: sums by sample, and choosing a token from its logits."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_train.recipe.text_schema import TextSampleSection
+
+
+def sums_by_sample(values: Tensor, counts: Tensor, sample_of_row: Tensor, size: int) -> Tensor:
+    """[rows] each -> [2, samples], as `Losses.per_sample` has them."""
+    rows = torch.stack([values.detach(), counts.to(values.dtype)])
+    return values.new_zeros(2, size).index_add(1, sample_of_row, rows)
+
+
+def propose(
+    logits: Tensor, settings: TextSampleSection, rng: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """[rows, vocabulary] -> each row's token, and its probability. Both are on the CPU."""
+    logits = logits.nan_to_num(nan=0.0, neginf=-math.inf)  # a diverged run still gets its preview
+    if not settings.temperature:
+        confidence, tokens = logits.softmax(dim=1).max(dim=1)
+        return _as_on_first_rank(tokens), _as_on_first_rank(confidence)
+    logits, order = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]), dim=1)
+    chances = ((logits - logits[:, :1]) / settings.temperature).softmax(dim=1)
+    if settings.top_p < 1:  # the token that crosses the limit stays
+        chances = chances * (chances.cumsum(dim=1) - chances < settings.top_p)
+        chances /= chances.sum(dim=1, keepdim=True)
+    drawn = torch.multinomial(chances.cpu(), 1, generator=rng).to(chances.device)
+    tokens, confidence = (values.gather(1, drawn)[:, 0] for values in (order, chances))
+    return _as_on_first_rank(tokens), _as_on_first_rank(confidence)
+
+
+def _as_on_first_rank(values: Tensor) -> Tensor:
+    """Ranks that rounded differently could stop at different tokens, and hang."""
+    if dist.is_initialized():
+        dist.broadcast(values := values.contiguous(), src=0)
+    return values.cpu()
