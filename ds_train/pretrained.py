@@ -34,7 +34,12 @@ def fetch(key: str, location: str, *patterns: str) -> Path:
 
 
 def read_config(key: str, location: str, name: str = "config.json") -> dict[str, Any]:
-    if not (path := fetch(key, location, name) / name).is_file():
+    from huggingface_hub import hf_hub_download
+
+    if not Path(location).exists():
+        with loading(key, location):
+            return read_json(Path(hf_hub_download(location, name)))
+    if not (path := fetch(key, location) / name).is_file():
         raise UserError(f"{key}: {location} has no {name}.")
     return read_json(path)
 

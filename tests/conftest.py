@@ -1,9 +1,14 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
 REFERENCE_DIR = Path(__file__).parent / "reference"
+
+# `datasets` reads these as it is imported.
+_TABLES = tempfile.TemporaryDirectory()
+os.environ |= {"HF_DATASETS_CACHE": _TABLES.name, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
 def pytest_addoption(parser):

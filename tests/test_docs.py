@@ -17,7 +17,9 @@ def leaves(schema):
 @pytest.mark.parametrize("page", ["recipes", *FAMILIES])
 def test_every_recipe_key_is_documented(page):
     keys = leaves(Recipe) if page == "recipes" else leaves(recipe_type(page)) - leaves(Recipe)
-    text = (ROOT / "docs" / f"{page}.md").read_text()
+    keys = {re.sub(r"^(validation\.sources)\..*", r"\1", key) for key in keys}  # as data.sources
+    pages = [page, *["conversations"] * any(key.startswith("chat.") for key in keys)]
+    text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
     assert keys and not {key for key in keys if f"`{key}`" not in text}
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,13 @@ _TODAY = date(2025, 1, 1)
 
 
 def open_tokenizer(key: str, location: str) -> Tokenizer:
-    from transformers import AutoTokenizer, PreTrainedConfig
+    from transformers import AutoTokenizer
 
     if location == BUILTIN_TOKENIZER:
         return _byte_tokenizer()
     with loading(key, location):
-        # Given a config, transformers does not look for the model's own, which may be remote code.
-        config = PreTrainedConfig()
-        tokenizer = AutoTokenizer.from_pretrained(location, config=config, trust_remote_code=False)
+        folder = Path(location).parent if Path(location).is_file() else location
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
     return tokenizer

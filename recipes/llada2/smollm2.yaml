@@ -17,9 +17,9 @@ data:
   workers: 0
 
 train:
-  steps: 120
-  batch_size: 2
-  micro_batch_tokens: 1024
+  steps: 50
+  batch_size: 3
+  micro_batch_tokens: 1536
 
 optimizer:
   lr: 3e-4

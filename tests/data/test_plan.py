@@ -119,3 +119,40 @@ def test_dealing_keeps_every_sample_within_the_budget(seed):
 def test_dealing_uses_no_more_micro_batches_than_needed():
     dealt = deal([Cost(4352, 1.0)] * 1024, num_ranks=8, max_tokens=69_632)
     assert [[len(batch) for batch in of_rank] for of_rank in dealt] == [[16] * 8] * 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dealing_keeps_the_tile_budget_too(seed):
+    rng = random.Random(seed)
+    tiles = [rng.choice([0, 0, 1, 5, 17]) for _ in range(rng.choice([1, 5, 80]))]
+    costs = [
+        Cost(n := rng.randint(1, 100) + 4 * count, n + 90 * count, tiles=count) for count in tiles
+    ]
+    dealt = deal(costs, rng.randint(1, 4), 200, max_tiles := rng.choice([1, 18, 40]))
+    batches = [batch for of_rank in dealt for batch in of_rank]
+    assert sorted(itertools.chain(*batches)) == list(range(len(costs)))
+    for batch in (batch for batch in batches if len(batch) > 1):
+        assert sum(costs[i].tokens for i in batch) <= 200
+        assert sum(tiles[i] for i in batch) <= max_tiles
+
+
+def test_text_fills_the_room_that_heavy_pictures_leave():
+    costs = [Cost(10, 1000, tiles=4)] + [Cost(10, 10)] * 19
+    assert [len(batch) for batch in deal(costs, 1, 100)[0]] == [10, 10]
+
+
+@pytest.mark.parametrize("batch", ["batch_size: 9", "batch_tokens: 400"])
+def test_the_batch_warms_up_and_resumes_anywhere(shards, batch):
+    start = 2 if "size" in batch else 50
+    settings = f"train={{epochs: 2, {batch}, batch_warmup_steps: 4, batch_warmup_start: {start}}}"
+    planner = planner_for([{"path": str(shards)}], settings)
+    plans = list(planner.steps(planner.start))
+    if "size" in batch:
+        assert [len(plan.visits) for plan in plans[:6]] == [2, 3, 5, 7, 9, 9]
+    else:
+        for plan, budget in zip(plans, [50, 137, 225, 312, 400, 400], strict=False):
+            assert budget - 48 < sum(cost.tokens for cost in plan.costs) <= budget
+    assert len(keys_of(plans)) == 100
+    for done, plan in enumerate(plans, start=1):
+        assert list(planner.steps(plan.cursors, done)) == plans[done:]
+        assert planner.last_step(done, plan.cursors) == len(plans)

@@ -1,26 +1,35 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from ds_train.data.loader import to_device
 from ds_train.nn.attention import Segments, flash_attention, packed_attention
+from ds_train.nn.visibility import TILE, Visibility, count_pairs, is_visible
+from ds_train.objectives.masked_diffusion import Diffusion
 
 
-def with_dense_mask(query, key, value, lengths):
-    sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+def with_dense_mask(query, key, value, mask):
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    output = F.scaled_dot_product_attention(q, k, v, sequence == sequence[:, None], enable_gqa=True)
+    output = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return output[0].transpose(0, 1)
 
 
-def assert_equals_dense(lengths, dim, device="cpu", dtype=torch.float32, **tolerance):
+def assert_equals_dense(lengths, dim, device="cpu", dtype=torch.float32, causal=False, **tolerance):
+    sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    mask = sequence == sequence[:, None]
+    segments = Segments.of(lengths, causal)
+    assert_equals_mask(segments, mask.tril() if causal else mask, dim, device, dtype, **tolerance)
+
+
+def assert_equals_mask(layout, mask, dim, device, dtype=torch.float32, **tolerance):
     torch.manual_seed(0)
-    inputs = [torch.randn(sum(lengths), heads, dim, requires_grad=True) for heads in (4, 2, 2)]
-    segments = to_device(Segments.of(lengths), torch.device(device))
+    inputs = [torch.randn(len(mask), heads, dim, requires_grad=True) for heads in (4, 2, 2)]
+    segments = to_device(layout, torch.device(device))
     ours = packed_attention(*(x.to(device, dtype) for x in inputs), segments).float().cpu()
-    dense = with_dense_mask(*inputs, lengths)
+    dense = with_dense_mask(*inputs, mask)
     direction = torch.randn_like(dense)
     torch.testing.assert_close(ours, dense, **tolerance)
     gradients = [torch.autograd.grad(output, inputs, direction) for output in (ours, dense)]
@@ -51,3 +60,34 @@ def test_the_flash_path_pads_and_restores_odd_head_sizes():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_cuda_kernels_equal_dense_attention(dim, dtype):
     assert_equals_dense([130, 130, 1, 0, 257], dim, "cuda", dtype, atol=5e-2, rtol=5e-2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_causal_sequences(seed):
+    rng = random.Random(seed)
+    assert_equals_dense([4, *rng.choices([0, 1, 4, 9], k=rng.randint(0, 8))], dim=6, causal=True)
+
+
+@pytest.mark.gpu
+def test_causal_cuda_kernels_equal_dense_attention():
+    assert_equals_dense([130, 1, 257], 64, "cuda", torch.bfloat16, True, atol=5e-2, rtol=5e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(12))
+def test_any_two_runs_of_keys_equal_a_dense_mask(seed, device):
+    rng = np.random.default_rng(seed)
+    tables = []
+    for length in rng.choice([1, 3, 40, 130, 600], rng.integers(1, 6)):
+        own, first = np.arange(length), np.sort(rng.integers(0, length // 3 + 1, (length, 2)))
+        tables.append(np.column_stack([first, own, own + 1]))
+    blocks = [is_visible(torch.from_numpy(table), torch.arange(len(table))) for table in tables]
+    layout = Visibility.of(tables)
+    assert_equals_mask(layout, torch.block_diag(*blocks), 8, device, atol=1e-4, rtol=1e-4)
+
+
+def test_block_diffusion_reads_little_more_than_its_visible_pairs():
+    spans = Diffusion(mask_id=0, block_size=32).spans(2048, 0)
+    (group,) = Visibility.of([spans]).groups
+    read = TILE * sum(stop - start for runs in group.keys_of_tiles for start, stop in runs)
+    assert count_pairs(spans) <= read < 1.4 * count_pairs(spans) and count_pairs(spans) == 2048**2

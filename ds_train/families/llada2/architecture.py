@@ -11,7 +11,7 @@ from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config
 from ds_train.families.llada2.recipe import Llada2Model, Llada2Recipe, Sizes
 from ds_train.nn.decoder import Config
-from ds_train.pretrained import fetch, read_config
+from ds_train.pretrained import read_config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
 
 _KEY = "model.init_from"
@@ -44,14 +44,13 @@ _SIZE_KEYS = {
 def describe(model: Llada2Model) -> tuple[Config, Tokenizer]:
     if model.init_from:
         key, location, config = _KEY, model.init_from, read_published_config(model.init_from)
-        location = model.tokenizer or str(fetch(key, location, "*token*", "chat_template.*"))
     elif model.backbone:
         key, location = "model.backbone", model.backbone
         config = dense_config(key, location)
     else:
         key, location, config = "model.tokenizer", BUILTIN_TOKENIZER, config_of_sizes(model.sizes())
     tokenizer = open_tokenizer(
-        *(("model.tokenizer", model.tokenizer) if model.tokenizer else (key, location))
+        "model.tokenizer" if model.tokenizer else key, model.tokenizer or location
     )
     if tokenizer.eos_token is None:
         raise UserError("model.tokenizer: the tokenizer has no end token. Name one that has.")

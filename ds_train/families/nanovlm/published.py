@@ -14,7 +14,7 @@ from ds_train.families.nanovlm.architecture import (
     vision_config,
 )
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
-from ds_train.pretrained import fetch, loading, read_config, read_json
+from ds_train.pretrained import loading, read_config
 from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _KEY = "model.init_from"
@@ -64,10 +64,10 @@ def read_tokenizer(location: str, chosen: str | None, architecture: Architecture
     """`chosen` is the recipe's. A nanoVLM checkpoint only names its tokenizer."""
     config = read_config(_KEY, location)
     if architecture.format == "smolvlm":
-        folder = fetch(_KEY, location, "chat_template.json")
         tokenizer = open_tokenizer("model.tokenizer" if chosen else _KEY, chosen or location)
-        if (folder / "chat_template.json").is_file():  # the processor's, which knows of pictures
-            tokenizer.chat_template = read_json(folder / "chat_template.json")["chat_template"]
+        if not tokenizer.chat_template:  # then it is kept for the processor alone
+            template = read_config(_KEY, location, "chat_template.json")
+            tokenizer.chat_template = template["chat_template"]
     else:
         tokenizer = open_tokenizer("model.tokenizer", chosen or config["lm_tokenizer"])
         add_tokens(tokenizer, list(config["vlm_extra_tokens"].values()))

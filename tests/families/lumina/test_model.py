@@ -63,7 +63,12 @@ def operations_on_meta_device(num_pictures):
         model = family.build_model()
         patches = torch.empty(len(layout.image_of_patch), 48)
         inputs = Inputs(
-            patches, patches, torch.empty(len(grids)), torch.empty(7, 64), layout, torch.arange(1)
+            patches,
+            patches,
+            torch.empty(len(grids)),
+            torch.empty(7, 64),
+            layout,
+            torch.arange(len(grids) // len(family.terms)),
         )
     with Operations() as operations:
         sum(family.losses(model, inputs).sums.values()).backward()
