@@ -1,7 +1,7 @@
 """Trains a small nanoVLM on Fashion-MNIST, then has it name 1,000 test images.
 
-The data is Zalando Research's, in the IDX files of Debian's dataset-fashion-mnist package. An answer
-counts only if the generated text is exactly the class's name.
+The data is Zalando Research's, in the IDX files of Debian's dataset-fashion-mnist package. An
+answer counts only if the generated text is exactly the class's name.
 """
 
 import argparse

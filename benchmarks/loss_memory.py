@@ -29,14 +29,13 @@ def main() -> None:
     loss.backward()
     print(f"loss {loss.item():.3f}, in {time.monotonic() - started:.0f} s")
     added, logits = peak_memory_bytes(device) - before, 4 * arguments.tokens * VOCABULARY
+    share = added / logits
     gradients = hidden.grad.nbytes + weight.grad.nbytes
     print(
         f"peak {added / 2**30:.2f} GiB, of which the two gradients are {gradients / 2**30:.2f} GiB"
     )
-    print(
-        f"{added / logits:.1%} of the fp32 logits' {logits / 2**30:.2f} GiB (target {TARGET_SHARE:.0%})"
-    )
-    sys.exit(added / logits >= TARGET_SHARE)
+    print(f"{share:.1%} of the logits' {logits / 2**30:.2f} GiB (target {TARGET_SHARE:.0%})")
+    sys.exit(share >= TARGET_SHARE)
 
 
 if __name__ == "__main__":

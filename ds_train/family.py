@@ -154,6 +154,9 @@ class Family(ABC, Generic[RecipeT]):
         """The weight of each term's mean in the total, given the whole step's counts."""
         return dict.fromkeys(counts, 1.0)
 
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Raises `UserError` for what `generate` could not take, before any time is spent."""
+
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image | str]:
         """An output per prompt, as the recipe's `sample` section says. All ranks do the same."""
         raise UserError(f"the family {self.recipe.family} has no sampler.")

@@ -57,6 +57,8 @@ def sample(
         precision = devices.default_precision(device)
     devices.use_precision(precision)
     family = load_family(recipe, checkpoint.files_for(recipe.family) if checkpoint else None)
+    for prompt in prompts:
+        family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))
     weights = (
         checkpoint.model_weights(use_ema)

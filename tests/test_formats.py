@@ -1,16 +1,19 @@
 """What earlier releases wrote still opens. The files in tests/fixtures are never regenerated."""
 
+import hashlib
 import json
+import os
 import shutil
 
 import pytest
 import torch
 
-from ds_train.data.dataset import open_sources
+from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.data.sorting import sorting_table
 from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
-from tests.helpers import ROOT, train
+from tests.helpers import ROOT, build_family, read_lines, train
 
 V1 = ROOT / "tests/fixtures/v1"
 
@@ -50,3 +53,46 @@ def test_a_version_1_index_is_used_as_it_is(tmp_path):
 def test_version_1_of_the_scenes_is_still_drawn():
     (scenes,) = open_sources(load_recipe("lumina/tiny").data)
     assert scenes.fingerprint.startswith("ce2d560a4112161b")
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("family", ["nanovlm", "llada2"])
+def test_a_version_1_text_run_continues_as_it_would_have(tmp_path, family):
+    """It stopped after two steps; the expected figures are of four unbroken steps."""
+    path = shutil.copytree(V1 / "text" / family, tmp_path / "run", symlinks=True)
+    moved = f"data.sources.0.path={V1 / 'text/talk.jsonl'}"
+    run = train(path, moved, "train.steps=4", recipe=path / "recipe.yaml")
+    assert "Resuming from" in run.output
+    for log, losses in json.loads((V1 / "text/expected.json").read_text())[family].items():
+        found = [line["loss"] for line in read_lines(path / f"{log}.jsonl")]
+        assert found == pytest.approx(losses, rel=1e-4)
+
+
+def test_version_1_of_a_tables_cached_files_is_used_as_it_is(tmp_path):
+    table = shutil.copy(V1 / "text/talk.jsonl", tmp_path / "talk.jsonl")
+    family = build_family(f"data.sources=[{table}]", recipe="llada2/tiny")
+
+    def opened():
+        (source,) = open_sources(family.recipe.data, measurer=family)
+        (shard,) = source.shards
+        visits = [(v.key, v.measures, v.read().files) for v in visits_in_order([source])]
+        return shard, visits
+
+    shard, fresh = opened()
+    places = {
+        "records.arrow": shard.stretch.table.file,
+        "table-index.npz": shard.index_file,
+        "measures.npz": shard.measures_file,
+    }
+    for name, place in places.items():
+        status = place.stat()
+        shutil.copy(V1 / "text" / name, place)
+        os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
+    written = [place.stat().st_mtime_ns for place in places.values()]
+    assert opened()[1] == fresh
+    assert [place.stat().st_mtime_ns for place in places.values()] == written
+
+
+def test_version_1_of_the_sorting_table_is_still_written():
+    digest = hashlib.sha256(sorting_table().read_bytes()).hexdigest()
+    assert digest.startswith("c3bc3c9c9b8d073d")

@@ -24,7 +24,7 @@ def source(path, **keys):
 
 
 def write_conversations(folder, count, with_images=False):
-    """Of one or two turns; with images, a third have none, and the others one or two of any shape."""
+    """Of one or two turns; with images, each has none, one or two, of any shape."""
     rng, records = random.Random(0), []
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):

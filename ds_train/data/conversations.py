@@ -1,12 +1,14 @@
 """From a sample's record, in any of the usual layouts, to its messages or its ready-made tokens."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_train.data import columns
 from ds_train.data.captions import DEFAULT_FIELDS, find_captions, parse_record
 from ds_train.errors import SkipSample
 from ds_train.recipe.text_schema import ChatSection
@@ -16,9 +18,8 @@ IGNORED_LABEL = -100
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"} | {
     role: role for role in ("system", "user", "assistant")
 }
-_MESSAGE_LISTS: tuple[str, ...] = ("messages", "conversations", "conversation")
-_QUESTIONS = ("question", "prompt", "instruction")
-_ANSWERS = ("answer", "completion", "response", "output")
+_SPEAKERS = ("user", "assistant")
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 
 
 class Message(NamedTuple):
@@ -36,7 +37,9 @@ def read_conversation(
 ) -> list[Message] | Tokens:
     """Messages end with the assistant's, and hold an `IMAGE` for each of the pictures."""
     stored = parse_record(files["json"]) if "json" in files else {}
-    record = {key: value for key, value in stored.items() if value is not None}
+    record = {key: value for key, value in stored.items() if not _is_missing(value)}
+    if media := next((key for key in _OTHER_MEDIA if record.get(key)), None):
+        raise SkipSample(f"it has {media}, which is not supported")
     if "input_ids" in record:
         return _ready_made_tokens(record)
     messages = _listed(record, num_images) or _question_and_answer(
@@ -55,17 +58,20 @@ def read_conversation(
         kept = _with_images(kept, num_images, in_front=kept != messages or "texts" in record)
     while kept and kept[-1].role != "assistant":
         kept.pop()
-    if not any(message.role == "assistant" and message.content.strip() for message in kept):
-        raise SkipSample("it has no answer by the assistant")
+    if not kept or not all(content.strip() for role, content in kept if role == "assistant"):
+        raise SkipSample("it has no answer by the assistant, or an empty one")
     return kept
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
 
 
 def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
     if "texts" in record:
         turns = _items(record, "texts")
-        roles = ("user", "assistant")
-        return [Message(role, _text(turn.get(role))) for turn in turns for role in roles]
-    lists = [key for key in _MESSAGE_LISTS if key in record][:1]
+        return [Message(role, _text(turn.get(role))) for turn in turns for role in _SPEAKERS]
+    lists = [key for key in columns.MESSAGE_LISTS if key in record][:1]
     lists = lists or [key for key in ("prompt", "completion") if isinstance(record.get(key), list)]
     return [_message(item, num_images) for key in lists for item in _items(record, key)] or None
 
@@ -92,6 +98,8 @@ def _message(item: dict[str, Any], num_images: int) -> Message:
     speaker = item.get("role") or item.get("from")
     if (role := _ROLES.get(str(speaker).lower())) is None:
         raise SkipSample(f"a message has the role {speaker!r}, not one of {', '.join(_ROLES)}")
+    if item.get("weight") not in (None, 1):
+        raise SkipSample("a message has a weight, which is not supported")
     if item.get("tool_calls"):
         raise SkipSample("it has tool calls, which are not supported")
     content = (
@@ -125,26 +133,40 @@ def _without_llava_line_breaks(text: str) -> str:
 def _question_and_answer(
     record: dict[str, Any], files: Mapping[str, bytes], settings: ChatSection, num_images: int
 ) -> list[Message] | None:
-    question = next((_text(record[key]) for key in _QUESTIONS if key in record), None)
-    answer = next((_text(record[key]) for key in _ANSWERS if key in record), None)
-    if question is not None and "instruction" in record and record.get("input"):  # Alpaca's layout
-        question += f"\n\n{_text(record['input'])}"
+    question = next((_text(record[key]) for key in columns.QUESTIONS if key in record), None)
+    answer = next((_text(record[key]) for key in columns.ANSWERS if key in record), None)
+    if question is not None:  # Alpaca and Dolly keep the passage apart from what is asked of it
+        question = "\n\n".join(
+            [question, *(_text(record[k]) for k in columns.PASSAGES if record.get(k))]
+        )
     if num_images and question is None:
         question = settings.question
         answer = find_captions(files, DEFAULT_FIELDS)[1][0] if answer is None else answer
-    if question is None:
+    if question is None and answer is None:
         return None
+    if question is None:
+        raise SkipSample(f"it has an answer, but nothing under {', '.join(columns.QUESTIONS)}")
     if answer is None:
-        raise SkipSample(f"it has a question, but nothing under {', '.join(_ANSWERS)}")
+        raise SkipSample(f"it has a question, but nothing under {', '.join(columns.ANSWERS)}")
     question = _without_llava_line_breaks(question) if num_images else question
-    return [Message("user", question), Message("assistant", answer)]
+    earlier = _unpacked(record, "history") if "history" in record else []
+    if not (
+        isinstance(earlier, list) and all(isinstance(t, list) and len(t) == 2 for t in earlier)
+    ):
+        raise SkipSample("its 'history' is not a list of [question, answer] pairs")
+    turns = [*earlier, [question, answer]]
+    return [
+        Message(*pair) for turn in turns for pair in zip(_SPEAKERS, map(_text, turn), strict=True)
+    ]
 
 
 def _text(value: Any) -> str:
+    if _is_missing(value):
+        raise SkipSample("a message is missing")
     if isinstance(value, int | float):  # an answer such as 42 or true
         return json.dumps(value)
     if not isinstance(value, str):
-        raise SkipSample(f"a message is {'missing' if value is None else 'not text'}")
+        raise SkipSample("a message is not text")
     if re.search("[\ud800-\udfff]", value):  # JSON can spell these, and no tokenizer takes them
         raise SkipSample("a message is not valid Unicode")
     return value.replace("\r\n", "\n")
@@ -203,17 +225,22 @@ def _ready_made_tokens(record: dict[str, Any]) -> Tokens:
         supervised = labels != IGNORED_LABEL
         if len(labels) != len(ids) or (labels != ids)[supervised].any():
             raise SkipSample(f"each of its labels must be the id at that place, or {IGNORED_LABEL}")
-    elif key := next((key for key in ("prompt_lengths", "prompt_length") if key in record), None):
+    elif key := next((key for key in columns.PROMPT_LENGTHS if key in record), None):
         length = _whole_numbers(record, key)
         if len(length) != 1 or length[0] < 0:
             raise SkipSample(f"its '{key}' is not one length")
         supervised[: length[0]] = False
-    if "attention_mask" in record:
-        is_real = _whole_numbers(record, "attention_mask") != 0
-        if len(is_real) != len(ids):
-            raise SkipSample("its attention_mask is not as long as its input_ids")
-        ids, supervised = ids[is_real], supervised[is_real]
-    return Tokens(ids, supervised)
+    for mask in columns.ANSWER_MASKS:
+        supervised &= _mask(record, mask, len(ids))
+    is_real = _mask(record, "attention_mask", len(ids))
+    return Tokens(ids[is_real], supervised[is_real])
+
+
+def _mask(record: dict[str, Any], key: str, length: int) -> np.ndarray:
+    mask = _whole_numbers(record, key) != 0 if key in record else np.ones(length, bool)
+    if len(mask) != length:
+        raise SkipSample(f"its '{key}' is not as long as its input_ids")
+    return mask
 
 
 def _whole_numbers(record: dict[str, Any], key: str) -> np.ndarray:

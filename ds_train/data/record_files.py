@@ -65,6 +65,8 @@ def _listed_rows(path: Path) -> Iterator[Row]:
 
 def _csv_rows(path: Path) -> Iterator[Row]:
     lines = read_text(path).split("\n")
+    if lines[0].startswith("sep="):  # a note to Excel
+        lines[0] = ""
     header = next((line for line in lines if line.strip()), "")
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     reader = csv.reader(
@@ -90,14 +92,17 @@ def _csv_rows(path: Path) -> Iterator[Row]:
             else:
                 padded = itertools.chain(cells, itertools.repeat(""))
                 record = {
-                    name: cell.strip() or None
-                    for name, cell in zip(names, padded, strict=False)
-                    if name
+                    name: _value(cell) for name, cell in zip(names, padded, strict=False) if name
                 }
                 yield f"line {line}", json.dumps(record).encode()
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}:{line}: invalid CSV: {error}. Check this row's quotes.") from None
+
+
+def _value(cell: str) -> str | None:
+    """Spaces around one line are padding, but those before several may be indentation."""
+    return (cell if "\n" in cell.strip() else cell.strip()) or None
 
 
 def _column_names(cells: list[str], place: str) -> list[str]:

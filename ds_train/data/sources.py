@@ -13,6 +13,7 @@ from ds_train.recipe.schema import HeldOutSource
 
 BUILTIN_SCENES, BUILTIN_SORTING = "builtin:scenes", "builtin:sorting"
 _TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_SPLIT = r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])"
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 
@@ -66,19 +67,40 @@ def locate(path: str) -> Located:
     matches = _matches(path)
     if shards := [shard for match in matches for shard in _shards_at(match)]:
         return Located(Kind.SHARDS, _each_once(shards))
-    if tables := [m for m in matches if m.is_file() and m.suffix.lower() in _TABLES]:
+    if tables := [match for match in matches if _is_table(match)]:
         return Located(Kind.TABLE_FILES, _each_once(tables))
-    folder, *others = matches
-    if not others and any(
-        (folder / name).is_file() for name in ("state.json", "dataset_dict.json")
-    ):
-        return Located(Kind.SAVED_DATASET, [folder.absolute()])
-    if not others and any(folder.glob("**/*.parquet")):  # laid out as on the Hub, with its splits
-        return Located(Kind.DATASET, [folder.absolute()])
+    if len(matches) == 1 and (located := _dataset_in(matches[0].absolute())):
+        return located
     raise UserError(
         f"data.sources: {path} has no .tar shards, and is not a dataset's folder. For a table, "
         f"name its {', '.join(_TABLES)} files. To pack a folder of images, run: "
         "ds-train shards SOURCE OUT"
+    )
+
+
+def _is_table(path: Path) -> bool:
+    if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") and path.stem.lower().endswith(
+        _TABLES
+    ):
+        raise UserError(f"data.sources: {path} is compressed. Decompress it.")
+    return path.is_file() and path.suffix.lower() in _TABLES
+
+
+def _dataset_in(folder: Path) -> Located | None:
+    if any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
+        return Located(Kind.SAVED_DATASET, [folder])
+    card = folder / "README.md"
+    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
+        return Located(Kind.DATASET, [folder])  # a copy from the Hub, whose card lists its splits
+    names = sorted(glob.glob("**/*.parquet", root_dir=folder, recursive=True))  # noqa: PTH207
+    splits = {re.search(_SPLIT, name.lower()) is not None for name in names}
+    if len(splits) > 1:
+        raise UserError(
+            f"data.sources: {folder} seems to hold test or validation files among others. "
+            f"Name those to use with a pattern, such as {folder}/**/train*.parquet."
+        )
+    return (
+        Located(Kind.TABLE_FILES, _each_once([folder / name for name in names])) if names else None
     )
 
 

@@ -1,10 +1,13 @@
 """From a source's files, folder or Hub name to its tables."""
 
+import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pyarrow import parquet
 
 from ds_train.data.record_files import as_arrow_file
 from ds_train.data.sources import Kind, Located
@@ -38,7 +41,9 @@ def _arrow_files(
                 yield path, path.parent, [as_arrow_file(path)]
                 continue
             with _datasets(str(path)) as datasets:
-                files = _files_of(datasets.Dataset.from_parquet(str(path)))
+                is_empty = not parquet.read_metadata(path).num_rows
+                pattern = glob.escape(str(path))
+                files = [] if is_empty else _files_of(datasets.Dataset.from_parquet(pattern))
             yield path, path.parent, files
         return
 
@@ -65,7 +70,13 @@ def _datasets(name: str) -> Iterator[Any]:
         datasets.disable_progress_bars()
     try:
         yield datasets
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+    except (
+        OSError,
+        KeyError,
+        ValueError,
+        RuntimeError,
+        datasets.exceptions.DatasetsError,
+    ) as error:
         cause = error.__cause__ or error
         said = " ".join(str(cause).split()) if isinstance(cause, ValueError) else first_line(cause)
         where = "" if Path(name).exists() else f", which is not in {Path.cwd()}, from the Hub"

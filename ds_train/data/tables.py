@@ -1,6 +1,7 @@
 """A table's row as a sample like a shard's: a `json` file, and a file for each picture."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ds_train.data import columns
 from ds_train.data.captions import parse_record
+from ds_train.data.images import is_image
 from ds_train.data.record_files import SCHEMA
 from ds_train.errors import SkipSample, UserError
 
-IMAGE_COLUMNS = ("images", "image", "image_path")
 Picture = bytes | Path
 
 
@@ -49,14 +51,27 @@ class Table:
     def split_record(self, stored: dict[str, Any]) -> tuple[bytes, list[Picture]]:
         """The record under our names, as JSON, and its pictures."""
         origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
-        record = {name: value for name, value in stored.items() if name not in origins.values()}
+        replaced = {*origins.values(), *columns.rivals(origins)}
+        record = {name: value for name, value in stored.items() if name not in replaced}
         record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        mapped = [ours for ours, _ in self.columns if ours in IMAGE_COLUMNS]
-        candidates = mapped or [*IMAGE_COLUMNS, *_open(self.file).image_columns()]
-        given = [record.pop(column, None) for column in candidates]
+        given = [record.pop(column, None) for column in self._image_columns(record)]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
         pictures = [self._picture(value) for value in values if value]
         return json.dumps(record, default=_as_text).encode(), pictures
+
+    def _image_columns(self, record: dict[str, Any]) -> list[str]:
+        if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
+            return mapped
+        if named := [name for name in columns.IMAGES if name in record]:
+            return named
+        features = _open(self.file).features
+        declared = [name for name, kind in features.items() if _kind(_item(kind)) == "Image"]
+        if len(declared) > 1:
+            raise UserError(
+                f"data.sources: {self.name} has several image columns ({', '.join(declared)}). "
+                f"Choose one, as in columns: {{image: {declared[0]}}}."
+            )
+        return declared or ["file_name"] * is_image(str(record.get("file_name")))
 
     def _picture(self, value: Any) -> Picture:
         if isinstance(value, dict):  # how `datasets` stores one
@@ -104,11 +119,6 @@ class _Opened(NamedTuple):
     rows: pa.Table
     features: dict[str, Any]
 
-    def image_columns(self) -> list[str]:
-        """The column that `datasets` declares as pictures, if only one is."""
-        names = [name for name, kind in self.features.items() if _kind(_item(kind)) == "Image"]
-        return names if len(names) == 1 else []
-
 
 @lru_cache(maxsize=512)
 def _open(file: Path) -> _Opened:
@@ -146,7 +156,7 @@ def _decoded(value: Any, feature: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith('["'):  # in a CSV cell
+    if isinstance(value, str) and re.match(r'\[\s*["\]]', value):  # in a CSV cell
         try:
             return json.loads(value)
         except json.JSONDecodeError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -38,7 +39,7 @@ def check_resume(
     changes = {
         key: f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in before | now
-        if before.get(key) != now.get(key) and not key.startswith(_IGNORED)
+        if not _is_same(before.get(key), now.get(key)) and not key.startswith(_IGNORED)
     }
     refused = [line for key, line in changes.items() if key.startswith(_FIXED) and key in written]
     if (was := checkpoint.manifest.sources) != (found := source_records(sources)):
@@ -50,3 +51,8 @@ def check_resume(
             f"{recipe.run.dir} holds a different run:\n{listing}{_WAY_OUT.format(recipe.run.dir)}"
         )
     return list(changes.values())
+
+
+def _is_same(before: object, now: object) -> bool:
+    """A relative path is saved as an absolute one, but only for as long as it exists."""
+    return before == now or (isinstance(now, str) and before == str(Path(now).absolute()))

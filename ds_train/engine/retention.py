@@ -1,33 +1,47 @@
 """Which checkpoints stay: the latest ones, and the best in validation."""
 
+import math
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ds_train.engine.checkpoint import Best, checkpoint_path, hidden, oldest_first
+from ds_train.engine.checkpoint import Best, Progress, checkpoint_path, hidden, oldest_first
 
 
-def tidy_checkpoints(
-    folder: Path, keep: int | None, best: Best | None, beaten: Best | None
-) -> None:
-    """`beaten` was the best before the checkpoint that has just been written."""
-    link_best(folder, best)
-    spared = checkpoint_path(folder, best.step) if best else None
-    unwanted = oldest_first(folder)[:-keep] if keep else []
-    if beaten and beaten.is_extra:
-        unwanted.append(checkpoint_path(folder, beaten.step))
-    for path in unwanted:
-        if path != spared and path.exists():
-            shutil.rmtree(path.rename(hidden(path)))  # a kill midway must not leave half in view
+class Retention:
+    def __init__(self, folder: Path, keep: int | None, progress: Progress) -> None:
+        self._folder, self._keep, self._progress = folder, keep, progress
+        self._beaten: Best | None = None
 
+    def consider(self, result: Best) -> bool:
+        """Returns whether it is the new best, whose checkpoint must then be written."""
+        best = self._progress.best
+        rival = best if best and best.basis == result.basis else None
+        if not result.value < (rival.value if rival else math.inf):  # nor if it is not a number
+            return False
+        self._beaten, self._progress.best = rival, result
+        return True
 
-def link_best(folder: Path, best: Best | None) -> None:
-    """The manifest is what counts. The link is a convenience, and some file systems have none."""
-    link, scratch = folder / "best", folder / ".best.partial"
-    with suppress(OSError):
-        scratch.unlink(missing_ok=True)
-        if best is None:
-            link.unlink(missing_ok=True)
-            return
-        scratch.symlink_to(checkpoint_path(folder, best.step).name)
-        scratch.replace(link)
+    def tidy(self) -> None:
+        """After a checkpoint has been written. For one rank only."""
+        self.link_best()
+        best, beaten = self._progress.best, self._beaten
+        extras = [self._path(each) for each in (best, beaten) if each and each.is_extra]
+        regular = [path for path in oldest_first(self._folder) if path not in extras]
+        for path in extras + (regular[: -self._keep] if self._keep else []):
+            if path.exists() and not (best and path == self._path(best)):
+                shutil.rmtree(path.rename(hidden(path)))  # a kill must not leave half in view
+
+    def link_best(self) -> None:
+        """The manifest is what counts. The link is a convenience, which some file systems lack."""
+        link, scratch = self._folder / "best", self._folder / ".best.partial"
+        with suppress(OSError):
+            scratch.unlink(missing_ok=True)
+            if (best := self._progress.best) is None:
+                link.unlink(missing_ok=True)
+                return
+            scratch.symlink_to(self._path(best).name)
+            scratch.replace(link)
+
+    def _path(self, best: Best) -> Path:
+        return checkpoint_path(self._folder, best.step)

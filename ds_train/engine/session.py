@@ -22,7 +22,7 @@ from ds_train.engine.meter import Meter
 from ds_train.engine.progress import Display
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resume import check_resume, source_records
-from ds_train.engine.retention import link_best, tidy_checkpoints
+from ds_train.engine.retention import Retention
 from ds_train.engine.run_folder import RunFolder, check_run_folder, lock_run_folder
 from ds_train.engine.state import ShardedState
 from ds_train.engine.summary import describe_data, describe_held_out, describe_training
@@ -50,6 +50,8 @@ class Session:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
         self.family = load_family(recipe, saved_files(recipe))
         self.prompts = preview_prompts(recipe.sample)
+        for prompt in self.prompts:
+            self.family.check_prompt(prompt)
         self._plan_data()
         if ranks.is_first:
             lock_run_folder(self.run_dir)
@@ -60,6 +62,9 @@ class Session:
         self.progress = Progress(cursors=self.planner.start)
         if checkpoint:
             self.progress = checkpoint.manifest.progress
+        self.retention = Retention(
+            self.run_dir / "checkpoints", recipe.checkpoint.keep, self.progress
+        )
         self.last_step = self.planner.last_step(self.progress.step, self.progress.cursors)
         devices.use_precision(precision)
         self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
@@ -88,7 +93,6 @@ class Session:
         self.meter = Meter(ranks, peak, by_source)
         self.folder = RunFolder(recipe, self.progress.step) if ranks.is_first else None
         self._has_reported_skips = False
-        self._beaten: Best | None = None
 
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
@@ -144,19 +148,13 @@ class Session:
             if answers:
                 self.folder.add_answers(step, validator.examples, answers)
 
-        value, best = line.get(metric, math.nan), self.progress.best
-        to_beat = best.value if best and best.basis == validator.basis else math.inf
-        is_best = step > 0 and value < to_beat
-        if is_best:
-            is_extra = not self.is_due(self.recipe.checkpoint.every)
-            self._beaten = best if to_beat < math.inf else None
-            self.progress.best = Best(
-                step=step, value=value, basis=validator.basis, is_extra=is_extra
-            )
+        value, is_extra = line.get(metric, math.nan), not self.is_due(self.recipe.checkpoint.every)
+        result = Best(step=step, value=value, basis=validator.basis, is_extra=is_extra)
+        is_best = step > 0 and self.retention.consider(result)
         skips = f", {len(skipped):,} skipped" if skipped else ""
         self.display.say(
             f"Validation at step {step:,}: {metric} {value:.4f} on {line['samples']:,} samples"
-            f"{skips}{', the best so far' if is_best else ''}"
+            f"{skips}{', the best checkpoint so far' if is_best else ''}"
         )
         return is_best
 
@@ -174,10 +172,10 @@ class Session:
         )
         pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
         with self.meter.paused():
-            folder, keep = self.run_dir / "checkpoints", self.recipe.checkpoint.keep
+            folder = self.run_dir / "checkpoints"
             path = write_checkpoint(folder, manifest, pieces, self.ranks, self.family.save_files)
             if self.ranks.is_first:
-                tidy_checkpoints(folder, keep, self.progress.best, self._beaten)
+                self.retention.tidy()
         self.display.say(f"Saved {path}")
 
     def preview(self) -> None:
@@ -244,7 +242,7 @@ class Session:
         self.state.restore_adam_steps(manifest.adam_steps)
         internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
         if self.ranks.is_first:
-            link_best(checkpoint.path.parent, manifest.progress.best)
+            self.retention.link_best()
 
     def _report_skip(self, skip: Skipped) -> None:
         is_hopeless = self.progress.skipped >= 100 or self.progress.step == self.last_step

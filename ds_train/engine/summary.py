@@ -29,7 +29,7 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
             groups.setdefault(group, Counter())[bucket] = survey.buckets[group, bucket]
     for group, counts in groups.items():
         yield _row("Buckets", f"{group}: {counts.total():,} samples in the first {scope}")
-        cells = "  ".join(f"{bucket}:\0{count:,}" for bucket, count in counts.items())
+        cells = "  ".join(f"{name}: {n:,}".replace(" ", "\0") for name, n in counts.items())
         yield from (_row("", f"  {line}".replace("\0", " ")) for line in textwrap.wrap(cells, 66))
     if survey.skipped:
         first = survey.skipped[0]

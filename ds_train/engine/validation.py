@@ -1,6 +1,8 @@
 """The loss on held-out data: every sample once, with the same draws each time."""
 
+import hashlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +18,7 @@ from ds_train.data.samples import Skipped
 from ds_train.engine.by_source import SourceLosses, weighted_means
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import SkipSample, UserError, suggest
-from ds_train.family import Family, Prompt
+from ds_train.family import Family, Prompt, Recipe
 
 _SAMPLES_PER_RANK = 32  # dealt at once, where the recipe has no batch size
 _SAMPLES_SEARCHED = 1000  # for a usable one, and for examples
@@ -39,8 +41,13 @@ class Validator:
                 + suggest(settings.metric, metrics)
             )
         self.uses_ema = settings.weights != "raw" and recipe.ema.decay is not None
-        data = "".join(source.fingerprint[:16] for source in sources)
-        self.basis = f"{settings.metric} {'ema' if self.uses_ema else 'raw'} {data}"
+        own_sections = recipe.model_dump(
+            mode="json", exclude=set(Recipe.model_fields), exclude_defaults=True
+        )
+        columns = [source.columns for source in (*recipe.data.sources, *settings.sources)]
+        task = json.dumps([[source.fingerprint for source in sources], columns, own_sections])
+        digest = hashlib.sha256(task.encode()).hexdigest()[:16]
+        self.basis = f"{settings.metric} {'ema' if self.uses_ema else 'raw'} {digest}"
         """Two results can be compared only if this is the same."""
         self.examples = self._find_examples()
 

@@ -1,6 +1,6 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -239,6 +239,22 @@ class Recipe(Section):
     def opens(cls, config: Mapping[str, Any]) -> bool:
         """Whether this is the config.json of a published model that the family can run as it is."""
         return False
+
+    def columns_read(self) -> Collection[str] | None:
+        """The names that a source's `columns` may fill. With None, any."""
+        return None
+
+    @model_validator(mode="after")
+    def _mapped_columns_are_read(self) -> Self:
+        known = self.columns_read()
+        for source in (*self.data.sources, *self.validation.sources):
+            for name in source.columns:
+                if known is not None and name not in known:
+                    raise ValueError(
+                        f"the columns of {source.path} map a column to '{name}', which is never "
+                        f"read. Write our name, then yours. {suggest(name, known)}"
+                    )
+        return self
 
     @model_validator(mode="after")
     def _validated_weights_exist(self) -> Self:

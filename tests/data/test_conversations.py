@@ -65,6 +65,8 @@ def test_marked_images_stay_in_their_turns():
 def test_numbers_system_columns_and_alpaca_inputs():
     record = {"system": "S", "instruction": "Add", "input": "1 2", "output": 3}
     assert read(record) == [("system", "S"), ("user", "Add\n\n1 2"), ("assistant", "3")]
+    record = {"instruction": "Sum up", "context": "Text", "response": "T", "history": [["Q", "A"]]}
+    assert [content for _, content in read(record)] == ["Q", "A", "Sum up\n\nText", "T"]
 
 
 def test_poorly_rated_turns_are_dropped_and_the_image_moves_on():
@@ -81,6 +83,7 @@ def test_poorly_rated_turns_are_dropped_and_the_image_moves_on():
     [
         ({}, [1, 1, 1]),
         ({"labels": [-100, 6, -100]}, [0, 1, 0]),
+        ({"completion_mask": [0, 1, 1]}, [0, 1, 1]),
         ({"prompt_lengths": 2}, [0, 0, 1]),
         ({"prompt_length": "1", "attention_mask": [1, 1, 0]}, [0, 1]),
     ],
@@ -96,11 +99,16 @@ def test_ready_made_ids(more, supervised):
 @pytest.mark.parametrize(
     ("record", "images", "reason"),
     [
-        ({"problem": "Q", "solution": "A"}, 0, "it has problem, solution; .* 'columns'"),
+        ({"task": "Q", "solution": "A"}, 0, "it has task, solution; .* 'columns'"),
         ({"question": "Q", "answer": None}, 0, "a question, but nothing under answer"),
+        ({"question": None, "answer": "A"}, 0, "an answer, but nothing under question"),
         ({"question": "Q", "answer": " "}, 0, "no answer"),
         ({"question": "Q", "answer": ["A", "B"]}, 0, "not text"),
         ({"question": "\ud83d", "answer": "A"}, 0, "not valid Unicode"),
+        ({"question": "Q", "answer": float("nan")}, 0, "a question, but nothing"),
+        ({"messages": [USER, ASSISTANT, USER, ASSISTANT | {"content": ""}]}, 0, "an empty one"),
+        ({"messages": [USER, ASSISTANT | {"weight": 0}]}, 0, "a weight"),
+        (llava("<video>") | {"video": "a.mp4"}, 0, "it has video"),
         ({"messages": [USER]}, 0, "no answer"),
         ({"messages": "hello"}, 0, "text, not a list"),
         ({"messages": ["hello"]}, 0, "not a list of objects"),

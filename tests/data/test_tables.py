@@ -3,8 +3,10 @@ import json
 import shutil
 
 import datasets
+import pyarrow as pa
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 from ds_train.data import table_index
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
@@ -47,6 +49,7 @@ def numbered(count, start=0):
         ("a.JSON", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
         ("a.json", json.dumps(RECORDS, indent=2, ensure_ascii=False)),
         ("a.csv", CSV),
+        ("a.csv", "sep=,\n" + CSV),
         (
             "a.csv",
             "\ufeff\n" + CSV.replace("\n", "\r\n").replace("question,", "Question , ") + ",\n",
@@ -128,14 +131,15 @@ def test_an_image_is_one_a_list_a_path_inline_or_absent(tmp_path):
         {"images": [], "image": None},
         {},
     ]
-    rows += [{"messages": inline}, {"images": '["a.jpg"]'}]
+    rows += [{"messages": inline}, {"images": '["a.jpg"]'}, {"images": "[]"}]
+    rows += [{"file_name": "a.jpg"}, {"file_name": "main.py"}]
     table = write_jsonl(tmp_path / "a.jsonl", rows)
     found = [visit.read().files for visit in visits(table, root=str(tmp_path / "pictures"))]
     widths = [
         [Image.open(io.BytesIO(v)).width for k, v in files.items() if is_image(k)]
         for files in found
     ]
-    assert widths == [[3], [5, 3], [], [], [3], [3]]
+    assert widths == [[3], [5, 3], [], [], [3], [3], [], [3], []]
 
 
 def test_bad_rows_are_named_and_a_picture_that_turns_up_is_used(tmp_path):
@@ -156,6 +160,40 @@ def test_bad_rows_are_named_and_a_picture_that_turns_up_is_used(tmp_path):
     (tmp_path / "late.png").write_bytes(image_bytes())
     assert set(first_epoch(family)[0]) == {"line 1", "line 4"}
     assert open_sources(family.recipe.data)[0].fingerprint == fingerprint
+
+
+def test_mapped_columns_outrank_all_others(tmp_path):
+    row = {"messages": [{"role": "user"}], "question": "Q", "answer": "short", "solution": "long"}
+    table = source(write_jsonl(tmp_path / "a.jsonl", [row]), columns={"output": "solution"})
+    family = build_family(table, recipe="nanovlm/tiny")
+    ids, supervised = first_epoch(family)[0]["line 1"].tokens
+    assert family.chat.decode(ids[supervised]) == "long"
+
+
+def test_several_image_columns_need_a_choice(tmp_path):
+    pictures = {name: [Image.new("RGB", (n, n))] for n, name in enumerate(["img", "mask"], start=1)}
+    datasets.Dataset.from_dict(pictures).save_to_disk(tmp_path)
+    with pytest.raises(UserError, match=r"several image columns \(img, mask\)"):
+        visits(tmp_path)
+    assert visits(tmp_path, columns={"image": "mask"})[0].members["png"].width == 2
+
+
+def test_a_folder_gives_all_its_parquet_files_but_never_mixes_splits(tmp_path):
+    rows = datasets.Dataset.from_list(numbered(2))
+    for name, part in {"extra[1]": [0], "latest/train": [1], "none": []}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        parquet.write_table(
+            rows.data.table.take(pa.array(part, "int64")), tmp_path / f"{name}.parquet"
+        )
+    assert records(tmp_path) == numbered(2)
+    rows.to_parquet(tmp_path / "test-0.parquet")
+    with pytest.raises(UserError, match="test or validation files among others"):
+        records(tmp_path)
+
+
+def test_indented_cells_keep_their_spaces(tmp_path):
+    (tmp_path / "a.csv").write_text('a,b\n"  x\n  y", z \n')
+    assert records(tmp_path / "a.csv") == [{"a": "  x\n  y", "b": "z"}]
 
 
 def test_a_limit_takes_the_first_samples(tmp_path, monkeypatch, shards):
@@ -213,7 +251,9 @@ def test_sources_get_distinct_names(tmp_path):
         ("a.csv", "q,Q\n1,2\n", {}, "two columns are named 'q'"),
         ("a.csv", "q,a\n", {}, "holds no samples"),
         ("a.csv", "q,a\n1,\udce9\n", {}, "a.csv:2: this is not UTF-8"),
-        ("a.csv", "query,a\n1,2\n", {"columns": {"question": "qery"}}, "Did you mean 'query'"),
+        ("a.csv", "query,a\n1,2\n", {"columns": {"text": "qery"}}, "Did you mean 'query'"),
+        ("a.csv", "q,a\n1,2\n", {"columns": {"captoin": "a"}}, "never read.*mean 'caption'"),
+        ("a.jsonl.gz", "junk", {}, "is compressed"),
         ("a.csv", "q,a\n1,2\n", {"split": "test"}, "'split' does not apply"),
         ("a.csv", "q,a\n1,2\n", {"root": "nowhere"}, "nowhere is not a folder"),
         ("a.csv", "q,a\n1,2\n", {"holdout": 1e-9}, "takes none"),

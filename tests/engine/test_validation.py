@@ -74,20 +74,20 @@ def test_the_noise_is_the_same_at_every_step(tmp_path, validating):
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(tmp_path, validating):
     overrides = [*validating, "validation={every: 1, weights: raw}", "checkpoint.every=4"]
-    run = train(tmp_path, *overrides, "train.steps=5")
+    run = train(tmp_path, *overrides, "train.steps=7", "checkpoint.keep=2")
 
     def kept():
         return sorted(path.name[-2:] for path in (tmp_path / "checkpoints").glob("step-*"))
 
-    assert kept() == ["04", "05"], "a checkpoint that was written for being best goes when beaten"
+    assert kept() == ["04", "07"], "a checkpoint that was written for being best goes when beaten"
     run = train(tmp_path, *overrides, "train.steps=9", "optimizer.lr=3", "checkpoint.keep=1")
     best = min(results(run), key=lambda line: line["loss"])
-    assert [line["step"] for line in results(run)] == list(range(1, 10)) and best["step"] == 5
-    assert kept() == ["05", "09"]
-    assert Checkpoint.find(tmp_path / "checkpoints/best").manifest.progress.step == 5
+    assert [line["step"] for line in results(run)] == list(range(1, 10)) and best["step"] == 7
+    assert kept() == ["07", "09"]
+    assert Checkpoint.find(tmp_path / "checkpoints/best").manifest.progress.step == 7
 
-    run = train(tmp_path, *overrides, "train.steps=10", "validation.metric=loss/pooled")
-    assert run.checkpoint.manifest.progress.best.step == 10, "another metric starts afresh"
+    run = train(tmp_path, *overrides, "train.steps=10", "flow.pooled_weight=9")
+    assert run.checkpoint.manifest.progress.best.step == 10, "another objective starts afresh"
 
 
 def test_each_source_has_its_loss_samples_and_tokens(tmp_path, small, shards):

@@ -20,6 +20,7 @@ from tests.helpers import (
     build_family,
     build_planner,
     read_lines,
+    refusal,
     start_ranks,
     train,
     zero_config,
@@ -213,6 +214,12 @@ def test_bf16_follows_fp32(tmp_path, setup, gpu):
     np.testing.assert_allclose(run.curve(), setup.baseline.curve()[:5], rtol=1e-2)
     stored = run.checkpoint.read("weights").values()
     assert {chunk.load().dtype for tensor in stored for chunk in tensor.chunks} == {torch.float32}
+
+
+def test_a_preview_that_cannot_be_made_is_refused_at_the_start(tmp_path, setup):
+    overrides = [*setup.overrides, f"sample.prompts=[{'a' * 5000}]"]
+    assert "more than chat.max_tokens" in refusal(tmp_path / "run", *overrides, recipe=setup.recipe)
+    assert not (tmp_path / "run").exists()
 
 
 def test_answers_reach_tensorboard_and_the_sample_command(tmp_path, setup):

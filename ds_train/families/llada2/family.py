@@ -74,7 +74,7 @@ class Llada2(Family[Llada2Recipe]):
         rows = sum(map(len, self.diffusion.halves(length, prompt_length)))
         masked = (length - prompt_length) * sum(self.recipe.diffusion.noise) / 2
         work = self.decoder.flops(rows, length**2, masked)
-        return Cost(length, work, "by length, up to", str(2 ** (length - 1).bit_length()))
+        return Cost(length, work, "conversations", f"up to {2 ** (length - 1).bit_length()} tokens")
 
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
@@ -132,9 +132,12 @@ class Llada2(Family[Llada2Recipe]):
         weights = {term: counts[term] / masked for term in ("answer", "fill")}
         return weights | {"confidence": self.recipe.diffusion.confidence}
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
-        if any(prompt.image for prompt in prompts):
+    def check_prompt(self, prompt: Prompt) -> None:
+        if prompt.image:
             raise UserError("--image, sample.images: LLaDA2 reads text alone. Leave it out.")
+        self._prompt_ids(prompt)
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
         device = next(model.parameters()).device
         size, ends = self.recipe.diffusion.block_size, self.batches.end_ids
 

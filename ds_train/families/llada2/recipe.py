@@ -1,11 +1,12 @@
 """LLaDA2's recipe keys, and the sizes that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from ds_train.data import columns
 from ds_train.recipe.schema import ModelSection, Recipe
 from ds_train.recipe.text_schema import BlockSampleSection, ChatSection
 from ds_train.recipe.validation import Count, Fraction, Location, Name, NonNegative, Section, Whole
@@ -141,6 +142,9 @@ class Llada2Recipe(Recipe):
     chat: Llada2Chat = Llada2Chat()
     diffusion: DiffusionSection = DiffusionSection()
     sample: BlockSampleSection = BlockSampleSection()
+
+    def columns_read(self) -> Collection[str]:
+        return columns.OF_CONVERSATIONS
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:

@@ -130,8 +130,10 @@ class Lumina(Family[LuminaRecipe]):
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         return self.terms
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
-        if any(prompt.image for prompt in prompts):
+    def check_prompt(self, prompt: Prompt) -> None:
+        if prompt.image:
             raise UserError("--image, sample.images: Lumina draws from text alone. Leave it out.")
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
         texts = [prompt.text for prompt in prompts]
         return draw_pictures(model, self.text_encoder, self.codec, self.recipe, texts)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ds_train.data.buckets import Size, grids_within
 from ds_train.data.captions import DEFAULT_FIELDS
+from ds_train.data.columns import IMAGES
 from ds_train.errors import suggest
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
 from ds_train.recipe.schema import DataSection, ModelSection, Recipe, SampleSection
@@ -243,6 +245,10 @@ class LuminaRecipe(Recipe):
         """The side of the square of pixels that one token stands for."""
         stride = self.encoders.vae.stride if self.encoders.vae else 1
         return stride * self.model.architecture().patch_size
+
+    def columns_read(self) -> Collection[str]:
+        keys = [f.removeprefix("json.") for f in self.captions.fields if f.startswith("json.")]
+        return [*IMAGES, *keys]
 
     def buckets(self, resolution: Resolution) -> tuple[Size, ...]:
         if resolution.buckets is not None:

@@ -53,9 +53,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
         )
 
     def save_files(self, folder: Path) -> None:
-        used = self.batches.format
-        values = self.architecture.to_json() | {"max_side": used.max_side, "enlarge": used.enlarge}
-        backbones.save_model_files(folder, values, self.chat.tokenizer)
+        backbones.save_model_files(folder, self.architecture.to_json(), self.chat.tokenizer)
 
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
@@ -64,12 +62,16 @@ class NanoVlm(Family[NanoVlmRecipe]):
 
     def measure(self, sample: Sample) -> Sequence[int]:
         tokens, _, num_tiles = self.batches.tokenize(sample)
-        return len(tokens.ids), int(tokens.supervised.sum()), num_tiles
+        exchange = first_exchange(self.batches.read(sample)[0])
+        is_captioned = exchange and exchange[1].replace(IMAGE, "") == self.recipe.chat.question
+        return len(tokens.ids), int(tokens.supervised.sum()), num_tiles, bool(is_captioned)
 
     def cost(self, visit: Visit) -> Cost:
-        length, outputs, tiles = visit.measures
+        length, outputs, tiles, is_captioned = visit.measures
         work = self._flops(length, length * (length + 1) / 2, outputs, tiles)
-        return Cost(length, work, "by number of tiles", str(tiles), tiles)
+        # Counted apart, as a question in a column of an unknown name would end up here unnoticed.
+        group = f"asked {self.recipe.chat.question!r}" if is_captioned else "conversations"
+        return Cost(length, work, group, f"{tiles} tile(s)", tiles)
 
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
@@ -116,6 +118,9 @@ class NanoVlm(Family[NanoVlmRecipe]):
         ones = torch.ones_like(loss)
         per_sample = sums_by_sample(loss, ones, inputs.sample_of_output, inputs.num_samples)
         return Losses({"text": loss.sum()}, per_sample={"text": per_sample})
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        self.batches.encode_prompt(prompt)
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
         return [self._answer(model, prompt) for prompt in prompts]

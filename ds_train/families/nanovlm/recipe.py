@@ -1,10 +1,11 @@
 """nanoVLM's recipe keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from ds_train.data import columns
 from ds_train.recipe.schema import ModelSection, Recipe
 from ds_train.recipe.text_schema import ChatSection, TextSampleSection
 from ds_train.recipe.validation import Count, Location, Section, path_alone
@@ -75,9 +76,9 @@ class NanoVlmModel(ModelSection):
 
 class ImagesSection(Section):
     max_side: Count | None = None
-    """The longest side before tiling. By default that of `model.init_from`, or else one tile."""
+    """The longest side before tiling. By default a published model's own, or else one tile."""
     enlarge: bool | None = None
-    """Whether smaller pictures are enlarged to it. By default as `model.init_from`, or else no."""
+    """Whether smaller pictures are enlarged to it. By default a published model decides."""
     max_per_sample: Count = 4
     """A sample with more pictures is skipped."""
 
@@ -89,6 +90,9 @@ class NanoVlmRecipe(Recipe):
     images: ImagesSection = ImagesSection()
     chat: ChatSection = ChatSection()
     sample: TextSampleSection = TextSampleSection()
+
+    def columns_read(self) -> Collection[str]:
+        return columns.OF_CONVERSATIONS
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:

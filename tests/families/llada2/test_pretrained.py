@@ -77,6 +77,24 @@ def test_backbones_that_would_compute_something_else_are_refused(tmp_path):
         starting_model(build_family(override, recipe="llada2/tiny"))
 
 
+@pytest.mark.timeout(200)
+def test_a_run_resumes_after_its_backbone_has_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dense(tmp_path / "base", "qwen2")
+    table = write_jsonl(tmp_path / "a.jsonl", [{"question": "w5 w6", "answer": "w7 w8 w9"}])
+    overrides = [
+        "model={backbone: base, tokenizer: base/tokenizer}",
+        source(table),
+        "data.workers=0",
+    ]
+    overrides += ["train.batch_size=2", "log.every=1", "sample.prompts=[]"]
+    train(tmp_path / "run", *overrides, "train.steps=1", recipe="llada2/tiny")
+    shutil.rmtree(tmp_path / "base")
+    assert (
+        len(train(tmp_path / "run", *overrides, "train.steps=2", recipe="llada2/tiny").metrics) == 2
+    )
+
+
 def test_stacked_experts_load_like_separate_ones(tmp_path):
     weights, config = (
         load_file(REFERENCE / "model.safetensors"),

@@ -1,0 +1,33 @@
+"""The names under which a record holds its pictures and its text, each list in order of rank."""
+
+from collections.abc import Collection
+from typing import get_args
+
+from ds_train.data.captions import DEFAULT_FIELDS
+from ds_train.recipe.text_schema import Rating
+
+IMAGES = ("images", "image", "image_path")
+MESSAGE_LISTS: tuple[str, ...] = ("messages", "conversations", "conversation")
+QUESTIONS = ("question", "prompt", "instruction", "query", "problem")
+PASSAGES = ("input", "context")
+ANSWERS = ("answer", "completion", "response", "output")
+CAPTIONS = tuple(field.removeprefix("json.") for field in DEFAULT_FIELDS if field != "txt")
+PROMPT_LENGTHS = ("prompt_lengths", "prompt_length")
+ANSWER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+_WHOLE_CONVERSATIONS = ("input_ids", "texts", *MESSAGE_LISTS)
+OF_CONVERSATIONS = (
+    *(*IMAGES, *_WHOLE_CONVERSATIONS, *QUESTIONS, *PASSAGES, *ANSWERS, *CAPTIONS),
+    *("system", "history", "labels", "attention_mask", *PROMPT_LENGTHS, *ANSWER_MASKS),
+    *(f"{rating}_ratings" for rating in get_args(Rating)),
+)
+
+
+def rivals(mapped: Collection[str]) -> set[str]:
+    """The columns that could be read in place of those that the user has chosen."""
+    groups = [
+        group for group in (QUESTIONS, ANSWERS, CAPTIONS) if not set(group).isdisjoint(mapped)
+    ]
+    if groups or not set(_WHOLE_CONVERSATIONS).isdisjoint(mapped):
+        groups.append(_WHOLE_CONVERSATIONS)
+    return {name for group in groups for name in group}
