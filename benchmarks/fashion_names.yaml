@@ -13,9 +13,9 @@ data:
     - {path: fashion, columns: {answer: label}, holdout: 0.01}
   workers: 0
 
-train: {steps: 2000, batch_size: 48}
+train: {steps: 1200, batch_size: 48}
 optimizer: {lr: 1.5e-3, weight_decay: 0.05}
 schedule: {kind: cosine, warmup_steps: 50, start: 0.05, floor: 0.02}
 log: {every: 100}
-validation: {every: 500, examples: 12}
+validation: {every: 400, examples: 12}
 sample: {max_tokens: 16}

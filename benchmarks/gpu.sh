@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # benchmarks/gpu.sh [WHEELS]
-# Runs the GPU tests, then times Lumina 2B from random weights on 1024 x 1024 latents' worth of
-# tokens. Needs no download. WHEELS is a folder of wheels that a host without a network lacks.
+# Runs the GPU tests, then times each family from random weights on sequences of the published
+# length. Needs no download. WHEELS is a folder of wheels that a host without a network lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -20,3 +20,21 @@ python3 -m ds_train train lumina/finetune "run.dir=$work/run" model.init_from=nu
   'data.resolutions=[128]' 'train={steps: 8, batch_size: 8, micro_batch_tokens: 17408}' \
   ema.decay=null log.every=2 'sample.prompts=[]'
 tail -n 1 "$work/run/metrics.jsonl"
+rm -r "$work/run"
+
+# The sizes of nanoVLM 460M, with each scene enlarged to 13 or 17 tiles.
+python3 -m ds_train train nanovlm/460m "run.dir=$work/run" 'data.sources=[{path: builtin:scenes}]' \
+  'model.vision={path: null, width: 768, layers: 12, heads: 12, mlp_width: 3072}' \
+  'model.vision={patch_size: 16, tile_size: 512}' \
+  'model.language={path: null, width: 960, layers: 32, heads: 15, kv_heads: 5, mlp_width: 2560}' \
+  'train={steps: 8, batch_tokens: 32768}' log.every=2
+tail -n 1 "$work/run/metrics.jsonl"
+rm -r "$work/run"
+
+# Three of LLaDA2 mini's twenty layers, which is what one GPU holds with their moments.
+python3 -m ds_train train llada2/mini "run.dir=$work/run" 'model={init_from: null, layers: 3}' \
+  deepspeed=zero3 'data.sources=[{path: builtin:sorting}]' 'validation.sources=[]' train.steps=8 \
+  log.every=2
+tail -n 1 "$work/run/metrics.jsonl"
+
+python3 benchmarks/loss_memory.py

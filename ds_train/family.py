@@ -77,7 +77,8 @@ class Family(ABC, Generic[RecipeT]):
     # Data
 
     def measure_key(self) -> str | None:
-        """Everything that `measure` depends on, as text. With None, nothing is measured."""
+        """Everything that `measure` depends on, as text, with a version to raise when its code
+        changes. With None, nothing is measured."""
         return None
 
     def measure(self, sample: Sample) -> Sequence[int]:

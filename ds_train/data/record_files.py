@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
+from filelock import FileLock
 
 from ds_train.data.caching import cache_file, file_identity, read_or_build
 from ds_train.errors import UserError
@@ -26,9 +27,13 @@ Row = tuple[str, bytes]  # where a person finds it, such as "line 7", and its JS
 
 def as_arrow_file(path: Path) -> Path:
     file = cache_file(f"records-v{RECORDS_VERSION}", file_identity(path), ".arrow")
-    read_or_build(
-        lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(), lambda: _copy(path, file)
-    )
+    file.parent.mkdir(exist_ok=True)
+    # One rank copies and the others wait: a second copy would outdate the index of the first.
+    with FileLock(file.with_suffix(".lock")):
+        read_or_build(
+            lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(),
+            lambda: _copy(path, file),
+        )
     return file
 
 

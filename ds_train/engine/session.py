@@ -4,19 +4,15 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import islice
 
 import torch
 
-from ds_train.data.caching import Builders
-from ds_train.data.dataset import open_held_out, open_sources
-from ds_train.data.loader import Step, load_steps
-from ds_train.data.plan import Planner
-from ds_train.data.samples import Skipped
+from ds_train.data.loader import Step
 from ds_train.engine import devices, internals
 from ds_train.engine.build import build_engine
 from ds_train.engine.by_source import SourceLosses
 from ds_train.engine.checkpoint import Best, Checkpoint, Manifest, Progress, write_checkpoint
+from ds_train.engine.feed import Feed
 from ds_train.engine.initial import initial_weights, open_init_from, saved_files, with_backbones
 from ds_train.engine.meter import Meter
 from ds_train.engine.progress import Display
@@ -25,15 +21,13 @@ from ds_train.engine.resume import check_resume, source_records
 from ds_train.engine.retention import Retention
 from ds_train.engine.run_folder import RunFolder, check_run_folder, lock_run_folder
 from ds_train.engine.state import ShardedState
-from ds_train.engine.summary import describe_data, describe_held_out, describe_training
+from ds_train.engine.summary import describe_training
 from ds_train.engine.validation import Validator
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
-
-SURVEYED_SAMPLES = 100_000
 
 
 class Session:
@@ -52,20 +46,21 @@ class Session:
         self.prompts = preview_prompts(recipe.sample)
         for prompt in self.prompts:
             self.family.check_prompt(prompt)
-        self._plan_data()
+        self.feed = feed = Feed(self.family, ranks, self.display.say)
+        self.validator = Validator(self.family, feed.held_out, ranks) if feed.held_out else None
         if ranks.is_first:
             lock_run_folder(self.run_dir)
         checkpoint = Checkpoint.find(self.run_dir / "checkpoints")
-        changes = check_resume(checkpoint, recipe, self.sources) if checkpoint else []
+        changes = check_resume(checkpoint, recipe, feed.sources) if checkpoint else []
         given_weights = None if checkpoint else open_init_from(self.family)
         backbones = {} if checkpoint or recipe.model.init_from else self.family.backbones()
-        self.progress = Progress(cursors=self.planner.start)
+        self.progress = Progress(cursors=feed.planner.start)
         if checkpoint:
             self.progress = checkpoint.manifest.progress
         self.retention = Retention(
             self.run_dir / "checkpoints", recipe.checkpoint.keep, self.progress
         )
-        self.last_step = self.planner.last_step(self.progress.step, self.progress.cursors)
+        self.last_step = feed.planner.last_step(self.progress.step, self.progress.cursors)
         devices.use_precision(precision)
         self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
 
@@ -89,18 +84,13 @@ class Session:
 
         stated_peak = (recipe.log.peak_tflops or 0) * 1e12
         peak = stated_peak or devices.peak_flops(ranks.device, precision)
-        by_source = SourceLosses([source.name for source in self.sources], self.family.loss_weights)
+        by_source = SourceLosses([source.name for source in feed.sources], self.family.loss_weights)
         self.meter = Meter(ranks, peak, by_source)
         self.folder = RunFolder(recipe, self.progress.step) if ranks.is_first else None
-        self._has_reported_skips = False
 
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
-        remaining = max(self.last_step - self.progress.step, 0)
-        plans = islice(self.planner.steps(self.progress.cursors, self.progress.step), remaining)
-        is_cuda = self.ranks.device.type == "cuda"
-        steps = load_steps(plans, self.family, self.ranks.rank, self.ranks.count, is_cuda)
-        return self.meter.timing_waits(steps)
+        return self.meter.timing_waits(self.feed.steps(self.progress, self.last_step))
 
     def is_due(self, every: int) -> bool:
         step = self.progress.step
@@ -113,17 +103,8 @@ class Session:
             "loss": measured["loss"],
             "grad_norm": float(engine.get_global_grad_norm()) if was_applied else math.nan,
             "lr": self.recipe.optimizer.lr * rate_factor,
-            "epoch": sum(progress.cursors) / self.planner.epoch_size,
-            "samples": progress.samples,
-            "tokens": progress.tokens,
-            "skipped": progress.skipped,
             "updates": progress.updates,
-        }
-        for source, (samples, tokens) in zip(self.sources, progress.by_source, strict=True):
-            line |= {
-                f"source/{source.name}/samples": samples,
-                f"source/{source.name}/tokens": tokens,
-            }
+        } | self.feed.figures(progress)
         if self.recipe.optimizer.part_lr:
             line |= {f"lr/{g['part']}": g["lr"] for g in engine.basic_optimizer.param_groups}
         if scaler := internals.loss_scaler_state(engine):
@@ -132,7 +113,7 @@ class Session:
             self.folder.log(progress.step, line | measured, skipped)
         self.display.show(line | measured)
         if skipped:
-            self._report_skip(skipped[0][1])
+            self.feed.report_skip(skipped[0][1], progress, self.last_step)
 
     def validate(self) -> bool:
         """Returns whether these weights are the best so far."""
@@ -163,7 +144,7 @@ class Session:
         manifest = Manifest(
             progress=self.progress,
             recipe=self.recipe.model_dump(mode="json"),
-            sources=source_records(self.sources),
+            sources=source_records(self.feed.sources),
             adam_steps=state.adam_steps(),
             loss_scaler=internals.loss_scaler_state(self.engine),
             shapes=state.shapes,
@@ -211,19 +192,6 @@ class Session:
             yield
             self.engine.train()
 
-    def _plan_data(self) -> None:
-        ranks, say = self.ranks, self.display.say
-        builders = Builders(ranks.cores, ranks.rank / ranks.count, say)
-        self.sources = open_sources(self.recipe.data, builders, self.family)
-        held_out = open_held_out(self.recipe, self.sources, builders, self.family)
-        self.planner = Planner(self.recipe, self.sources, self.family.cost)
-        survey = self.planner.survey(SURVEYED_SAMPLES)
-        if not survey.buckets:
-            raise _nothing_usable(survey.skipped[0])
-        self.validator = Validator(self.family, held_out, ranks) if held_out else None
-        for line in (*describe_data(self.sources, survey), *describe_held_out(held_out)):
-            say(line)
-
     def _restore(self, checkpoint: Checkpoint, changes: list[str]) -> None:
         manifest = checkpoint.manifest
         if manifest.shapes != self.state.shapes:
@@ -243,17 +211,3 @@ class Session:
         internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
         if self.ranks.is_first:
             self.retention.link_best()
-
-    def _report_skip(self, skip: Skipped) -> None:
-        is_hopeless = self.progress.skipped >= 100 or self.progress.step == self.last_step
-        if is_hopeless and not self.progress.samples:
-            raise _nothing_usable(skip)
-        if not self._has_reported_skips:
-            self.display.say(f"Skipped {skip.key}: {skip.reason}. skipped.jsonl names them all.")
-            self._has_reported_skips = True
-
-
-def _nothing_usable(skip: Skipped) -> UserError:
-    return UserError(
-        f"data.sources: every sample is skipped, such as {skip.key} in {skip.shard}: {skip.reason}."
-    )

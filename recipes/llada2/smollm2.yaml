@@ -17,7 +17,7 @@ data:
   workers: 0
 
 train:
-  steps: 50
+  steps: 35
   batch_size: 3
   micro_batch_tokens: 1536
 

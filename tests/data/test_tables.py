@@ -1,5 +1,6 @@
 import io
 import json
+import multiprocessing
 import shutil
 
 import datasets
@@ -194,6 +195,17 @@ def test_a_folder_gives_all_its_parquet_files_but_never_mixes_splits(tmp_path):
 def test_indented_cells_keep_their_spaces(tmp_path):
     (tmp_path / "a.csv").write_text('a,b\n"  x\n  y", z \n')
     assert records(tmp_path / "a.csv") == [{"a": "  x\n  y", "b": "z"}]
+
+
+def index_files(table):
+    return [shard.index_file for shard in opened(source(table))[0][0].shards]
+
+
+@pytest.mark.timeout(60)
+def test_ranks_that_open_a_new_table_together_share_one_copy(tmp_path):
+    table = write_jsonl(tmp_path / "a.jsonl", [{"text": "x" * 10_000}] * 1000)
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        assert pool.map(index_files, [table] * 4) == [index_files(table)] * 4
 
 
 def test_a_limit_takes_the_first_samples(tmp_path, monkeypatch, shards):

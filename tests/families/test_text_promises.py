@@ -151,7 +151,7 @@ def test_the_data_gives_two_ranks_different_work(setup):
         (2, "zero3", "train.activation_checkpointing=false"),
         (2, "zero3", "train={micro_batch_tokens: 1, activation_checkpointing: true}"),
         (2, "zero2", "train={micro_batch_tokens: 150, micro_batch_tiles: 4}"),
-        (1, "zero1", "data.workers=2"),
+        (1, "zero3_offload", "data.workers=2"),
     ],
 )
 def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
@@ -178,6 +178,13 @@ def test_frozen_parts_an_idle_rank_and_steps_with_no_supervised_token(tmp_path, 
     run = setup.train(tmp_path / "run", *overrides, zero_config(tmp_path, config), ranks=2)
     assert 0 < np.isnan(run.curve()).sum() == 12 - run.metrics[-1]["updates"] < 12
     setup.assert_plain_pytorch_agrees(run, *overrides)
+
+
+def test_validation_without_an_ema_under_hybrid_sharding(tmp_path, setup):
+    config = zero_config(tmp_path, zero_optimization={"zero_hpz_partition_size": 2})
+    overrides = ["train.steps=4", "validation={every: 2, examples: 1}", "ema.decay=null", config]
+    run = setup.train(tmp_path / "run", *overrides, ranks=4)
+    np.testing.assert_allclose(run.curve(), setup.baseline.curve()[:4], rtol=1e-4)
 
 
 def test_a_killed_run_continues_bit_for_bit(tmp_path, setup):

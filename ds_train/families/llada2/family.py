@@ -63,7 +63,7 @@ class Llada2(Family[Llada2Recipe]):
 
     def measure_key(self) -> str:
         fill = self.recipe.diffusion.model_dump(include={"block_size", "fill", "fill_blocks"})
-        return json.dumps(["llada2", self.chat.fingerprint(), self.diffusion.mask_id, fill])
+        return json.dumps(["llada2 1", self.chat.fingerprint(), self.diffusion.mask_id, fill])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         tokens, _ = self.batches.tokenize(sample)

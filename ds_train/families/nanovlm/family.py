@@ -58,7 +58,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
         pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.format)]
-        return json.dumps(["nanovlm", self.chat.fingerprint(), pictures, limits])
+        return json.dumps(["nanovlm 1", self.chat.fingerprint(), pictures, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         tokens, _, num_tiles = self.batches.tokenize(sample)
