@@ -20,7 +20,8 @@ train:
   micro_batch_tokens: 2048
 
 optimizer:
-  part_lr: {vision: 0, projector: 1e-3, language: 0}
+  lr: 1e-3
+  part_lr: {vision: 0, language: 0}
 
 schedule:
   kind: cosine
