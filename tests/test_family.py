@@ -1,8 +1,11 @@
 """The loop serves a family that it has never heard of."""
 
+import pickle
+
 import numpy as np
 import pytest
 
+from ds_train.family import Cost, Visit
 from ds_train.sample import sample
 from tests.helpers import assert_same_state, train, zero_config
 
@@ -36,3 +39,12 @@ def test_a_users_family_keeps_the_promises(tmp_path, shards, config):
     assert (many.path / "samples/step-00000012.txt").read_text() == "hello\nHELLO\n\n"
     sample(many.path, ["again"], None, tmp_path / "out", None, [])
     assert (tmp_path / "out/0000.txt").read_text() == "AGAIN"
+
+
+def test_visits_and_costs_unpack_as_released_and_keep_their_attributes():
+    visit = Visit("shard", "key", {}, 3, (1,))
+    visit.measures = (7,)
+    moved = pickle.loads(pickle.dumps(visit._replace(turn=4)))
+    assert (tuple(moved), moved.measures) == (("shard", "key", {}, 4, (1,)), (7,))
+    cost = pickle.loads(pickle.dumps(Cost(1, 2.0, tiles=5)._replace(group="a")))
+    assert (tuple(cost), cost.tiles) == ((1, 2.0, "a", ""), 5)

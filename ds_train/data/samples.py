@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -24,9 +24,18 @@ class StoredRow(Protocol):
     def read(self, fields: Collection[str]) -> dict[str, bytes]: ...
 
 
-class Visit(NamedTuple):
-    """One sample, in one epoch."""
+class _WithAttributes:
+    """Gives a named tuple attributes beside its fields, which programs may unpack by position."""
 
+    def _having(self, **attributes: Any) -> Self:
+        vars(self).update(attributes)
+        return self
+
+    def _replace(self, **fields: Any) -> Self:
+        return super()._replace(**fields)._having(**vars(self))  # type: ignore[misc]
+
+
+class _VisitFields(NamedTuple):
     shard: Path
     key: str
     members: Mapping[str, Member]
@@ -35,6 +44,11 @@ class Visit(NamedTuple):
     """How many samples its source has given before it, over all epochs."""
     entropy: tuple[int, ...]
     """Made of the seed, the source, the epoch and the number of the sample in its source."""
+
+
+class Visit(_WithAttributes, _VisitFields):
+    """One sample, in one epoch."""
+
     source: int = 0
     """The position of its source in the recipe."""
     measures: tuple[int, ...] = ()
@@ -73,7 +87,7 @@ class Sample:
     files: Mapping[str, bytes]
 
 
-class Cost(NamedTuple):
+class _CostFields(NamedTuple):
     tokens: int
     """What counts against `train.batch_tokens` and `train.micro_batch_tokens`."""
     work: float
@@ -82,8 +96,16 @@ class Cost(NamedTuple):
     """The start-up summary counts samples by this..."""
     bucket: str = ""
     """...and, within a group, by this."""
+
+
+class Cost(_WithAttributes, _CostFields):
     tiles: int = 0
     """What counts against `train.micro_batch_tiles`."""
+
+    def __new__(
+        cls, tokens: int, work: float, group: str = "", bucket: str = "", tiles: int = 0
+    ) -> Self:
+        return super().__new__(cls, tokens, work, group, bucket)._having(tiles=tiles)
 
 
 class Skipped(NamedTuple):

@@ -67,9 +67,9 @@ class OpenShard:
         problem = "" if self._index.problems is None else str(self._index.problems[row])
         measures, problem = self._measures[row] if self._measures else ((), problem)
         stored = Row(shard.stretch.table, shard.stretch.rows[row]) if shard.stretch else None
-        return Visit(
-            shard.path, *self._index[row], turn, entropy, source, measures, problem, stored
-        )
+        visit = Visit(shard.path, *self._index[row], turn, entropy)
+        visit.source, visit.measures, visit.problem, visit.row = source, measures, problem, stored
+        return visit
 
 
 def open_shards(
