@@ -152,6 +152,17 @@ def train(path, *overrides, **options):
     return Run(Path(path), outcome.output)
 
 
+def kill_after_step_3(path, *overrides, log, recipe="lumina/tiny"):
+    from ds_train.train import main
+
+    arguments = ["--recipe", recipe, *overrides, "checkpoint.every=3", f"run.dir={path}"]
+    (rank,) = start_ranks(1, main, arguments, log=log)
+    while rank.is_alive() and not (path / "checkpoints/step-00000003").exists():
+        time.sleep(0.01)
+    rank.kill()
+    rank.join()
+
+
 def refusal(path, *overrides, **options):
     """The message of a run that must end as a user's mistake does."""
     outcome = try_training(path, *overrides, **options)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from datetime import date
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +125,10 @@ class Chat:
         length = targets[targets < limit][-1] + 1
         return Tokens(tokens.ids[:length], supervised[:length])
 
+    def check_prompt_length(self, length: int) -> None:
+        if length > self.settings.max_tokens:
+            raise UserError(f"a prompt has {length:,} tokens, more than chat.max_tokens.")
+
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -136,12 +139,9 @@ class Chat:
         """The tokenizer's end token, and the one with which the template closes an answer."""
         probe = "?!?"
         text = render([Message("user", "a"), Message("assistant", probe)], False)
-        closing = [n for n in self.encode(text.rpartition(probe)[2]) if n in self._special_ids]
+        special = self.tokenizer.added_tokens_decoder
+        closing = [n for n in self.encode(text.rpartition(probe)[2]) if n in special]
         return frozenset([*closing[:1], self.tokenizer.eos_token_id]) - {None}
-
-    @cached_property
-    def _special_ids(self) -> set[int]:
-        return set(self.tokenizer.added_tokens_decoder)
 
 
 def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str] | None:

@@ -62,15 +62,15 @@ def _in_folder(folder: Path, top: Path, parents: tuple[Path, ...]) -> Iterator[E
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
     text = read_text(path)
     if text.lstrip().startswith("["):
-        for number, record in enumerate(_parse(text, path, 1), start=1):
+        for number, record in enumerate(parse_records(text, path, 1), start=1):
             yield f"{path}, record {number}", record
     else:
         for number, line in enumerate(text.split("\n"), start=1):
             if line.strip():
-                yield f"{path}:{number}", _parse(line, path, number)
+                yield f"{path}:{number}", parse_records(line, path, number)
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def parse_records(text: str, path: Path, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

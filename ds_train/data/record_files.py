@@ -15,6 +15,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from ds_train.data.caching import cache_file, file_identity, read_or_build
+from ds_train.data.collect import parse_records
 from ds_train.errors import UserError
 from ds_train.files import read_text, replacing
 
@@ -57,13 +58,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
 
 
 def _listed_rows(path: Path) -> Iterator[Row]:
-    try:
-        records = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}:{error.lineno}: cannot read this line: {error.msg}. "
-            "The file should hold one list of records, or one record on each line."
-        ) from None
+    records = parse_records(read_text(path), path, first_line=1)
     for number, record in enumerate(records if isinstance(records, list) else [records], start=1):
         yield f"record {number}", json.dumps(record).encode()
 

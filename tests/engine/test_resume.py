@@ -3,19 +3,17 @@
 import fcntl
 import json
 import shutil
-import time
 
 import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.train import main
 from tests.helpers import (
     Run,
     assert_same_state,
+    kill_after_step_3,
     refusal,
-    start_ranks,
     train,
     write_picture_shards,
     zero_config,
@@ -86,12 +84,7 @@ def test_resuming_on_other_ranks_and_stages(tmp_path, baseline, small):
 
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, baseline, small):
     path = tmp_path / "run"
-    arguments = ["--recipe", "lumina/tiny", *small, "checkpoint.every=3", f"run.dir={path}"]
-    (rank,) = start_ranks(1, main, arguments, log=tmp_path / "log")
-    while rank.is_alive() and not (path / "checkpoints/step-00000003").exists():
-        time.sleep(0.01)
-    rank.kill()
-    rank.join()
+    kill_after_step_3(path, *small, log=tmp_path / "log")
     assert Run(path).checkpoint.manifest.progress.step < 20
     with (path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 19, "lo')

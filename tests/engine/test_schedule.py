@@ -11,6 +11,7 @@ from ds_train.recipe.schema import ScheduleSection
         ({"warmup_steps": 4, "start": 0.2}, [0.2, 0.4, 0.6, 0.8, 1, 1]),
         ({"kind": "linear", "warmup_steps": 2, "floor": 0.2}, [0, 0.5, 1, 0.8, 0.6, 0.4]),
         ({"kind": "cosine", "warmup_ratio": 0.55, "floor": 0.2}, [0, 1 / 3, 2 / 3, 1, 0.8, 0.4]),
+        ({"kind": "linear", "decay_ratio": 0.5, "floor": 0.4}, [1, 0.8, 0.6, 0.4, 0.4, 0.4]),
         ({"kind": "cosine", "warmup_steps": 10}, [0, 0.1, 0.2, 0.3, 0.4, 0.5]),
     ],
 )

@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -13,15 +12,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ds_train.data.deal import deal
 from ds_train.engine.schedule import rate_factor
 from ds_train.sample import sample
-from ds_train.train import main
 from tests.helpers import (
     Run,
     assert_same_state,
     build_family,
     build_planner,
+    kill_after_step_3,
     read_lines,
     refusal,
-    start_ranks,
     train,
     zero_config,
 )
@@ -189,18 +187,7 @@ def test_validation_without_an_ema_under_hybrid_sharding(tmp_path, setup):
 
 def test_a_killed_run_continues_bit_for_bit(tmp_path, setup):
     path = tmp_path / "run"
-    arguments = [
-        "--recipe",
-        setup.recipe,
-        *setup.overrides,
-        "checkpoint.every=3",
-        f"run.dir={path}",
-    ]
-    (rank,) = start_ranks(1, main, arguments, log=tmp_path / "log")
-    while rank.is_alive() and not (path / "checkpoints/step-00000003").exists():
-        time.sleep(0.01)
-    rank.kill()
-    rank.join()
+    kill_after_step_3(path, *setup.overrides, log=tmp_path / "log", recipe=setup.recipe)
     assert Run(path).checkpoint.manifest.progress.step < 20
     run = setup.train(path)
     assert_same_state(run, setup.baseline)

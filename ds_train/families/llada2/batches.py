@@ -52,9 +52,8 @@ class BatchMaker:
         ids, supervised = self.chat.fitted(whole)
         if self.diffusion.mask_id in ids[supervised]:
             raise SkipSample(f"its answer holds the mask token, {self.chat.tokenizer.mask_token}")
-        was_cut = whole.supervised[
-            len(ids) :
-        ].any()  # an end token there would teach it to stop early
+        # An end token after a cut would teach the model to stop early.
+        was_cut = whole.supervised[len(ids) :].any()
         padding = (0, 0 if was_cut else self._filled_length(ids[supervised], len(ids)) - len(ids))
         filled_ids = np.pad(ids, padding, constant_values=self.fill_id)
         return Tokens(filled_ids, np.pad(supervised, padding, constant_values=True)), len(ids)

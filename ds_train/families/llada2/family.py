@@ -162,8 +162,7 @@ class Llada2(Family[Llada2Recipe]):
             ids = self.chat.encode(self.chat.render(asking(prompt.system, prompt.text), True))
         except SkipSample as reason:
             raise UserError(f"a prompt cannot be used: {reason}.") from None
-        if len(ids) > self.recipe.chat.max_tokens:
-            raise UserError(f"a prompt has {len(ids):,} tokens, more than chat.max_tokens.")
+        self.chat.check_prompt_length(len(ids))
         return ids
 
     def _rows_of_terms(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from ds_train.data.chat import Chat, asking
 from ds_train.data.conversations import IMAGE, Message, Tokens, read_conversation, without
 from ds_train.data.images import all_images, decode_image
-from ds_train.data.samples import Sample
-from ds_train.errors import SkipSample, UserError
+from ds_train.data.samples import Sample, Visit
+from ds_train.errors import SkipSample
 from ds_train.families.nanovlm.formats import Format, Grid
 from ds_train.families.nanovlm.model import Tiles
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
@@ -50,10 +50,11 @@ class BatchMaker:
             raise SkipSample(f"its {len(fields)} images are more than images.max_per_sample")
         return read_conversation(sample.files, self.recipe.chat, len(fields)), fields
 
-    def tokenize(self, sample: Sample) -> tuple[Tokens, list[str], int]:
+    def tokenize(
+        self, conversation: list[Message] | Tokens, fields: list[str], visit: Visit
+    ) -> tuple[Tokens, list[str], int]:
         """Its tokens, the fields of the pictures that they show, and their number of tiles."""
-        conversation, fields = self.read(sample)
-        members = sample.visit.members
+        members = visit.members
         grids = [self.format.grid((members[name].width, members[name].height)) for name in fields]
         tile_counts = [0, *itertools.accumulate(map(self.format.num_tiles, grids))]
         if isinstance(conversation, Tokens):
@@ -73,7 +74,7 @@ class BatchMaker:
         return tokens, fields[: tile_counts.index(int(num_tiles))], int(num_tiles)
 
     def encode(self, sample: Sample) -> Example:
-        tokens, fields, num_tiles = self.tokenize(sample)
+        tokens, fields, num_tiles = self.tokenize(*self.read(sample), sample.visit)
         pictures = (decode_image(sample.files[field]) for field in fields)
         tiles = [tile for picture in pictures for tile in self.format.tiles(picture)]
         if len(tiles) != num_tiles:
@@ -99,8 +100,7 @@ class BatchMaker:
             self.chat.encode(self._render(self.format.picture_texts(grids), messages, True))
         )
         ids = self._expanded(Tokens(ids, np.zeros(len(ids), bool))).ids
-        if len(ids) > self.recipe.chat.max_tokens:
-            raise UserError(f"a prompt has {len(ids):,} tokens, more than chat.max_tokens.")
+        self.chat.check_prompt_length(len(ids))
         tiles = [tile for picture in pictures for tile in self.format.tiles(picture)]
         return ids.tolist(), self._tiles(tiles, torch.from_numpy(ids))
 

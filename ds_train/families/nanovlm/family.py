@@ -61,8 +61,9 @@ class NanoVlm(Family[NanoVlmRecipe]):
         return json.dumps(["nanovlm 1", self.chat.fingerprint(), pictures, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
-        tokens, _, num_tiles = self.batches.tokenize(sample)
-        exchange = first_exchange(self.batches.read(sample)[0])
+        conversation, fields = self.batches.read(sample)
+        tokens, _, num_tiles = self.batches.tokenize(conversation, fields, sample.visit)
+        exchange = first_exchange(conversation)
         is_captioned = exchange and exchange[1].replace(IMAGE, "") == self.recipe.chat.question
         return len(tokens.ids), int(tokens.supervised.sum()), num_tiles, bool(is_captioned)
 
