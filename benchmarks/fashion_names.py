@@ -41,7 +41,8 @@ def name_pictures(run: Path, images: np.ndarray) -> list[str]:
     checkpoint = Checkpoint.find(run)
     recipe = restore_recipe(checkpoint.manifest.recipe, str(run))
     family = load_family(recipe, checkpoint.files_for(recipe.family))
-    model = load_model(family, checkpoint.model_weights(False), torch.device("cpu"), torch.float32)
+    weights = checkpoint.model_weights(checkpoint.has_ema)
+    model = load_model(family, weights, torch.device("cpu"), torch.float32)
     pictures = [Image.fromarray(image).convert("RGB") for image in images]
     return family.generate(model, [Prompt(recipe.chat.question, picture) for picture in pictures])
 

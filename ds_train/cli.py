@@ -97,7 +97,7 @@ def shards(
 
 @app.command()
 def sample(
-    run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published text model.")],
+    run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published model.")],
     overrides: Overrides = None,
     prompt: Annotated[
         list[str] | None, Option(help="Repeat it for more. By default, sample.prompts.")
@@ -113,12 +113,13 @@ def sample(
     solver: Annotated[str | None, Option(help="Short for sample.solver.")] = None,
     guidance: Annotated[float | None, Option(help="Short for sample.guidance.")] = None,
     negative_prompt: Annotated[str | None, Option(help="Short for sample.negative_prompt.")] = None,
+    task: Annotated[str | None, Option(help="Short for sample.task: draw, edit or answer.")] = None,
 ) -> None:
     """Generate from a run. Every key of the recipe's sample section can be overridden."""
     from ds_train.sample import sample as generate
 
     flags = {"seed": seed, "size": size, "steps": steps, "solver": solver, "guidance": guidance}
-    flags["negative_prompt"] = negative_prompt
+    flags |= {"negative_prompt": negative_prompt, "task": task}
     from_flags = [
         f"sample.{key}={json.dumps(value, ensure_ascii=False)}"
         for key, value in flags.items()

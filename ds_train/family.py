@@ -19,8 +19,9 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.data.shards import Measurer
 from ds_train.errors import SkipSample, UserError
-from ds_train.recipe.schema import Recipe
+from ds_train.recipe.schema import HeldOutSource, Recipe
 from ds_train.weights import Weights
 
 __all__ = [
@@ -54,6 +55,8 @@ class Prompt:
     text: str
     image: Image | None = None
     system: str = ""
+    task: str = ""
+    """What is wanted, of a family that can do several things."""
 
 
 class Family(ABC, Generic[RecipeT]):
@@ -88,6 +91,10 @@ class Family(ABC, Generic[RecipeT]):
         makes no draws. May raise `SkipSample`.
         """
         return ()
+
+    def measurer_for(self, source: HeldOutSource) -> Measurer:
+        """What measures this source, if its keys change how a sample is read."""
+        return self
 
     @abstractmethod
     def cost(self, visit: Visit) -> Cost:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ds_train.data.sources import may_be_on_hub
 from ds_train.errors import UserError, first_line
 from ds_train.files import read_text
 
@@ -31,6 +32,16 @@ def fetch(key: str, location: str, *patterns: str) -> Path:
         return path if path.is_dir() else path.parent
     with loading(key, location):
         return Path(snapshot_download(location, allow_patterns=list(patterns)))
+
+
+def fetch_file(key: str, location: str) -> Path:
+    """A local file, or `owner/model/file` on the Hub."""
+    model, _, name = location.rpartition("/")
+    if not Path(location).exists() and may_be_on_hub(model):
+        location = str(fetch(key, model, name) / name)
+    if not Path(location).is_file():
+        raise UserError(f"{key}: {location} does not exist.")
+    return Path(location)
 
 
 def read_config(key: str, location: str, name: str = "config.json") -> dict[str, Any]:

@@ -4,6 +4,7 @@ import itertools
 import json
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,14 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
-from ds_train.data.images import open_picture
 from ds_train.data.sources import may_be_on_hub
 from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.errors import UserError
 from ds_train.families import FAMILIES, load_family, recipe_type
 from ds_train.family import Family, Prompt
-from ds_train.pretrained import read_config
-from ds_train.prompts import preview_prompts
+from ds_train.pretrained import fetch, read_json
+from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.recipe.loading import restore_recipe
 from ds_train.sheets import save_outputs
 from ds_train.weights import Weights, stored_tensors
@@ -47,8 +47,8 @@ def sample(
     if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
         raise UserError("give at least one --prompt; the recipe has no sample.prompts.")
     if image:
-        picture = open_picture(image, "--image")
-        prompts = [Prompt(prompt.text, picture) for prompt in prompts]
+        picture = prompt_picture(str(image), "--image")
+        prompts = [replace(prompt, image=picture) for prompt in prompts]
     out.mkdir(parents=True, exist_ok=True)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -69,7 +69,7 @@ def sample(
     print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {origin}")
     with torch.no_grad():
         outputs = family.generate(model, prompts)
-    _write(out, [prompt.text for prompt in prompts], outputs)
+    _write(out, prompts, outputs)
 
 
 def load_model(
@@ -88,9 +88,12 @@ def load_model(
 
 def _recipe_of_published(model: Path) -> dict[str, Any]:
     problem = f"{model} is not a checkpoint, or a run folder that has one"
-    if not ((model / "config.json").is_file() or may_be_on_hub(str(model))):
+    if not (model.is_dir() or may_be_on_hub(str(model))):
         raise UserError(f"{problem}.")
-    config = read_config(f"{problem}. As a published model", str(model))
+    folder = fetch(f"{problem}. As a published model", str(model), "config.json", "llm_config.json")
+    config = read_json(file) if (file := folder / "config.json").is_file() else {}
+    if (file := folder / "llm_config.json").is_file():
+        config["llm_config"] = read_json(file)
     for family in FAMILIES:
         if recipe_type(family).opens(config):
             unused: dict[str, Any] = {"run": {"dir": "."}, "data": {"sources": ["none"]}}
@@ -99,20 +102,20 @@ def _recipe_of_published(model: Path) -> dict[str, Any]:
     raise UserError(f"{problem}, nor a published model that runs without a recipe.")
 
 
-def _write(out: Path, texts: Sequence[str], outputs: Sequence[Image | str]) -> None:
+def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Image | str]) -> None:
     """Numbers go on from what the folder holds, so that nothing is overwritten."""
     taken = [int(path.stem) for path in out.iterdir() if path.stem.isdecimal()]
     numbers = itertools.count(first := max(taken, default=-1) + 1)
     with (out / "prompts.jsonl").open("a") as listing:
-        for text, output in zip(texts, outputs, strict=True):
+        for prompt, output in zip(prompts, outputs, strict=True):
             path = out / f"{next(numbers):04d}.{'txt' if isinstance(output, str) else 'png'}"
             if isinstance(output, str):
                 path.write_text(output, encoding="utf-8")
             else:
                 output.save(path)
-            listing.write(json.dumps({"file": path.name, "prompt": text}) + "\n")
-            print(f"{path}  {text}")
+            listing.write(json.dumps({"file": path.name, "prompt": prompt.text}) + "\n")
+            print(f"{path}  {prompt.text}")
             if isinstance(output, str):
                 print(textwrap.indent(output, "    "))
     if len(outputs) > 1:
-        save_outputs(out / f"grid-{first:04d}", texts, outputs)
+        save_outputs(out / f"grid-{first:04d}", prompts, outputs)

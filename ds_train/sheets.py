@@ -5,7 +5,9 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from ds_train.family import Prompt
 
 _MIN_TILE, _MARGIN, _CAPTION_LINES = 160, 8, 3
 
@@ -37,12 +39,19 @@ def contact_sheet(captions: Sequence[str], pictures: Sequence[Image.Image]) -> I
 
 
 def save_outputs(
-    stem: Path, prompts: Sequence[str], outputs: Sequence[Image.Image | str]
+    stem: Path, prompts: Sequence[Prompt], outputs: Sequence[Image.Image | str]
 ) -> tuple[Image.Image | None, str]:
     """Writes the pictures as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
     pairs = list(zip(prompts, outputs, strict=True))
-    drawn = [(prompt, output) for prompt, output in pairs if isinstance(output, Image.Image)]
-    text = "".join(f"{prompt}\n{output}\n\n" for prompt, output in pairs if isinstance(output, str))
+    drawn = []
+    for prompt, output in pairs:
+        if isinstance(output, Image.Image):
+            if prompt.image:
+                drawn.append(
+                    ("(the next one's input)", ImageOps.contain(prompt.image, output.size))
+                )
+            drawn.append((prompt.text, output))
+    text = "".join(f"{ask.text}\n{output}\n\n" for ask, output in pairs if isinstance(output, str))
     stem.parent.mkdir(parents=True, exist_ok=True)
     sheet = None
     if drawn:

@@ -112,16 +112,18 @@ def weight_files(file: Path) -> list[Path]:
     return [file.parent / shard for shard in sorted(set(read_json(file)["weight_map"].values()))]
 
 
-def open_model_weights(key: str, location: str) -> dict[str, LazyTensor]:
-    """A weight file, or the weights of a folder or a Hub model in transformers' layout."""
+def open_model_weights(
+    key: str, location: str, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")
+) -> dict[str, LazyTensor]:
+    """A weight file, or the first of `names`, whole or in shards, in a folder or a Hub model."""
     if Path(location).is_file():
         return _open_all(Path(location))
-    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
-        folder = fetch(key, location, f"{stem}*{suffix}", f"{stem}{suffix}.index.json")
-        for file in (folder / f"{stem}{suffix}", folder / f"{stem}{suffix}.index.json"):
+    for name in names:
+        folder = fetch(key, location, name.replace(".", "*."), f"{name}.index.json")
+        for file in (folder / name, folder / f"{name}.index.json"):
             if file.is_file():
                 return _open_all(file)
-    raise UserError(f"{key}: {location} has no model.safetensors or pytorch_model.bin.")
+    raise UserError(f"{key}: {location} has no {' or '.join(names)}.")
 
 
 def _open_all(file: Path) -> dict[str, LazyTensor]:

@@ -35,9 +35,15 @@ class Tokens(NamedTuple):
 def read_conversation(
     files: Mapping[str, bytes], settings: ChatSection, num_images: int
 ) -> list[Message] | Tokens:
-    """Messages end with the assistant's, and hold an `IMAGE` for each of the pictures."""
     stored = parse_record(files["json"]) if "json" in files else {}
-    record = {key: value for key, value in stored.items() if not _is_missing(value)}
+    return conversation_in(stored, files, settings, num_images)
+
+
+def conversation_in(
+    stored: dict[str, Any], files: Mapping[str, bytes], settings: ChatSection, num_images: int
+) -> list[Message] | Tokens:
+    """Messages end with the assistant's, and hold an `IMAGE` for each of the pictures."""
+    record = without_missing(stored)
     if media := next((key for key in _OTHER_MEDIA if record.get(key)), None):
         raise SkipSample(f"it has {media}, which is not supported")
     if "input_ids" in record:
@@ -63,17 +69,21 @@ def read_conversation(
     return kept
 
 
+def without_missing(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if not _is_missing(value)}
+
+
 def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
 
 
 def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
-    if "texts" in record:
-        turns = _items(record, "texts")
-        return [Message(role, _text(turn.get(role))) for turn in turns for role in _SPEAKERS]
-    lists = [key for key in columns.MESSAGE_LISTS if key in record][:1]
+    lists = [key for key in ("texts", *columns.MESSAGE_LISTS) if key in record][:1]
     lists = lists or [key for key in ("prompt", "completion") if isinstance(record.get(key), list)]
-    return [_message(item, num_images) for key in lists for item in _items(record, key)] or None
+    items = [item for key in lists for item in _items(record, key)]
+    if lists == ["texts"] or any(item.get("assistant") and item.get("user") for item in items):
+        return [Message(role, _text(turn.get(role))) for turn in items for role in _SPEAKERS]
+    return [_message(item, num_images) for item in items] or None
 
 
 def _items(record: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -55,18 +55,21 @@ def main_image(members: Mapping[str, Member], max_pixels: int) -> str:
     fields = [field for field in members if is_image(field)]
     if not fields:
         raise SkipSample(f"no image among its files ({', '.join(members)})")
-    return _checked(min(fields, key=lambda field: "." in field), members, max_pixels)
+    return checked_image(min(fields, key=lambda field: "." in field), members, max_pixels)
 
 
 def all_images(members: Mapping[str, Member], max_pixels: int) -> list[str]:
     """The fields of a sample's pictures: `jpg` alone if it has one, or `0.jpg`, `1.jpg`..."""
     fields = [field for field in members if is_image(field)]
     fields = [field for field in fields if "." not in field][:1] or fields
-    fields.sort(key=lambda field: [int(number) for number in re.findall("[0-9]+", field)])
-    return [_checked(field, members, max_pixels) for field in fields]
+    return [checked_image(field, members, max_pixels) for field in in_numeric_order(fields)]
 
 
-def _checked(field: str, members: Mapping[str, Member], max_pixels: int) -> str:
+def in_numeric_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: [int(number) for number in re.findall("[0-9]+", name)])
+
+
+def checked_image(field: str, members: Mapping[str, Member], max_pixels: int) -> str:
     width, height = members[field].width, members[field].height
     if not width * height:
         raise SkipSample(f"its .{field} file is not a readable image")

@@ -4,15 +4,16 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ds_train.data.dataset import IndexedSource, ShuffledStream
 from ds_train.data.mixing import whose_turn
 from ds_train.data.samples import Cost, Skipped, Visit
-from ds_train.errors import SkipSample
+from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import Recipe
 
 Cursors = tuple[int, ...]  # samples drawn so far from each source: all that a resume needs
+MAX_MANDATORY_SKIPS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Planner:
         self._train = recipe.train
         self._cost = cost
         self._weights = [source.weight for source in sources]
+        self._mandatory = [n for n, source in enumerate(recipe.data.sources) if source.mandatory]
         self._streams = [
             ShuffledStream(source, number, recipe.run.seed, recipe.data.shuffle_shards)
             for number, source in enumerate(sources)
@@ -52,11 +54,12 @@ class Planner:
 
         Endless, unless the run is measured in epochs: then the last step takes what is left.
         """
-        while sum(cursors) < self._max_draws:
+        while not self._ends(cursors):
             plan = self._take(
                 cursors,
-                min(self._warmed_up(self._train.batch_size, step), self._max_draws - sum(cursors)),
+                self._warmed_up(self._train.batch_size, step),
                 self._warmed_up(self._train.batch_tokens, step),
+                step,
             )
             cursors, step = plan.cursors, step + 1
             yield plan
@@ -65,7 +68,7 @@ class Planner:
         """The number of the run's last step, given that `step` steps have led to `cursors`."""
         if self._train.steps is not None:
             return self._train.steps
-        if (batch_size := self._train.batch_size) is None:
+        if (batch_size := self._train.batch_size) is None or self._mandatory:
             return step + sum(1 for _ in self.steps(cursors, step))
         left = self._max_draws - sum(cursors)
         while left > 0 and step < self._train.batch_warmup_steps:
@@ -84,29 +87,56 @@ class Planner:
             return math.inf
         return first + (full - first) * step // length if step < length else full
 
-    def _take(self, cursors: Cursors, max_draws: float, max_tokens: float) -> StepPlan:
-        drawn, first_turn = list(cursors), sum(cursors)
-        visits: list[Visit] = []
-        costs: list[Cost] = []
-        skipped: list[Skipped] = []
-        tokens = 0
-        while (count := len(visits) + len(skipped)) < max_draws:
-            if max_draws == math.inf and len(skipped) >= self.epoch_size:
+    def _take(
+        self, cursors: Cursors, max_draws: float, max_tokens: float, step: int | None = None
+    ) -> StepPlan:
+        """A `step` opens with its mandatory samples, which take no turn from the weighted ones."""
+        drawn, plan = list(cursors), StepPlan([], [], [], ())
+        mandatory = [] if step is None else self._mandatory
+        first_turn = max(sum(cursors) - (step or 0) * len(mandatory), 0)
+        for source in mandatory:
+            self._take_mandatory(source, drawn, plan)
+        tokens = sum(cost.tokens for cost in plan.costs)
+        is_unbounded = max_draws == self._max_draws == math.inf
+        for count in itertools.count():
+            if len(mandatory) + count >= max_draws or (step is not None and self._ends(drawn)):
+                break
+            if is_unbounded and len(plan.skipped) >= self.epoch_size:
                 break  # a step of tokens would never fill
             source = whose_turn(self._weights, first_turn + count)
             visit = self._streams[source][drawn[source]]
             try:
                 cost = _cost_of(visit, self._cost)
             except SkipSample as reason:
-                skipped.append(Skipped.of(visit, reason))
+                plan.skipped.append(Skipped.of(visit, reason))
             else:
                 tokens += cost.tokens
-                if visits and tokens > max_tokens:
+                # One is always taken, or a long sample could hold up its source for ever.
+                if len(plan.visits) > len(mandatory) and tokens > max_tokens:
                     break  # it opens the next step
-                visits.append(visit)
-                costs.append(cost)
+                plan.visits.append(visit)
+                plan.costs.append(cost)
             drawn[source] += 1
-        return StepPlan(visits, costs, skipped, tuple(drawn))
+        return replace(plan, cursors=tuple(drawn))
+
+    def _take_mandatory(self, source: int, drawn: list[int], plan: StepPlan) -> None:
+        for _ in range(MAX_MANDATORY_SKIPS):
+            visit = self._streams[source][drawn[source]]
+            drawn[source] += 1
+            try:
+                plan.costs.append(_cost_of(visit, self._cost))
+                plan.visits.append(visit)
+                return
+            except SkipSample as reason:
+                plan.skipped.append(Skipped.of(visit, reason))
+        skip = plan.skipped[-1]
+        raise UserError(
+            f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory source are "
+            f"skipped, such as {skip.key} in {skip.shard}: {skip.reason}."
+        )
+
+    def _ends(self, cursors: Sequence[int]) -> bool:
+        return sum(cursors) >= self._max_draws
 
 
 def plan_in_order(

@@ -6,7 +6,7 @@ Runs resume on these shards, so what a version draws must never change.
 import io
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -69,29 +69,34 @@ class Scene:
             pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], fill)
         return image.reduce(_SUPERSAMPLING)
 
+    def bitmap(self) -> bytes:
+        """Uncompressed, so that the files' sizes, and with them a source's fingerprint, do not
+        depend on the compression library of the host that draws them."""
+        file = io.BytesIO()
+        self.picture().save(file, "BMP")
+        return file.getvalue()
+
 
 def scene_shards() -> Path:
-    folder = cache_dir() / f"scenes-v{SCENES_VERSION}"
+    return drawn_shards(f"scenes-v{SCENES_VERSION}", _captioned)
+
+
+def drawn_shards(name: str, files_of: Callable[[int], dict[str, bytes]]) -> Path:
+    """A folder in the cache, with a sample for each scene's number."""
+    folder = cache_dir() / name
     with FileLock(folder.with_suffix(".lock")):  # one rank draws, and the others wait
         if not folder.exists():
             with new_folder(folder) as scratch:
-                write_shards(_samples(), scratch, shard_samples=256)
+                samples = ((f"{number:06d}", files_of(number)) for number in range(NUM_SCENES))
+                write_shards(samples, scratch, shard_samples=256)
     return folder
 
 
-def _samples() -> Iterator[tuple[str, dict[str, bytes]]]:
-    for number in range(NUM_SCENES):
-        scene = Scene.numbered(number)
-        # Uncompressed, so that the files' sizes, and with them the source's fingerprint, do not
-        # depend on the compression library of the host that draws them.
-        bitmap = io.BytesIO()
-        scene.picture().save(bitmap, "BMP")
-        record = asdict(scene) | {"captions": scene.captions()}
-        yield (
-            f"{number:06d}",
-            {
-                "bmp": bitmap.getvalue(),
-                "txt": scene.captions()[0].encode(),
-                "json": json.dumps(record).encode(),
-            },
-        )
+def _captioned(number: int) -> dict[str, bytes]:
+    scene = Scene.numbered(number)
+    record = asdict(scene) | {"captions": scene.captions()}
+    return {
+        "bmp": scene.bitmap(),
+        "txt": scene.captions()[0].encode(),
+        "json": json.dumps(record).encode(),
+    }

@@ -29,6 +29,8 @@ class Measurer(Protocol):
 
     def measure(self, sample: Sample) -> Sequence[int]: ...
 
+    def measurer_for(self, source: HeldOutSource) -> "Measurer": ...
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -80,6 +82,7 @@ def open_shards(
         shards = _tar_shards(located.paths, source.limit, builders)
     else:
         shards = _table_shards(source, located, builders)
+    measurer = measurer.measurer_for(source) if measurer else None
     if measurer is None or (key := measurer.measure_key()) is None:
         return shards
 

@@ -1,6 +1,7 @@
 """What a source's `path` leads to. Opens no data, and imports nothing slow."""
 
 import glob
+import pkgutil
 import re
 from enum import Enum
 from pathlib import Path
@@ -11,7 +12,6 @@ from braceexpand import braceexpand
 from ds_train.errors import UserError, suggest
 from ds_train.recipe.schema import HeldOutSource
 
-BUILTIN_SCENES, BUILTIN_SORTING = "builtin:scenes", "builtin:sorting"
 _TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _SPLIT = r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])"
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -30,7 +30,12 @@ _KEYS_OF_KIND = {
     Kind.SAVED_DATASET: ("columns", "root", "split"),
     Kind.DATASET: ("columns", "root", "split", "config"),
 }
-_BUILTIN = {BUILTIN_SCENES: Kind.SHARDS, BUILTIN_SORTING: Kind.TABLE_FILES}
+_BUILTIN = {  # each with the function that writes it
+    "builtin:scenes": (Kind.SHARDS, "scenes:scene_shards"),
+    "builtin:edits": (Kind.SHARDS, "scene_tasks:edit_shards"),
+    "builtin:questions": (Kind.SHARDS, "scene_tasks:question_shards"),
+    "builtin:sorting": (Kind.TABLE_FILES, "sorting:sorting_table"),
+}
 
 
 class Located(NamedTuple):
@@ -41,7 +46,7 @@ class Located(NamedTuple):
 
 def check_source(source: HeldOutSource) -> None:
     """Refuses a path that gives no data, and keys that would do nothing. Draws nothing."""
-    kind = _BUILTIN.get(source.path) or locate(source.path).kind
+    kind, _ = _BUILTIN.get(source.path) or locate(source.path)
     for key in _KEYS_OF_KIND[Kind.DATASET]:
         if getattr(source, key) and key not in _KEYS_OF_KIND[kind]:
             raise UserError(
@@ -105,15 +110,9 @@ def _dataset_in(folder: Path) -> Located | None:
 
 
 def _builtin(path: str) -> Located:
-    if path == BUILTIN_SCENES:
-        from ds_train.data.scenes import scene_shards
-
-        return locate(str(scene_shards()))
-    if path == BUILTIN_SORTING:
-        from ds_train.data.sorting import sorting_table
-
-        return locate(str(sorting_table()))
-    raise UserError(f"data.sources: no source '{path}'. {suggest(path, _BUILTIN)}")
+    if path not in _BUILTIN:
+        raise UserError(f"data.sources: no source '{path}'. {suggest(path, _BUILTIN)}")
+    return locate(str(pkgutil.resolve_name(f"ds_train.data.{_BUILTIN[path][1]}")()))
 
 
 def _each_once(files: list[Path]) -> list[Path]:

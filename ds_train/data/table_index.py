@@ -14,7 +14,7 @@ from ds_train.data.caching import cache_file, file_identity, read_or_build
 from ds_train.data.images import upright_size
 from ds_train.data.index import identity_of, write_index
 from ds_train.data.samples import Member
-from ds_train.data.tables import Picture, Table, picture_fields
+from ds_train.data.tables import Picture, Table
 from ds_train.errors import SkipSample
 
 TABLE_INDEX_VERSION = 1
@@ -35,6 +35,7 @@ class Stretch:
             table.first_row,
             self.rows.start,
             len(self.rows),
+            *table.picture_columns,
         ]
         identity = f"{file_identity(table.file)}\n{json.dumps(settings)}"
         return cache_file(f"table-index-v{TABLE_INDEX_VERSION}", identity)
@@ -78,7 +79,7 @@ def _index(stretch: Stretch, file: Path) -> None:
             content = json.dumps(stored, sort_keys=True, default=_stand_in).encode()
             record, pictures = table.split_record(stored)
             members["json"] = Member(0, len(record), 0, 0)
-            for field, picture in zip(picture_fields(len(pictures)), pictures, strict=True):
+            for field, picture in pictures.items():
                 members[field] = _member(picture)
                 if not members[field].width:
                     missing += [str(picture)] if isinstance(picture, Path) else []

@@ -22,7 +22,8 @@ def open_tables(source: HeldOutSource, located: Located) -> Iterator[Table]:
     """Lazily, so that a source with a limit fetches no config or file that it will not use."""
     for name, folder, files in _arrow_files(source, located):
         root = Path(source.root) if source.root else folder
-        table = Table(name, Path(), root.absolute(), tuple(source.columns.items()))
+        columns = tuple(source.columns.items())
+        table = Table(name, Path(), root.absolute(), columns, 0, source.picture_columns)
         for file in files:
             table = replace(table, file=file)
             if table.num_rows:

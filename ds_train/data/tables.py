@@ -1,6 +1,7 @@
 """A table's row as a sample like a shard's: a `json` file, and a file for each picture."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from ds_train.data import columns
 from ds_train.data.captions import parse_record
-from ds_train.data.images import is_image
+from ds_train.data.images import in_numeric_order, is_image
 from ds_train.data.record_files import SCHEMA
 from ds_train.errors import SkipSample, UserError
 
@@ -30,6 +31,8 @@ class Table:
     """Pairs of our name and the table's."""
     first_row: int = 0
     """How many rows the earlier files of its dataset hold."""
+    picture_columns: tuple[str, ...] = ()
+    """Those whose pictures keep the column's name, as in `depth.png` or `video.0.png`."""
 
     @property
     def num_rows(self) -> int:
@@ -48,21 +51,25 @@ class Table:
             return parse_record(record["record"])
         return _decoded(record, features)
 
-    def split_record(self, stored: dict[str, Any]) -> tuple[bytes, list[Picture]]:
-        """The record under our names, as JSON, and its pictures."""
+    def split_record(self, stored: dict[str, Any]) -> tuple[bytes, dict[str, Picture]]:
+        """The record under our names, as JSON, and its pictures by field."""
         origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
         replaced = {*origins.values(), *columns.rivals(origins)}
         record = {name: value for name, value in stored.items() if name not in replaced}
         record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        given = [record.pop(column, None) for column in self._image_columns(record)]
+        named = {name: record.pop(name) for name in self.picture_columns if name in record}
+        given = [record.pop(column, None) for column in self._image_columns(record, not named)]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
-        pictures = [self._picture(value) for value in values if value]
+        pictures = _by_field([self._picture(value) for value in values if value])
+        for name, value in named.items():
+            listed = [self._picture(item) for item in _as_list(value) if item]
+            pictures |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
         return json.dumps(record, default=_as_text).encode(), pictures
 
-    def _image_columns(self, record: dict[str, Any]) -> list[str]:
+    def _image_columns(self, record: dict[str, Any], may_guess: bool) -> list[str]:
         if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
             return mapped
-        if named := [name for name in columns.IMAGES if name in record]:
+        if (named := [name for name in columns.IMAGES if name in record]) or not may_guess:
             return named
         features = _open(self.file).features
         declared = [name for name, kind in features.items() if _kind(_item(kind)) == "Image"]
@@ -91,16 +98,23 @@ class Row(NamedTuple):
 
     def read(self, fields: Collection[str]) -> dict[str, bytes]:
         record, pictures = self.table.split_record(self.table.stored_record(self.number))
-        files = {"json": record}
-        for field, picture in zip(picture_fields(len(pictures)), pictures, strict=True):
-            if field in fields:
-                files[field] = read_picture(picture)
-        return files
+        wanted = {field: picture for field, picture in pictures.items() if field in fields}
+        return {"json": record} | {field: read_picture(each) for field, each in wanted.items()}
 
 
-def picture_fields(count: int) -> list[str]:
+def _by_field(pictures: list[Picture], prefix: str = "") -> dict[str, Picture]:
     """Pictures are decoded by their content, so one extension serves for all."""
-    return ["png"] if count == 1 else [f"{number}.png" for number in range(count)]
+    if len(pictures) == 1:
+        return {f"{prefix}png": pictures[0]}
+    return {f"{prefix}{number}.png": picture for number, picture in enumerate(pictures)}
+
+
+def _frames(picture: Picture) -> list[Picture]:
+    """A folder stands for the pictures in it."""
+    if isinstance(picture, bytes) or not os.path.isdir(picture):  # noqa: PTH112 (never raises)
+        return [picture]
+    names = [path.name for path in picture.glob("[!.]*") if is_image(path.name)]
+    return [picture / name for name in in_numeric_order(sorted(names))] or [picture]
 
 
 def read_picture(picture: Picture) -> bytes:

@@ -60,11 +60,10 @@ def initial_weights(
     refused = [
         f"  {name}: {difference}"
         for name, difference in differences.items()
-        if not any(fnmatchcase(name, pattern) for pattern in settings.init_allow)
+        if not any(fnmatchcase(name, pattern) for pattern in settings.allowed_differences())
     ]
     if refused:
-        more = [f"  and {len(refused) - _MAX_LISTED} more"] if len(refused) > _MAX_LISTED else []
-        listing = "\n".join(refused[:_MAX_LISTED] + more)
+        listing = "\n".join(_shortened(refused))
         raise UserError(
             f"model.init_from: {settings.init_from} does not fit the model:\n{listing}\n"
             "Match the model's size to it, or list name patterns in model.init_allow to start "
@@ -74,8 +73,8 @@ def initial_weights(
     if not fitting:
         raise UserError(f"model.init_from: no tensor of {settings.init_from} fits the model.")
     announce(f"Loading {len(fitting)} of {len(shapes)} tensors from {settings.init_from}")
-    for name, difference in differences.items():
-        announce(f"  not loaded: {name}: {difference}")
+    for line in _shortened([f"  not loaded: {n}: {why}" for n, why in differences.items()]):
+        announce(line)
     return drawn | fitting
 
 
@@ -101,6 +100,11 @@ def with_backbones(
             f"Loading {len(names)} pretrained tensors into {prefix or 'the model.'}".rstrip(".")
         )
     return weights
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    more = [f"  and {len(lines) - _MAX_LISTED} more"] if len(lines) > _MAX_LISTED else []
+    return lines[:_MAX_LISTED] + more
 
 
 def _differences(given: Weights, shapes: Shapes) -> dict[str, str]:

@@ -111,7 +111,7 @@ class RunFolder:
         self._show("validation/answers", step, sheet, text)
 
     def add_preview(
-        self, step: int, prompts: Sequence[str], outputs: Sequence[Image | str]
+        self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Image | str]
     ) -> Path:
         path = self.path / "samples" / f"step-{step:08d}"
         sheet, text = save_outputs(path, prompts, outputs)

@@ -161,11 +161,10 @@ class Session:
 
     def preview(self) -> None:
         """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
-        texts = self.recipe.sample.prompts
         with self._evaluating(ema=True):
             outputs = self.family.generate(self.engine, self.prompts)
         if self.folder:
-            path = self.folder.add_preview(self.progress.step, texts, outputs)
+            path = self.folder.add_preview(self.progress.step, self.prompts, outputs)
             self.display.say(f"{'Drew' if path.suffix == '.png' else 'Wrote'} {path}")
 
     def close(self) -> None:

@@ -27,6 +27,12 @@ FAMILIES = {
     "llada2": _Entry(
         "ds_train.families.llada2.recipe:Llada2Recipe", "ds_train.families.llada2.family:Llada2"
     ),
+    "bagel": _Entry(
+        "ds_train.families.unified.recipe:BagelRecipe", "ds_train.families.unified.bagel:Bagel"
+    ),
+    "llada_o": _Entry(
+        "ds_train.families.unified.recipe:LladaORecipe", "ds_train.families.unified.llada_o:LladaO"
+    ),
 }
 
 

@@ -11,15 +11,30 @@ from ds_train.data.chat import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.nn.decoder import DENSE_TYPES, Config
 from ds_train.pretrained import loading, read_config, read_json
+from ds_train.recipe.towers import Tower
 from ds_train.weights import LazyTensor, open_model_weights
 
 MODEL_FILES_VERSION = 1
 _ARCHITECTURE = "architecture.json"
+_CONFIG_KEYS = {
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "mlp_width": "intermediate_size",
+    "vocabulary": "vocab_size",
+    "patch_size": "patch_size",
+    "tile_size": "image_size",
+}
 
 
 def config_of(values: Mapping[str, Any]) -> Config:
     """One of transformers' own config classes. No code that a model brings is ever run."""
     return AutoConfig.for_model(**{k: v for k, v in values.items() if k != "auto_map"})
+
+
+def sizes_in_config(tower: Tower) -> dict[str, int]:
+    return {_CONFIG_KEYS[name]: size for name, size in tower.sizes().items()}
 
 
 def values_of(config: Config) -> dict[str, Any]:
@@ -43,11 +58,12 @@ def dense_config(key: str, location: str, values: Mapping[str, Any] | None = Non
     return config
 
 
-def check_length(config: Config, max_tokens: int) -> None:
+def check_length(config: Config, max_tokens: int, each_has_a_position: bool = True) -> None:
     """A sliding window is not applied, so a sample must fit inside it."""
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
-    if max_tokens > (limit := window or config.max_position_embeddings):
+    limit = window or (config.max_position_embeddings if each_has_a_position else max_tokens)
+    if max_tokens > limit:
         raise UserError(
             f"chat.max_tokens: the language model sees at most {limit:,} tokens. Lower it to that."
         )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_train.nn.visibility import TILE, Visibility, is_visible
+from ds_train.nn.visibility import Run, Visibility, is_visible
 
 
 class Segments(NamedTuple):
@@ -63,11 +63,18 @@ def tiled_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visib
     outputs = []
     for group, queries, keys, values, spans in zip(visibility.groups, *parts, strict=True):
         places = torch.arange(group.length, device=query.device)
-        tiles = zip(group.keys_of_tiles, queries.split(TILE), spans.split(TILE), strict=True)
-        for runs, q, tile_spans in tiles:
-            k, v, seen = (torch.cat([x[a:b] for a, b in runs]) for x in (keys, values, places))
-            outputs.append(attend(q[None], k[None], v[None], is_visible(tile_spans, seen)))
+        lengths = [tile.length for tile in group.tiles]
+        tiles = zip(group.tiles, queries.split(lengths), spans.split(lengths), strict=True)
+        for tile, q, tile_spans in tiles:
+            k, v, seen = (_within(tile.keys, x) for x in (keys, values, places))
+            mask = is_visible(tile_spans, seen) if tile.needs_mask else None
+            outputs.append(attend(q[None], k[None], v[None], mask))
     return torch.cat(outputs)
+
+
+def _within(runs: Sequence[Run], rows: Tensor) -> Tensor:
+    parts = [rows[start:stop] for start, stop in runs]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)  # a copy is kept for the backward pass
 
 
 def attend(

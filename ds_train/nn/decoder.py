@@ -74,6 +74,12 @@ class DecoderShape:
             active += (layers - dense) * 3 * width * experts * config.moe_intermediate_size
         self._flops = 6 * active, 12 * layers * heads * self.head_dim, 6 * width * config.vocab_size
 
+    def rotation(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """[tokens] -> the cosines and the sines, each [tokens, dim]."""
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = (positions[:, None] * self.frequencies).repeat(1, 2)
+        return (angles.cos() * self.rope_gain).to(dtype), (angles.sin() * self.rope_gain).to(dtype)
+
     def flops(self, tokens: float, visible_pairs: float, outputs: float) -> float:
         """Forward and backward."""
         per_token, per_pair, per_output = self._flops
@@ -104,21 +110,13 @@ class Decoder(nn.Module):
         hidden = self.embed_tokens(pack.ids)
         if inserted is not None:
             hidden = hidden.index_copy(0, *inserted)
-        rotation = self._rotation(pack.positions, hidden.dtype)
+        # An empty pack has one position, for the row that stands in for it.
+        positions = pack.positions if len(pack.positions) else F.pad(pack.positions, (0, 1))
+        rotation = tuple(part[None] for part in self.shape.rotation(positions, hidden.dtype))
         hidden = run_layers(
             self.layers, hidden[None], position_embeddings=rotation, layout=pack.layout
         )
         return self.lm_head(self.norm(hidden[0, pack.rows]), pack.targets, with_entropy)
-
-    def _rotation(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        shape = self.shape
-        shape.frequencies = shape.frequencies.to(positions.device)
-        if not len(positions):
-            positions = F.pad(positions, (0, 1))  # for the row that stands in for an empty pack
-        angles = (positions[:, None] * shape.frequencies).repeat(1, 2)[None]  # [1, tokens, dim]
-        return (angles.cos() * shape.rope_gain).to(dtype), (angles.sin() * shape.rope_gain).to(
-            dtype
-        )
 
 
 def _attention(

@@ -1,24 +1,41 @@
 """What turns pictures into the tensors that a flow model works on, and back."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from PIL import Image
 from torch import Tensor
 
+from ds_train.errors import UserError
+from ds_train.nn.flux_autoencoder import load_flux_autoencoder
+from ds_train.pretrained import fetch_file, loading
+from ds_train.recipe.image_schema import VaeSection
+
+_KEY = "encoders.vae.path"
 # Sixteen pictures of 1024 px at once would make activations of 2**31 elements each.
 MAX_PIXELS_AT_ONCE = 4 * 1024**2
 
 
+def to_pictures(pixels: Tensor) -> list[Image.Image]:
+    """From [images, 3, height, width] in [-1, 1]."""
+    values = ((pixels.nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte()
+    return list(map(Image.fromarray, values.permute(0, 2, 3, 1).cpu().numpy()))
+
+
 class ImageCodec(Protocol):
-    def encode(self, pixels: Tensor) -> Tensor:
-        """[images, 3, height, width] in [-1, 1] -> fp32 latents."""
+    def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
+        """[images, 3, height, width] in [-1, 1] -> fp32 latents.
+
+        They are the posterior's mode, or with `noise` of their own shape a draw from it.
+        """
 
     def decode(self, latents: Tensor) -> Tensor: ...
 
 
 class Pixels:
-    def encode(self, pixels: Tensor) -> Tensor:
+    def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
         return pixels
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -32,11 +49,25 @@ class Vae:
     model: Any
 
     @classmethod
-    def load(cls, path: str, subfolder: str, device: torch.device, dtype: torch.dtype) -> "Vae":
+    def load(cls, settings: VaeSection, device: torch.device, dtype: torch.dtype) -> "Vae":
         from diffusers import AutoencoderKL
 
-        model = AutoencoderKL.from_pretrained(path, subfolder=subfolder or None, torch_dtype=dtype)
-        return cls(model.requires_grad_(False).eval().to(device))
+        path = settings.path
+        with loading(_KEY, path):
+            if path.endswith(".safetensors"):
+                model = load_flux_autoencoder(fetch_file(_KEY, path), dtype)
+            else:
+                subfolder = None if (Path(path) / "config.json").is_file() else settings.subfolder
+                model = AutoencoderKL.from_pretrained(
+                    path, subfolder=subfolder or None, torch_dtype=dtype
+                )
+        vae = cls(model.requires_grad_(False).eval().to(device))
+        if (vae.channels, vae.stride) != (settings.channels, settings.stride):
+            raise UserError(
+                f"encoders.vae: {path} is not of the size that the recipe states. Set "
+                f"encoders.vae.channels={vae.channels} and encoders.vae.stride={vae.stride}."
+            )
+        return vae
 
     @property
     def channels(self) -> int:
@@ -46,11 +77,14 @@ class Vae:
     def stride(self) -> int:
         return 2 ** (len(self.model.config.block_out_channels) - 1)
 
-    def encode(self, pixels: Tensor) -> Tensor:
+    def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
         config = self.model.config
         parts = self._split(pixels, pixels.shape[2] * pixels.shape[3])
-        mode = torch.cat([self.model.encode(part).latent_dist.mode() for part in parts])
-        return (mode.float() - (config.shift_factor or 0.0)) * config.scaling_factor
+        posteriors = [self.model.encode(part).latent_dist for part in parts]
+        latents = torch.cat([posterior.mean for posterior in posteriors]).float()
+        if noise is not None:
+            latents += torch.cat([posterior.std for posterior in posteriors]) * noise
+        return (latents - (config.shift_factor or 0.0)) * config.scaling_factor
 
     def decode(self, latents: Tensor) -> Tensor:
         config = self.model.config

@@ -8,16 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-TILE = 256  # queries per call to the kernel
+TILE = 256  # queries per masked call to the kernel
 Run = tuple[int, int]  # start and stop
+
+
+class Tile(NamedTuple):
+    """Neighbouring queries that share a call to the kernel."""
+
+    length: int
+    keys: Sequence[Run]
+    """Runs that cover what they see. All other keys are never read."""
+    needs_mask: bool
 
 
 class Group(NamedTuple):
     """A long sequence, or several short ones. Nothing in it sees outside it."""
 
     length: int
-    keys_of_tiles: Sequence[Sequence[Run]]
-    """For each `TILE` queries: runs that cover what they see. All other keys are never read."""
+    tiles: Sequence[Tile]
 
 
 class Visibility(NamedTuple):
@@ -31,10 +39,7 @@ class Visibility(NamedTuple):
     def of(cls, sequences: Sequence[np.ndarray]) -> "Visibility":
         """Each sequence gives its [length, 4] spans, counted from its own start."""
         tables = list(_grouped(sequences))
-        groups = [
-            Group(len(table), [_cover(table[n : n + TILE]) for n in range(0, len(table), TILE)])
-            for table in tables
-        ]
+        groups = [Group(len(table), list(_tiles(table))) for table in tables]
         spans = np.concatenate([np.empty((0, 4)), *tables]).astype(np.int32)
         return cls(groups, torch.from_numpy(spans))
 
@@ -62,6 +67,23 @@ def _grouped(sequences: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         length += len(spans)
     if members:
         yield np.concatenate(members)
+
+
+def _tiles(spans: np.ndarray) -> Iterator[Tile]:
+    """A long stretch of tokens that all see the same, as a picture's do, is one call without a
+    mask. Its memory then grows with its tokens alone, and CUDA can use its flash kernel."""
+    changes = np.flatnonzero(np.diff(spans, axis=0).any(axis=1)) + 1
+    edges = np.concatenate([[0], changes, [len(spans)]])
+    is_long = np.diff(edges) >= TILE
+    stretches = zip(edges[:-1][is_long].tolist(), edges[1:][is_long].tolist(), strict=True)
+    done = 0
+    for start, stop in [*stretches, (len(spans), len(spans))]:
+        for first in range(done, start, TILE):
+            tile = spans[first : min(first + TILE, start)]
+            yield Tile(len(tile), _cover(tile), needs_mask=True)
+        if start < stop:
+            yield Tile(stop - start, _cover(spans[start : start + 1]), needs_mask=False)
+        done = stop
 
 
 def _cover(spans: np.ndarray) -> list[Run]:

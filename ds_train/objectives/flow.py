@@ -38,8 +38,12 @@ def image_errors(
     return zeros.index_add(0, image_of_row, errors) / sizes
 
 
-def bin_by_time(errors: Tensor, t: Tensor, num_bins: int) -> Tensor:
+def bin_by_time(
+    errors: Tensor, t: Tensor, num_bins: int = 20, counted: Tensor | None = None
+) -> Tensor:
     """[2, bins]: the sum and the count of the errors in equal bins of time."""
     bins = (t * num_bins).long().clamp(max=num_bins - 1)
     sums_and_ones = torch.stack([errors.detach(), torch.ones_like(errors)])
+    if counted is not None:
+        sums_and_ones = sums_and_ones * counted
     return errors.new_zeros(2, num_bins).index_add(1, bins, sums_and_ones)

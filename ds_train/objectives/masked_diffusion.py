@@ -30,6 +30,18 @@ def draw_mask(
     return maskable & (rng.random(len(maskable)) < rate)
 
 
+def draw_some_mask(
+    length: int, least_rate: float, masks_last: bool, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """A mask and its rate, both drawn again for as long as nothing is masked."""
+    while True:
+        rate = rng.uniform(least_rate, 1)
+        masked = rng.random(length) < rate
+        masked[-1] |= masks_last
+        if masked.any():
+            return masked, rate
+
+
 @dataclass(frozen=True)
 class Diffusion:
     mask_id: int

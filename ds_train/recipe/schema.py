@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -49,6 +49,9 @@ class ModelSection(Section):
     init_allow: tuple[str, ...] = ()
     """Patterns of tensor names that may be missing, of another shape, or left over."""
 
+    def allowed_differences(self) -> tuple[str, ...]:
+        return self.init_allow
+
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
@@ -70,12 +73,17 @@ class HeldOutSource(Section):
     limit: Count | None = None
     """Use only its first samples."""
 
+    picture_columns: ClassVar[tuple[str, ...]] = ()
+    """A table's columns whose pictures the family tells apart by the column's name."""
+
 
 class Source(HeldOutSource):
     weight: Positive | None = None
     """Its relative share of the samples. With no weights at all, sources mix by their size."""
     holdout: Decay = 0.0
     """The fraction of its samples that is used for validation, and never trained on."""
+    mandatory: bool = False
+    """Every step opens with one of its samples, beside those that its weight gives it."""
 
 
 class DataSection(Section):
@@ -198,6 +206,14 @@ class ValidationSection(Section):
     """How many held-out questions the model answers, in families that write text."""
 
 
+class Request(NamedTuple):
+    """A preview, as a recipe states it."""
+
+    text: str
+    image: str | None
+    task: str = ""
+
+
 class SampleSection(Section):
     every: Whole = 1000
     """Steps between previews. One is always made at the end; with 0, only then."""
@@ -207,6 +223,10 @@ class SampleSection(Section):
     """For families that read pictures: one file for each prompt, or null."""
     seed: Whole = 0
     """Decides the noise of previews and of `ds-train sample`."""
+
+    def requests(self) -> list[Request]:
+        images = self.images or [None] * len(self.prompts)
+        return [Request(*pair) for pair in zip(self.prompts, images, strict=True)]
 
     @model_validator(mode="after")
     def _images_have_prompts(self) -> Self:
@@ -254,6 +274,18 @@ class Recipe(Section):
                         f"the columns of {source.path} map a column to '{name}', which is never "
                         f"read. Write our name, then yours. {suggest(name, known)}"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _mandatory_sources_fit_a_step(self) -> Self:
+        train, sources = self.train, self.data.sources
+        needed = min(sum(source.mandatory for source in sources) + 1, len(sources))
+        key = "batch_warmup_start" if train.batch_warmup_steps else "batch_size"
+        if train.batch_size and getattr(train, key) < needed:
+            raise ValueError(
+                f"train.{key} must be at least {needed}, for every source to have its turn beside "
+                "the mandatory ones."
+            )
         return self
 
     @model_validator(mode="after")

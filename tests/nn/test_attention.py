@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from ds_train.data.loader import to_device
 from ds_train.nn.attention import Segments, flash_attention, packed_attention
-from ds_train.nn.visibility import TILE, Visibility, count_pairs, is_visible
+from ds_train.nn.visibility import Visibility, count_pairs, is_visible
 from ds_train.objectives.masked_diffusion import Diffusion
 
 
@@ -89,5 +89,5 @@ def test_any_two_runs_of_keys_equal_a_dense_mask(seed, device):
 def test_block_diffusion_reads_little_more_than_its_visible_pairs():
     spans = Diffusion(mask_id=0, block_size=32).spans(2048, 0)
     (group,) = Visibility.of([spans]).groups
-    read = TILE * sum(stop - start for runs in group.keys_of_tiles for start, stop in runs)
+    read = sum(tile.length * (stop - start) for tile in group.tiles for start, stop in tile.keys)
     assert count_pairs(spans) <= read < 1.4 * count_pairs(spans) and count_pairs(spans) == 2048**2

@@ -1,7 +1,6 @@
 """Lumina as the loop sees it."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -22,10 +21,8 @@ from ds_train.family import Family, Losses, Prompt
 from ds_train.nn.patches import patchify
 from ds_train.nn.vae import ImageCodec, Pixels, Vae
 from ds_train.objectives import flow
-from ds_train.pretrained import loading
 from ds_train.weights import Weights
 
-TIME_BINS = 20
 _PARTS = {
     "cap_embedder": "text",
     "context_refiner": "text",
@@ -89,16 +86,8 @@ class Lumina(Family[LuminaRecipe]):
 
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         self.text_encoder.load(device, dtype)
-        if (settings := self.recipe.encoders.vae) is None:
-            return
-        subfolder = "" if (Path(settings.path) / "config.json").is_file() else settings.subfolder
-        with loading("encoders.vae.path", settings.path):
-            self.codec = vae = Vae.load(settings.path, subfolder, device, dtype)
-        if (vae.channels, vae.stride) != (settings.channels, settings.stride):
-            raise UserError(
-                f"encoders.vae: {settings.path} is not of the size that the recipe states. Set "
-                f"encoders.vae.channels={vae.channels} and encoders.vae.stride={vae.stride}."
-            )
+        if (settings := self.recipe.encoders.vae) is not None:
+            self.codec = Vae.load(settings, device, dtype)
 
     def prepare(self, batch: Batch) -> Inputs:
         latents = [
@@ -123,7 +112,7 @@ class Lumina(Family[LuminaRecipe]):
             self.terms, errors.view(shape), t.view(shape), strict=True
         ):
             sums[term] = term_errors.sum()
-            binned[f"loss_by_time/{term}"] = flow.bin_by_time(term_errors, times, TIME_BINS)
+            binned[f"loss_by_time/{term}"] = flow.bin_by_time(term_errors, times)
             per_sample[term] = torch.stack([term_errors.detach()[places], torch.ones_like(times)])
         return Losses(sums, binned, per_sample)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.recipe import Architecture
 from ds_train.nn.attention import Segments, packed_attention
+from ds_train.nn.rows import take_rows
 
 TIME_FEATURES = 256
 ROPE_THETA = 10_000.0
@@ -25,11 +26,6 @@ class Stream(NamedTuple):
     segments: Segments
     rotations: Tensor  # [tokens, 1, head_dim / 2], complex
     image_of_row: Tensor | None = None  # [tokens]
-
-
-def take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    # Unlike indexing, an embedding lookup sums the gradients of repeated rows in fp32 on CUDA.
-    return F.embedding(rows, table)
 
 
 def frequencies(count: int, device: torch.device) -> Tensor:

@@ -1,7 +1,6 @@
 """Lumina's recipe keys, and the sizes that follow from them."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,6 +12,7 @@ from ds_train.data.captions import DEFAULT_FIELDS
 from ds_train.data.columns import IMAGES
 from ds_train.errors import suggest
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
+from ds_train.recipe.image_schema import ImageSize, Side, Solver, VaeSection
 from ds_train.recipe.schema import DataSection, ModelSection, Recipe, SampleSection
 from ds_train.recipe.validation import (
     Count,
@@ -65,15 +65,6 @@ SIZES = {
 }
 
 
-def _read_size(value: Any) -> Any:
-    if isinstance(value, str | int):
-        sides = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", str(value))
-        if sides is None:
-            raise ValueError(f"write a size as 1024, 1344x768 or [1344, 768], not '{value}'.")
-        return sides[1], sides[2] or sides[1]
-    return value
-
-
 def _check_system_prompt(value: str) -> str:
     names = ["auto", "none", *SYSTEM_PROMPTS]
     if value not in names and " " not in value:
@@ -81,8 +72,6 @@ def _check_system_prompt(value: str) -> str:
     return value
 
 
-Side = Annotated[Count, Field(le=8192)]
-ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_read_size)]
 SystemPrompt = Annotated[str, AfterValidator(_check_system_prompt)]
 
 
@@ -131,17 +120,6 @@ class TextEncoderSection(Section):
     """How many recent texts keep their features. With 0, each micro-batch's are encoded at once."""
     trust_remote_code: bool = False
     """Allow the model's own code to run."""
-
-
-class VaeSection(Section):
-    path: Location = "black-forest-labs/FLUX.1-dev"
-    """A diffusers `AutoencoderKL`, or a pipeline that has one."""
-    subfolder: str = "vae"
-    """Where in `path` it lies, unless `path` is itself the model's folder."""
-    channels: Count = 16
-    """Its latent channels."""
-    stride: Count = 8
-    """Pixels per latent, along a side."""
 
 
 class EncodersSection(Section):
@@ -205,7 +183,7 @@ class FlowSection(Section):
 class LuminaSample(SampleSection):
     size: ImageSize | None = None
     """Width and height. By default, the squarest bucket of the largest resolution."""
-    solver: Literal["euler", "midpoint", "rk4", "dpm"] = "midpoint"
+    solver: Solver = "midpoint"
     steps: Count = 17
     """Solver steps. The published 18 time points make 17."""
     shift: Positive = 6.0

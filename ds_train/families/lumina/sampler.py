@@ -13,7 +13,7 @@ from ds_train.families.lumina.prompts import with_system_prompt
 from ds_train.families.lumina.recipe import LuminaRecipe, LuminaSample
 from ds_train.families.lumina.text import TextEncoder
 from ds_train.nn.patches import patchify, unpatchify
-from ds_train.nn.vae import ImageCodec
+from ds_train.nn.vae import ImageCodec, to_pictures
 from ds_train.objectives.solvers import solve
 
 
@@ -27,9 +27,8 @@ def draw_pictures(
     pictures: list[Image.Image] = []
     for first in range(0, len(prompts), recipe.sample.batch_size):
         chunk = prompts[first : first + recipe.sample.batch_size]
-        pixels = codec.decode(_draw_latents(model, text_encoder, recipe, chunk, first))
-        pixels = ((pixels.nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte()
-        pictures += map(Image.fromarray, pixels.permute(0, 2, 3, 1).cpu().numpy())
+        latents = _draw_latents(model, text_encoder, recipe, chunk, first)
+        pictures += to_pictures(codec.decode(latents))
     return pictures
 
 

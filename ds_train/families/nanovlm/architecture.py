@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from ds_train.data.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
-from ds_train.families.backbones import config_of, dense_config, values_of
-from ds_train.families.nanovlm.recipe import LanguageTower, NanoVlmModel, VisionTower
+from ds_train.families.backbones import config_of, dense_config, sizes_in_config, values_of
+from ds_train.families.nanovlm.recipe import LanguageTower, NanoVlmModel
+from ds_train.families.siglip import siglip_config
 from ds_train.nn.decoder import Config
-from ds_train.pretrained import read_config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
 
 PLACEHOLDER, GLOBAL_VIEW = "<|image|>", "<|global_image|>"
@@ -48,7 +48,7 @@ class Architecture:
 
 
 def from_recipe(model: NanoVlmModel) -> tuple[Architecture, Tokenizer]:
-    vision, language = _vision_config(model.vision), _language_config(model.language)
+    vision, language = siglip_config(model.vision), _language_config(model.language)
     key = "model.tokenizer" if model.tokenizer else "model.language.path"
     tokenizer = open_tokenizer(key, model.tokenizer or model.language.path or BUILTIN_TOKENIZER)
     add_tokens(tokenizer, [PLACEHOLDER, GLOBAL_VIEW, *GRID_TOKENS])
@@ -62,42 +62,13 @@ def from_recipe(model: NanoVlmModel) -> tuple[Architecture, Tokenizer]:
     return architecture, tokenizer
 
 
-def vision_config(**values: Any) -> Config:
-    return config_of(values | {"model_type": "siglip_vision_model", "attention_dropout": 0.0})
-
-
-def _vision_config(tower: VisionTower) -> Config:
-    if tower.path:
-        stored = read_config("model.vision.path", tower.path)
-        if (kind := stored.get("model_type")) not in ("siglip", "siglip_vision_model"):
-            raise UserError(
-                f"model.vision.path: {tower.path} is a model of type {kind!r}. Name a SigLIP or "
-                "SigLIP2 of fixed resolution, such as google/siglip2-base-patch16-224."
-            )
-        return vision_config(**stored.get("vision_config", stored))
-    sizes = tower.sizes()
-    return vision_config(
-        hidden_size=sizes["width"],
-        num_hidden_layers=sizes["layers"],
-        num_attention_heads=sizes["heads"],
-        intermediate_size=sizes["mlp_width"],
-        patch_size=sizes["patch_size"],
-        image_size=sizes["tile_size"],
-    )
-
-
 def _language_config(tower: LanguageTower) -> Config:
     if tower.path:
         return dense_config("model.language.path", tower.path)
-    sizes = tower.sizes()
     return config_of(
         {
+            **sizes_in_config(tower),
             "model_type": "llama",
-            "hidden_size": sizes["width"],
-            "num_hidden_layers": sizes["layers"],
-            "num_attention_heads": sizes["heads"],
-            "num_key_value_heads": sizes["kv_heads"],
-            "intermediate_size": sizes["mlp_width"],
             "vocab_size": 3,  # grows to the tokenizer's
             "rope_theta": 100_000,
             "rms_norm_eps": 1e-5,

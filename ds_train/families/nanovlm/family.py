@@ -21,6 +21,7 @@ from ds_train.families.nanovlm.batches import Batch, BatchMaker, Example
 from ds_train.families.nanovlm.formats import Format, NanoVlmFormat, SmolVlmFormat
 from ds_train.families.nanovlm.model import Tiles, VisionLanguageModel, in_range, tile_flops
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
+from ds_train.families.siglip import open_siglip
 from ds_train.family import Family, Losses, Prompt
 from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape, Pack
@@ -105,7 +106,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def backbones(self) -> Mapping[str, Weights]:
         model, found = self.recipe.model, {}
         if model.pretrained and model.vision.path:
-            found["vision."] = published.open_siglip(model.vision.path)
+            found["vision."] = open_siglip(model.vision.path)
         if model.pretrained and model.language.path:
             key, config = "model.language.path", self.architecture.language
             found["language."] = backbones.dense_weights(key, model.language.path, config)

@@ -1,4 +1,4 @@
-"""Opens published nanoVLM and SmolVLM checkpoints, and pretrained SigLIP towers."""
+"""Opens published nanoVLM and SmolVLM checkpoints."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +11,9 @@ from ds_train.families.nanovlm.architecture import (
     GRID_TOKENS,
     PLACEHOLDER,
     Architecture,
-    vision_config,
 )
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
+from ds_train.families.siglip import vision_config
 from ds_train.pretrained import loading, read_config
 from ds_train.weights import LazyTensor, open_model_weights, renamed
 
@@ -91,11 +91,6 @@ def open_published(location: str, architecture: Architecture) -> dict[str, LazyT
     if positions := weights.get(name := "vision.embeddings.position_embedding.weight"):
         weights[name] = positions.reshaped(*positions.shape[-2:])
     return untied(weights, architecture.language, "language.")
-
-
-def open_siglip(location: str) -> dict[str, LazyTensor]:
-    stored = open_model_weights("model.vision.path", location)
-    return renamed(stored, {r"^(vision_model\.)?(encoder\.)?": ""})
 
 
 def _nanovlm(location: str, config: Mapping[str, Any]) -> Architecture:

@@ -1,40 +1,15 @@
 """nanoVLM's recipe keys."""
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator
 
 from ds_train.data import columns
 from ds_train.recipe.schema import ModelSection, Recipe
 from ds_train.recipe.text_schema import ChatSection, TextSampleSection
+from ds_train.recipe.towers import Tower
 from ds_train.recipe.validation import Count, Location, Section, path_alone
-
-
-class Tower(Section):
-    scratch_sizes: ClassVar[Mapping[str, int]]
-
-    path: Location | None = None
-    """A pretrained model. With null, the sizes below are used."""
-    width: Count | None = None
-    layers: Count | None = None
-    heads: Count | None = None
-    mlp_width: Count | None = None
-
-    def sizes(self) -> dict[str, int]:
-        return dict(self.scratch_sizes) | self.model_dump(exclude={"path"}, exclude_none=True)
-
-    @model_validator(mode="after")
-    def _sizes_apply(self) -> Self:
-        if self.path and (given := list(self.model_dump(exclude={"path"}, exclude_none=True))):
-            raise ValueError(f"a pretrained model has its own {given[0]}. Remove it, or the path.")
-        sizes = self.sizes()
-        if sizes["width"] % (2 * sizes["heads"]) or sizes["heads"] % sizes.get("kv_heads", 1):
-            raise ValueError(
-                f"width ({sizes['width']}) must be an even multiple of heads ({sizes['heads']}), "
-                "and heads a multiple of any kv_heads."
-            )
-        return self
 
 
 class VisionTower(Tower):

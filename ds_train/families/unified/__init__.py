@@ -1,0 +1,1 @@
+"""BAGEL and LLaDA-o: one Mixture-of-Transformers that understands and draws."""

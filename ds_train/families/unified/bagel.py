@@ -1,0 +1,25 @@
+"""BAGEL: the unified model, writing its text token by token."""
+
+from collections.abc import Sequence
+
+from ds_train.data.chat import CHATML_TOKENS, Tokenizer
+from ds_train.families.unified.answers import CausalAnswers
+from ds_train.families.unified.context import Runner
+from ds_train.families.unified.family import Unified
+from ds_train.families.unified.recipe import BagelRecipe
+from ds_train.families.unified.segments import Segment
+from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.families.unified.writing import write_tokens
+
+
+class Bagel(Unified[BagelRecipe]):
+    recipe_type = BagelRecipe
+
+    def make_vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
+        return Vocabulary(tokenizer, *CHATML_TOKENS)
+
+    def make_answers(self) -> CausalAnswers:
+        return CausalAnswers(self.recipe.text, self.vocabulary)
+
+    def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]:
+        return write_tokens(runner, prompt, self.vocabulary, self.recipe.sample)

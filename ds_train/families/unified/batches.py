@@ -1,0 +1,118 @@
+"""A unified model's data: from a sample to its measures, and then to its segments."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from PIL.Image import Image
+
+from ds_train.data.images import decode_image
+from ds_train.data.samples import Sample
+from ds_train.errors import SkipSample
+from ds_train.families.unified.documents import Entry, Reader, Role, Task, to_measures
+from ds_train.families.unified.model import Branches
+from ds_train.families.unified.outline import Drawing, Outliner, View, Words
+from ds_train.families.unified.recipe import SourceTask, UnifiedRecipe
+from ds_train.families.unified.segments import Canvas, Grid, Latents, Seen, Segment, Text
+from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.objectives import flow
+from ds_train.recipe.schema import HeldOutSource
+
+
+@dataclass(frozen=True)
+class SourceMeasurer:
+    recipe: UnifiedRecipe
+    vocabulary: Vocabulary
+    task: SourceTask
+
+    def measurer_for(self, source: HeldOutSource) -> "SourceMeasurer":
+        return self
+
+    def measure_key(self) -> str:
+        recipe, model = self.recipe, self.recipe.model
+        reading = recipe.chat.model_dump(include={"question", "min_ratings"})
+        limits = [model.understanding, model.generation, recipe.data.max_pixels]
+        return json.dumps(["unified 1", self.vocabulary.fingerprint(), self.task, reading, limits])
+
+    def measure(self, sample: Sample) -> Sequence[int]:
+        reader, fields = Reader(sample, self.recipe), list(sample.visit.members)
+        entries = reader.entries(task := reader.task(self.task))
+        if not self.recipe.model.generation and any(role == Role.DRAWN for role, _ in entries):
+            raise SkipSample("it has an image to draw, but model.generation is off")
+
+        def measured(role: Role, option: str) -> int:
+            return len(self.vocabulary.encode(option)) if role.is_text else fields.index(option)
+
+        return to_measures(
+            task, [Entry(role, [measured(role, o) for o in options]) for role, options in entries]
+        )
+
+
+@dataclass(frozen=True)
+class SegmentMaker:
+    outliner: Outliner
+    vocabulary: Vocabulary
+    branches: Branches
+    latent_patch: int
+
+    def encode(self, sample: Sample) -> list[Segment]:
+        rng, outliner = sample.visit.rng(), self.outliner
+        pieces = outliner.outline(sample.visit, rng)
+        entries = Reader(sample, outliner.recipe).entries(Task(sample.visit.measures[0]))
+
+        @cache
+        def picture(field: str) -> Image:
+            return decode_image(sample.files[field])
+
+        @cache
+        def canvas(field: str, grid: Grid) -> Canvas:
+            return self.canvas(picture(field), grid, rng)
+
+        segments: list[Segment] = []
+        for piece in pieces:
+            if isinstance(piece, Words):
+                text = entries[piece.entry].options[piece.option]
+                if piece.answer is None:
+                    segments.append(self.prompt(text))
+                else:
+                    ids = self.vocabulary.encode(text)
+                    segments += outliner.answers.segments(ids, piece.answer, rng)
+            elif isinstance(piece, View):
+                segments.append(self.seen(picture(piece.field), piece.grid))
+            elif isinstance(piece, Drawing):
+                clean = Latents(self.vocabulary.image_markers, piece.grid, canvas(*piece[:2]))
+                segments.append(
+                    self.noised(clean, self._time(rng), rng) if piece.is_target else clean
+                )
+            else:
+                segments.append(piece)
+        return segments
+
+    def prompt(self, text: str) -> Text:
+        return Text(self.vocabulary.framed(text), self.outliner.answers.mode)
+
+    def seen(self, picture: Image, grid: Grid) -> Seen:
+        return Seen(self.vocabulary.image_markers, self.outliner.sizers.vit.pixels(picture, grid))
+
+    def canvas(self, picture: Image, grid: Grid, rng: np.random.Generator) -> Canvas:
+        pixels = self.outliner.sizers.latents.pixels(picture, grid)
+        if (vae := self.outliner.recipe.encoders.vae) is None:
+            return Canvas(pixels, None)
+        shape = (vae.channels, *(side * self.latent_patch for side in grid))
+        return Canvas(pixels, rng.standard_normal(shape, np.float32))
+
+    def noised(self, clean: Latents, t: float, rng: np.random.Generator) -> Latents:
+        noise = rng.standard_normal((math.prod(clean.grid), self.branches.latent_width), np.float32)
+        class_noise = rng.standard_normal(self.branches.reg_width, np.float32)
+        return replace(clean, mode="noise", t=t, noise=noise, class_noise=class_noise)
+
+    def _time(self, rng: np.random.Generator) -> float:
+        return noise_level(flow.draw_logit_normal(rng), self.outliner.recipe.flow.shift)
+
+
+def noise_level(drawn: float, shift: float) -> float:
+    """The published time, in which 1 is noise. The shared flow's runs the other way."""
+    return 1 - flow.shift_time(1 - drawn, shift)

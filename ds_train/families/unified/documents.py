@@ -1,0 +1,223 @@
+"""From a sample's files, in the layout of any task, to its texts and pictures in order."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ds_train.data import columns
+from ds_train.data.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
+from ds_train.data.conversations import IMAGE, Tokens, conversation_in, without_missing
+from ds_train.data.images import all_images, checked_image, in_numeric_order, is_image, main_image
+from ds_train.data.samples import Sample
+from ds_train.errors import SkipSample
+from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe
+
+T = TypeVar("T", str, int)
+VIDEO = "<video>"
+_SLOT = r"<img>\s*<\|image_([0-9]{1,6})\|>\s*</img>"
+
+
+class Task(IntEnum):
+    """Cached measures hold these numbers, and those of `Role`."""
+
+    DRAW, EDIT, INTERLEAVE, ANSWER, TEXT = range(5)
+
+
+class Role(IntEnum):
+    PROMPT, ANSWER = 0, 1
+    JOINED = 2
+    """In an edit chain: the instructions before and after it, as one."""
+    SEEN, VIDEO = 3, 4
+    """For the ViT alone."""
+    GIVEN, DRAWN = 5, 6
+
+    @property
+    def is_text(self) -> bool:
+        return self <= Role.JOINED
+
+
+class Entry(NamedTuple, Generic[T]):
+    role: Role
+    options: Sequence[T]
+    """Wordings of a text, or the fields of a picture or of a video's frames. Once measured: their
+    lengths in tokens, or the places of those fields among the sample's."""
+
+
+class Reader:
+    """One sample, read for one task."""
+
+    def __init__(self, sample: Sample, recipe: UnifiedRecipe) -> None:
+        self._files, self._members, self._recipe = sample.files, sample.visit.members, recipe
+        stored = parse_record(self._files["json"]) if "json" in self._files else {}
+        if isinstance(nested := _unpacked(stored.get("record")), dict):
+            # Its `image` names the pictures that the row holds.
+            stored = {key: value for key, value in nested.items() if key != "video"} | stored
+        self._record = without_missing(stored)
+
+    def task(self, stated: SourceTask) -> Task:
+        if stated != "auto":
+            return Task[stated.upper()]
+        keys, num_pictures = self._record.keys(), sum(map(is_image, self._members))
+        if keys & {"instruction_list", "edited_prompt_list"} or self._named("edited_img"):
+            return Task.EDIT
+        if self._named("output"):
+            return Task.INTERLEAVE
+        if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS}:
+            return Task.ANSWER
+        if num_pictures > 1 and keys & {"instruction", "edit_prompt"}:
+            return Task.EDIT
+        if not num_pictures:
+            return Task.TEXT
+        return Task.DRAW if self._recipe.model.generation else Task.ANSWER
+
+    def entries(self, task: Task) -> list[Entry[str]]:
+        readers = (self._draw, self._edit, self._interleave, self._conversation, self._text)
+        return list(readers[task]())
+
+    def _draw(self) -> Iterator[Entry[str]]:
+        field = main_image(self._members, self._recipe.data.max_pixels)
+        yield Entry(Role.PROMPT, self._captions())
+        yield Entry(Role.DRAWN, [field])
+
+    def _captions(self) -> list[str]:
+        if isinstance(listed := _unpacked(self._record.get("captions")), dict | list):
+            return as_captions(listed, "captions") or [""]
+        try:
+            return find_captions(self._files, DEFAULT_FIELDS)[1]
+        except SkipSample:
+            variants = [text for key, text in self._record.items() if key.startswith("caption_")]
+            if not (texts := [text for text in variants if isinstance(text, str)]):
+                raise
+            return as_captions(texts, "caption_*") or [""]
+
+    def _edit(self) -> Iterator[Entry[str]]:
+        pair = self._named("src_img") + self._named("edited_img")
+        pictures = pair or self._named("image_list") or self._pictures()
+        steps = self._instructions()
+        if len(pictures) != len(steps) + 1 or not steps:
+            raise SkipSample(
+                f"it has {len(pictures)} image(s) for {len(steps)} edit(s), which need one more"
+            )
+        yield Entry(Role.GIVEN, pictures[:1])
+        for number, (wordings, picture) in enumerate(zip(steps, pictures[1:], strict=True)):
+            if number:
+                earlier = steps[number - 1]
+                pairs = zip(itertools.cycle(earlier), itertools.cycle(wordings))
+                some = itertools.islice(pairs, max(len(earlier), len(wordings)))
+                yield Entry(Role.JOINED, [f"{first}. {second}." for first, second in some])
+            yield Entry(Role.PROMPT, wordings)
+            yield Entry(Role.DRAWN, [picture])
+
+    def _instructions(self) -> list[list[str]]:
+        """The wordings of each step."""
+        if "instruction_list" in self._record:
+            if not isinstance(listed := _unpacked(self._record["instruction_list"]), list):
+                raise SkipSample("its 'instruction_list' is not a list")
+            steps = [as_captions(step, "instruction_list") for step in listed]
+        elif key := next((key for key in INSTRUCTIONS if key in self._record), None):
+            value = self._record[key]
+            steps = [as_captions(_unpacked(value) if key.endswith("_list") else value, key)]
+        elif "txt" in self._files:
+            steps = [[text for text in find_captions(self._files, ["txt"])[1] if text]]
+        else:
+            raise SkipSample(f"it has no instruction_list, {', '.join(INSTRUCTIONS)} or .txt file")
+        if not all(steps):
+            raise SkipSample("one of its instructions is blank")
+        return steps
+
+    def _interleave(self) -> Iterator[Entry[str]]:
+        if output := self._named("output"):
+            numbered = (re.match(r"image_([0-9]{1,6})\.", field) for field in self._members)
+            fields = {int(match[1]): match.string for match in numbered if match}
+            inputs = {n: self._checked(fields[n]) for n in sorted(fields) if is_image(fields[n])}
+        else:
+            pictures = self._named("image_list") or self._pictures()
+            inputs, output = dict(enumerate(pictures[:-1], start=1)), pictures[-1:]
+        if not output:
+            raise SkipSample("it has no image to draw")
+        text = find_captions(self._files, (*DEFAULT_FIELDS, "json.instruction"))[1][0]
+        pieces = re.split(_SLOT, text)
+        slots = [int(number) for number in pieces[1::2]]
+        if missing := [slot for slot in slots if slot not in inputs]:
+            raise SkipSample(f"its text has a slot for image_{missing[0]}, which it lacks")
+        yield from (Entry(Role.GIVEN, [inputs[n]]) for n in inputs if n not in slots)
+        shown = set()
+        for words, slot in itertools.zip_longest(pieces[::2], slots):
+            if words.strip():
+                yield Entry(Role.PROMPT, [words.strip()])
+            if slot is not None:  # a picture that has been shown could only be copied
+                yield Entry(Role.GIVEN if slot in shown else Role.DRAWN, [inputs[slot]])
+                shown.add(slot)
+        yield Entry(Role.DRAWN, output[:1])
+
+    def _conversation(self) -> Iterator[Entry[str]]:
+        record = self._record
+        if frames := self._named("video"):
+            shown = [Entry(Role.VIDEO, frames)]
+            record = json.loads(json.dumps(record).replace(VIDEO, IMAGE))
+        else:
+            shown = [Entry(Role.SEEN, [field]) for field in self._pictures()]
+        if shown and not self._recipe.model.understanding:
+            raise SkipSample("it has an image to read, but model.understanding is off")
+        messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
+        if isinstance(messages, Tokens):
+            raise SkipSample("it has token ids, where this family needs text")
+        for role, content in messages:
+            if role == "assistant":
+                yield Entry(Role.ANSWER, [content])
+                continue
+            for number, words in enumerate(content.split(IMAGE) if shown else [content]):
+                if number:
+                    yield shown.pop(0)
+                if words.strip():
+                    yield Entry(Role.PROMPT, [words.strip()])
+
+    def _text(self) -> Iterator[Entry[str]]:
+        try:
+            text = find_captions(self._files, ("txt", "json.text"))[1][0]
+        except SkipSample:
+            if "txt" in self._files or "text" in self._record:
+                raise
+            found = ", ".join(self._record or self._members) or "nothing"
+            raise SkipSample(
+                f"it has no image, conversation or text (it has {found}; a table's columns can be "
+                "renamed with the source's 'columns')"
+            ) from None
+        if not text:
+            raise SkipSample("its text is blank")
+        yield Entry(Role.ANSWER, [text])
+
+    def _pictures(self) -> list[str]:
+        return all_images(self._members, self._recipe.data.max_pixels)
+
+    def _named(self, name: str) -> list[str]:
+        fields = [f for f in self._members if f.startswith(f"{name}.") and is_image(f)]
+        return [self._checked(field) for field in in_numeric_order(fields)]
+
+    def _checked(self, field: str) -> str:
+        return checked_image(field, self._members, self._recipe.data.max_pixels)
+
+
+def _unpacked(value: Any) -> Any:
+    """Published tables, and CSV cells, hold lists and objects as JSON text."""
+    with suppress(json.JSONDecodeError):
+        if isinstance(value, str) and value.startswith(("{", "[")):
+            return json.loads(value)
+    return value
+
+
+def to_measures(task: int, entries: Sequence[Entry[int]]) -> list[int]:
+    return [task, *(n for role, options in entries for n in (role, len(options), *options))]
+
+
+def from_measures(measures: Sequence[int]) -> list[Entry[int]]:
+    entries, at = [], 1
+    while at < len(measures):
+        role, count = measures[at : at + 2]
+        at += 2 + count
+        entries.append(Entry(Role(role), measures[at - count : at]))
+    return entries

@@ -1,0 +1,32 @@
+"""LLaDA-o: the unified model, writing its text by masked diffusion."""
+
+from collections.abc import Sequence
+
+from ds_train.data.chat import Tokenizer
+from ds_train.families.unified.answers import MaskedAnswers
+from ds_train.families.unified.context import Runner
+from ds_train.families.unified.family import Unified
+from ds_train.families.unified.recipe import LladaORecipe
+from ds_train.families.unified.segments import Segment
+from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.families.unified.writing import write_blocks
+
+
+class LladaO(Unified[LladaORecipe]):
+    recipe_type = LladaORecipe
+
+    def __init__(self, recipe: LladaORecipe) -> None:
+        super().__init__(recipe)
+        self.merges_segments = recipe.text.merge_segments
+
+    def make_vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
+        mask = self.recipe.model.mask_token or tokenizer.mask_token or "<|mdm_mask|>"
+        vocabulary = Vocabulary(tokenizer, "<|startoftext|>", "<|endoftext|>", mask)
+        tokenizer.mask_token = mask  # so that a checkpoint's files remember it
+        return vocabulary
+
+    def make_answers(self) -> MaskedAnswers:
+        return MaskedAnswers(self.recipe.text, self.vocabulary)
+
+    def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]:
+        return write_blocks(runner, prompt, self.vocabulary, self.recipe.sample)

@@ -1,0 +1,151 @@
+"""A visit's draws that decide its length: wordings, edit steps, dropout and padding.
+
+They need only the cached measures, so planning knows each sample's tokens exactly.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ds_train.data.samples import Visit
+from ds_train.errors import SkipSample
+from ds_train.families.unified.answers import Answers, AnswerShape
+from ds_train.families.unified.documents import Entry, Role, Task, from_measures
+from ds_train.families.unified.recipe import UnifiedRecipe
+from ds_train.families.unified.segments import Gap, Grid
+from ds_train.families.unified.sizing import Sizer
+
+
+class Words(NamedTuple):
+    entry: int
+    option: int
+    tokens: int
+    answer: AnswerShape | None = None
+
+
+class View(NamedTuple):
+    """A picture for the ViT."""
+
+    field: str
+    grid: Grid
+    tokens: int
+
+
+class Drawing(NamedTuple):
+    """A picture as latents."""
+
+    field: str
+    grid: Grid
+    tokens: int
+    is_target: bool
+
+
+Piece = Words | View | Drawing | Gap
+
+
+class Sizers(NamedTuple):
+    latents: Sizer
+    vit: Sizer
+    vit_condition: Sizer
+
+
+def count_tokens(pieces: Sequence[Piece]) -> int:
+    return sum(piece.tokens for piece in pieces if not isinstance(piece, Gap))
+
+
+def is_scored(piece: Piece) -> bool:
+    if isinstance(piece, Words):
+        return piece.answer is not None
+    return isinstance(piece, Drawing) and piece.is_target
+
+
+@dataclass(frozen=True)
+class Outliner:
+    recipe: UnifiedRecipe
+    answers: Answers
+    sizers: Sizers
+    has_class_token: bool
+
+    def outline(self, visit: Visit, rng: np.random.Generator) -> list[Piece]:
+        task, entries = visit.measures[0], dict(enumerate(from_measures(visit.measures)))
+        if task == Task.EDIT:
+            entries = _some_steps(entries, rng)
+        return self._fitted(list(self._pieces(visit, entries, task != Task.ANSWER, rng)))
+
+    def _pieces(
+        self,
+        visit: Visit,
+        entries: dict[int, Entry[int]],
+        may_drop: bool,
+        rng: np.random.Generator,
+    ) -> Iterator[Piece]:
+        fields, dropout = list(visit.members), self.recipe.dropout
+        shown = {
+            n: self._shown(entry, rng) for n, entry in entries.items() if not entry.role.is_text
+        }
+        num_pictures, last = sum(map(len, shown.values())), max(entries)
+        turns = [number for number, entry in entries.items() if entry.role == Role.ANSWER]
+
+        def is_kept(rate: float) -> bool:
+            return not may_drop or rng.random() >= rate
+
+        def sized(place: int, sizer: Sizer, markers: int = 2) -> tuple[str, Grid, int]:
+            member = visit.members[fields[place]]
+            grid = sizer.grid((member.width, member.height), num_pictures)
+            return fields[place], grid, math.prod(grid) + markers
+
+        for number, (role, options) in entries.items():
+            if role == Role.ANSWER:
+                shape = self.answers.shape(options[0] + 1, turns.index(number) + 1, len(turns), rng)
+                yield Words(number, 0, 1 + shape.length + shape.copy_length, shape)
+            elif role.is_text:
+                option = int(rng.random() * len(options))
+                if is_kept(dropout.text):
+                    yield Words(number, option, options[option] + 2)
+            elif role in (Role.SEEN, Role.VIDEO):
+                yield from (View(*sized(place, self.sizers.vit)) for place in shown[number])
+            else:
+                latents = sized(options[0], self.sizers.latents, 2 + self.has_class_token)
+                if role == Role.DRAWN:
+                    yield Drawing(*latents, is_target=True)
+                if number != last:
+                    yield Drawing(*latents, is_target=False) if is_kept(dropout.latents) else Gap()
+                if number != last and self.recipe.model.understanding:
+                    view = View(*sized(options[0], self.sizers.vit_condition))
+                    yield view if is_kept(dropout.vit) else Gap()
+
+    def _shown(self, entry: Entry[int], rng: np.random.Generator) -> Sequence[int]:
+        """Of a video: a frame from each of some equal stretches."""
+        if entry.role != Role.VIDEO:
+            return entry.options
+        wanted = int(rng.integers(*self.recipe.images.video_frames, endpoint=True))
+        count = min(wanted, len(entry.options))
+        return [int(rng.choice(stretch)) for stretch in np.array_split(entry.options, count)]
+
+    def _fitted(self, pieces: list[Piece]) -> list[Piece]:
+        """Within the limit, and ending with something to learn."""
+        limit, total = self.recipe.chat.max_tokens, count_tokens(pieces)
+        if total > limit and self.recipe.chat.too_long == "skip":
+            raise SkipSample(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
+        while pieces and (total > limit or not is_scored(pieces[-1])):
+            total -= count_tokens([last := pieces.pop()])
+            if isinstance(last, Words) and last.answer and (room := limit - total - 1) > 0:
+                length = min(last.answer.length, room)
+                return [*pieces, last._replace(tokens=1 + length, answer=AnswerShape(length))]
+        if not pieces:
+            raise SkipSample(f"nothing of it can be learnt within chat.max_tokens ({limit:,})")
+        return pieces
+
+
+def _some_steps(chain: dict[int, Entry[int]], rng: np.random.Generator) -> dict[int, Entry[int]]:
+    """One or two steps from any of its pictures. Half of the pairs become one instruction."""
+    pictures = [number for number, entry in chain.items() if not entry.role.is_text]
+    start = int(rng.integers(len(pictures) - 1))
+    first, *drawn = pictures[start : start + 2 + int(rng.integers(2))]
+    kept = [number for picture in drawn for number in (picture - 1, picture)]
+    if len(drawn) == 2 and rng.random() < 0.5:
+        kept = [drawn[0] + 1, drawn[1]]
+    return {first: chain[first]._replace(role=Role.GIVEN)} | {n: chain[n] for n in kept}

@@ -1,0 +1,41 @@
+"""A unified model's tokenizer, with the markers that frame its segments."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ds_train.data.chat import Tokenizer, add_tokens
+
+IMAGE_MARKERS = ("<|vision_start|>", "<|vision_end|>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, start: str, end: str, mask: str | None = None) -> None:
+        """Markers that the tokenizer lacks are added to it."""
+        markers = [start, end, *IMAGE_MARKERS, *filter(None, [mask])]
+        add_tokens(tokenizer, markers)
+        self.tokenizer = tokenizer
+        ids = tokenizer.convert_tokens_to_ids(markers)
+        self.start, self.end, self.mask = ids[0], ids[1], ids[-1]
+        self.image_markers = np.array(ids[2:4])
+        self.never_written: list[int] = [number for number in ids if number != self.end]
+
+    def __len__(self) -> int:
+        return len(self.tokenizer)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+
+    def encode(self, text: str) -> np.ndarray:
+        """A marker that somebody typed stays text."""
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return np.array(encoded["input_ids"], np.int64)
+
+    def framed(self, text: str) -> np.ndarray:
+        return np.concatenate([[self.start], self.encode(text), [self.end]])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()

@@ -1,0 +1,37 @@
+"""A part of a model that is either pretrained, or built from its sizes."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from ds_train.recipe.validation import Count, Location, Section
+
+
+class Tower(Section):
+    scratch_sizes: ClassVar[Mapping[str, int]]
+
+    path: Location | None = None
+    """A pretrained model. With null, the sizes below are used."""
+    width: Count | None = None
+    layers: Count | None = None
+    heads: Count | None = None
+    mlp_width: Count | None = None
+
+    def sizes(self) -> dict[str, int]:
+        return dict(self.scratch_sizes) | self._given_sizes()
+
+    def _given_sizes(self) -> dict[str, int]:
+        return self.model_dump(include=set(self.scratch_sizes), exclude_none=True)
+
+    @model_validator(mode="after")
+    def _sizes_apply(self) -> Self:
+        if self.path and (given := list(self._given_sizes())):
+            raise ValueError(f"a pretrained model has its own {given[0]}. Remove it, or the path.")
+        sizes = self.sizes()
+        if sizes["width"] % (2 * sizes["heads"]) or sizes["heads"] % sizes.get("kv_heads", 1):
+            raise ValueError(
+                f"width ({sizes['width']}) must be an even multiple of heads ({sizes['heads']}), "
+                "and heads a multiple of any kv_heads."
+            )
+        return self

@@ -1,0 +1,36 @@
+# BAGEL's published pretraining script: 14.6B from Qwen2.5-7B and SigLIP, on your data.sources.
+family: bagel
+
+model:
+  language: Qwen/Qwen2.5-7B-Instruct
+  vision: HuggingFaceM4/siglip-so400m-14-980-flash-attn2-navit
+
+data:
+  sources:
+    - {path: data/t2i, task: draw, weight: 1, mandatory: true}
+    - {path: data/edit, task: edit, weight: 1}
+    - {path: data/vlm.jsonl, task: answer, weight: 1, mandatory: true}
+
+train:
+  steps: 500000
+  batch_tokens: 262144  # 32,768 on each of 8 GPUs
+  micro_batch_tokens: 36864
+  precision: bf16
+  activation_checkpointing: true
+
+optimizer:
+  lr: 1e-4
+  eps: 1e-15
+
+schedule:
+  warmup_steps: 2000
+
+ema:
+  decay: 0.9999
+
+checkpoint:
+  every: 2000
+  keep: 2  # of 234 GB each, beside the best
+
+sample:
+  every: 2000

@@ -1,0 +1,37 @@
+# The published fine-tune of LLaDA-o (15.4B), on your data.sources.
+family: llada_o
+
+model:
+  init_from: GSAI-ML/LLaDA-o
+
+text:
+  weight: 0.25
+  layout: ada_len
+
+flow:
+  shift: 4
+
+data:
+  sources:
+    - {path: data/t2i, task: draw, weight: 1, mandatory: true}
+    - {path: data/vlm, task: answer, weight: 1}
+
+train:
+  steps: 5100
+  batch_tokens: 262144  # 32,768 on each of 8 GPUs
+  micro_batch_tokens: 36864
+  precision: bf16
+  activation_checkpointing: true
+
+optimizer:
+  lr: 2.5e-5
+  eps: 1e-15
+
+schedule:
+  warmup_steps: 300
+
+ema:
+  decay: 0.995
+
+checkpoint:
+  keep: 2  # of 247 GB each, beside the best

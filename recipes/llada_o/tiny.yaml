@@ -1,0 +1,9 @@
+# A small LLaDA-o that draws, edits and answers about the built-in scenes, with no download.
+extends: bagel/tiny
+family: llada_o
+
+text:
+  layout: ada_len
+
+sample:
+  block_size: 8
