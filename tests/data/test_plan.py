@@ -7,6 +7,7 @@ import pytest
 from ds_train.data.deal import deal
 from ds_train.data.mixing import whose_turn
 from ds_train.data.samples import Cost
+from ds_train.errors import UserError
 from tests.helpers import (
     build_family,
     build_planner,
@@ -156,3 +157,40 @@ def test_the_batch_warms_up_and_resumes_anywhere(shards, batch):
     for done, plan in enumerate(plans, start=1):
         assert list(planner.steps(plan.cursors, done)) == plans[done:]
         assert planner.last_step(done, plan.cursors) == len(plans)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_mandatory_sources_open_every_step_and_starve_nobody(tmp_path, seed):
+    rng = random.Random(seed)
+    mandatory = rng.sample("abc", rng.randint(1, 2))
+    sources = [
+        {
+            "path": str(write_picture_shards(tmp_path / name, [7], name)),
+            "mandatory": name in mandatory,
+        }
+        for name in "abc"
+    ]
+    batch = rng.choice([f"batch_size={rng.randint(3, 6)}", f"batch_tokens={rng.randint(1, 400)}"])
+    planner = planner_for(sources, "train.epochs=6", f"train.{batch}")
+    plans = list(planner.steps(planner.start))
+    assert planner.last_step(0, planner.start) == len(plans)
+    weighted = Counter()
+    for plan in plans:
+        names = [visit.key[0] for visit in plan.visits]
+        assert names[: len(mandatory)] == sorted(mandatory)
+        weighted.update(names[len(mandatory) :])
+    assert len(weighted) == 3 and max(weighted.values()) - min(weighted.values()) <= 1
+    for name in "abc":  # none is lost as a step closes
+        assert len(set([key for key in keys_of(plans) if key[0] == name][:7])) == 7
+    assert keys_of(planner.steps(plans[4].cursors, 5)) == keys_of(plans[5:])
+
+
+def test_a_skipped_mandatory_sample_is_replaced(tmp_path):
+    files = {f"m{n}.png": b"junk" if n else image_bytes() for n in range(4)}
+    shard = write_tar(tmp_path / "m.tar", files | {f"m{n}.txt": "a" for n in range(4)})
+    sources = [{"path": str(shard), "mandatory": True}, {"path": "builtin:scenes"}]
+    plans = first_steps(planner_for(sources, "train.batch_size=2"), 5)
+    assert {plan.visits[0].key for plan in plans} == {"m0"} and any(p.skipped for p in plans)
+    write_tar(shard, {"m.png": b"junk", "m.txt": "a"})
+    with pytest.raises(UserError, match="in a row of a mandatory source"):
+        first_steps(planner_for(sources), 1)
