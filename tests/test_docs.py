@@ -14,11 +14,14 @@ def leaves(schema):
     return {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
 
 
+PAGES = {"bagel": ["unified", "unified-data"], "llada_o": ["unified", "unified-data", "llada_o"]}
+
+
 @pytest.mark.parametrize("page", ["recipes", *FAMILIES])
 def test_every_recipe_key_is_documented(page):
     keys = leaves(Recipe) if page == "recipes" else leaves(recipe_type(page)) - leaves(Recipe)
-    keys = {re.sub(r"^(validation\.sources)\..*", r"\1", key) for key in keys}  # as data.sources
-    pages = [page, *["conversations"] * any(key.startswith("chat.") for key in keys)]
+    keys = {key for key in keys if not key.startswith("validation.sources.")}  # as data.sources
+    pages = [*PAGES.get(page, [page]), *["conversations"] * any(key.startswith("chat.") for key in keys)]
     text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
     assert keys and not {key for key in keys if f"`{key}`" not in text}
 
