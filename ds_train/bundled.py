@@ -1,4 +1,4 @@
-"""The recipes and ZeRO configs that ship with ds_train."""
+"""The recipes, ZeRO configs and modality registries that ship with ds_train."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,3 +36,4 @@ class Bundle:
 
 RECIPES = Bundle("recipe", _ROOT / "recipes", ".yaml")
 ZERO_CONFIGS = Bundle("ZeRO config", _ROOT / "ds_configs", ".json")
+REGISTRIES = Bundle("registry", _ROOT / "modalities", ".yaml")

@@ -114,18 +114,28 @@ def sample(
     guidance: Annotated[float | None, Option(help="Short for sample.guidance.")] = None,
     negative_prompt: Annotated[str | None, Option(help="Short for sample.negative_prompt.")] = None,
     task: Annotated[str | None, Option(help="Short for sample.task: draw, edit or answer.")] = None,
+    target: Annotated[
+        list[str] | None, Option(help="Short for sample.targets. Repeat it for a chain.")
+    ] = None,
 ) -> None:
     """Generate from a run. Every key of the recipe's sample section can be overridden."""
     from ds_train.sample import sample as generate
 
-    flags = {"seed": seed, "size": size, "steps": steps, "solver": solver, "guidance": guidance}
-    flags |= {"negative_prompt": negative_prompt, "task": task}
+    flags: dict[str, object] = {
+        "seed": seed,
+        "size": size,
+        "steps": steps,
+        "solver": solver,
+        "guidance": guidance,
+    }
+    flags |= {"negative_prompt": negative_prompt, "task": task, "targets": target}
     from_flags = [
         f"sample.{key}={json.dumps(value, ensure_ascii=False)}"
         for key, value in flags.items()
         if value is not None
     ]
-    generate(run, prompt or [], image, out, ema, [*(overrides or []), *from_flags])
+    texts = prompt or [""] * bool(target)  # a picture alone can be asked for its depth
+    generate(run, texts, image, out, ema, [*(overrides or []), *from_flags])
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ from ds_train.recipe.schema import HeldOutSource, Recipe
 from ds_train.weights import Weights
 
 __all__ = [
+    "Assessment",
     "Cost",
     "Family",
     "Losses",
@@ -55,8 +56,22 @@ class Prompt:
     text: str
     image: Image | None = None
     system: str = ""
-    task: str = ""
-    """What is wanted, of a family that can do several things."""
+    entry: Any = None
+    """Its entry in `sample.prompts`, in a family whose prompts have keys of their own."""
+
+
+Output = Image | str | Mapping[str, Image | str]
+"""What a prompt gives: a picture, a text, or several by name."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What the model made of a held-out sample."""
+
+    figures: Mapping[str, float]
+    """Validation logs each one's mean over the samples that have it."""
+    shown: Mapping[str, Image | str]
+    """By caption."""
 
 
 class Family(ABC, Generic[RecipeT]):
@@ -64,6 +79,9 @@ class Family(ABC, Generic[RecipeT]):
     blocks: ClassVar[tuple[type[nn.Module], ...]] = ()
     """Repeated layers. ZeRO-3 gathers each as one unit, and activation checkpointing wraps each.
     A block takes its hidden states as its first positional argument."""
+
+    picture_columns: tuple[str, ...] = ()
+    """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
 
     def __init__(self, recipe: RecipeT) -> None:
         self.recipe = recipe
@@ -140,6 +158,10 @@ class Family(ABC, Generic[RecipeT]):
         """Opens weights that ds_train did not write, under the model's own parameter names."""
         raise UserError(f"model.init_from: {location} is not a ds_train run or checkpoint.")
 
+    def adapted(self, weights: Weights) -> Weights:
+        """Fits the weights of `model.init_from` to the model, as by adding new tokens' rows."""
+        return weights
+
     def backbones(self) -> Mapping[str, Weights]:
         """Without `model.init_from`: pretrained weights, by the prefix of the module they fill.
 
@@ -165,10 +187,18 @@ class Family(ABC, Generic[RecipeT]):
     def check_prompt(self, prompt: Prompt) -> None:
         """Raises `UserError` for what `generate` could not take, before any time is spent."""
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image | str]:
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
         """An output per prompt, as the recipe's `sample` section says. All ranks do the same."""
         raise UserError(f"the family {self.recipe.family} has no sampler.")
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         """A held-out sample's question and its answer, to show beside the model's answer."""
+        return None
+
+    def start_assessing(self) -> int:
+        """Loads what `assess` needs, and returns how many samples of each source it wants."""
+        return 0
+
+    def assess(self, model: nn.Module, sample: Sample) -> Assessment | None:
+        """Generates a held-out sample's target, and scores it. All ranks do the same."""
         return None

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from ds_train.data.images import open_picture
+from ds_train.data.images import decode_image, open_picture
+from ds_train.data.scene_modalities import scene_files
 from ds_train.data.scenes import Scene
 from ds_train.family import Prompt
 from ds_train.recipe.schema import SampleSection
@@ -13,12 +14,15 @@ from ds_train.recipe.schema import SampleSection
 
 def preview_prompts(settings: SampleSection) -> list[Prompt]:
     return [
-        Prompt(text, prompt_picture(image, "sample.images") if image else None, task=task)
-        for text, image, task in settings.requests()
+        Prompt(text, prompt_picture(image, "sample.images") if image else None, entry=entry)
+        for text, image, entry in settings.requests()
     ]
 
 
 def prompt_picture(location: str, key: str) -> Image:
-    if scene := re.fullmatch("builtin:scenes/([0-9]{1,9})", location):
-        return Scene.numbered(int(scene[1])).picture()
-    return open_picture(Path(location), key)
+    builtin = re.fullmatch("builtin:(scenes|modalities)/([0-9]{1,9})", location)
+    if builtin is None:
+        return open_picture(Path(location), key)
+    if builtin[1] == "scenes":
+        return Scene.numbered(int(builtin[2])).picture()
+    return decode_image(scene_files(int(builtin[2]))["rgb.bmp"])

@@ -1,7 +1,7 @@
 """`ds-train sample`: generates from trained weights on one device, without DeepSpeed."""
 
-import itertools
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import nn
 
 from ds_train.data.sources import may_be_on_hub
@@ -17,11 +16,11 @@ from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.errors import UserError
 from ds_train.families import FAMILIES, load_family, recipe_type
-from ds_train.family import Family, Prompt
+from ds_train.family import Family, Output, Prompt
 from ds_train.pretrained import fetch, read_json
 from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.recipe.loading import restore_recipe
-from ds_train.sheets import save_outputs
+from ds_train.sheets import captioned, parts_of, save_sheet
 from ds_train.weights import Weights, stored_tensors
 
 
@@ -102,20 +101,22 @@ def _recipe_of_published(model: Path) -> dict[str, Any]:
     raise UserError(f"{problem}, nor a published model that runs without a recipe.")
 
 
-def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Image | str]) -> None:
+def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> None:
     """Numbers go on from what the folder holds, so that nothing is overwritten."""
-    taken = [int(path.stem) for path in out.iterdir() if path.stem.isdecimal()]
-    numbers = itertools.count(first := max(taken, default=-1) + 1)
+    taken = (re.fullmatch(r"([0-9]+)(-[a-z].*)?", path.stem) for path in out.iterdir())
+    first = max((int(stem[1]) for stem in taken if stem), default=-1) + 1
     with (out / "prompts.jsonl").open("a") as listing:
-        for prompt, output in zip(prompts, outputs, strict=True):
-            path = out / f"{next(numbers):04d}.{'txt' if isinstance(output, str) else 'png'}"
-            if isinstance(output, str):
-                path.write_text(output, encoding="utf-8")
-            else:
-                output.save(path)
-            listing.write(json.dumps({"file": path.name, "prompt": prompt.text}) + "\n")
-            print(f"{path}  {prompt.text}")
-            if isinstance(output, str):
-                print(textwrap.indent(output, "    "))
-    if len(outputs) > 1:
-        save_outputs(out / f"grid-{first:04d}", prompts, outputs)
+        for number, (prompt, output) in enumerate(zip(prompts, outputs, strict=True), start=first):
+            for name, part in parts_of(output).items():
+                stem = f"{number:04d}-{name}".removesuffix("-")
+                path = out / f"{stem}.{'txt' if isinstance(part, str) else 'png'}"
+                if isinstance(part, str):
+                    path.write_text(part, encoding="utf-8")
+                else:
+                    part.save(path)
+                listing.write(json.dumps({"file": path.name, "prompt": prompt.text}) + "\n")
+                print(f"{path}  {prompt.text}")
+                if isinstance(part, str):
+                    print(textwrap.indent(part, "    "))
+    if sum(len(parts_of(output)) for output in outputs) > 1:
+        save_sheet(out / f"grid-{first:04d}", captioned(prompts, outputs))

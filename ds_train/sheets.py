@@ -2,14 +2,15 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ds_train.family import Prompt
+from ds_train.family import Output, Prompt
 
 _MIN_TILE, _MARGIN, _CAPTION_LINES = 160, 8, 3
+Captioned = tuple[str, Image.Image | str]
 
 
 def contact_sheet(captions: Sequence[str], pictures: Sequence[Image.Image]) -> Image.Image:
@@ -32,30 +33,37 @@ def contact_sheet(captions: Sequence[str], pictures: Sequence[Image.Image]) -> I
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(font_size)
     for number, (lines, picture) in enumerate(zip(wrapped, pictures, strict=True)):
         left, top = _MARGIN + number % columns * cell[0], _MARGIN + number // columns * cell[1]
-        size = picture.width * zoom, picture.height * zoom
+        own_zoom = min(width // picture.width, height // picture.height)
+        size = picture.width * own_zoom, picture.height * own_zoom
         sheet.paste(picture.resize(size, Image.Resampling.NEAREST), (left, top))
         pen.multiline_text((left, top + height + 3), "\n".join(lines), "black", font)
     return sheet
 
 
-def save_outputs(
-    stem: Path, prompts: Sequence[Prompt], outputs: Sequence[Image.Image | str]
-) -> tuple[Image.Image | None, str]:
+def parts_of(output: Output) -> Mapping[str, Image.Image | str]:
+    return output if isinstance(output, Mapping) else {"": output}
+
+
+def captioned(prompts: Sequence[Prompt], outputs: Sequence[Output]) -> list[Captioned]:
+    """A picture that was drawn from another follows it."""
+    shown: list[Captioned] = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        parts = parts_of(output)
+        drawn = [part for part in parts.values() if isinstance(part, Image.Image)]
+        if prompt.image and drawn:
+            shown.append(("(given)", ImageOps.contain(prompt.image, drawn[0].size)))
+        shown += [(": ".join(filter(None, [name, prompt.text])), p) for name, p in parts.items()]
+    return shown
+
+
+def save_sheet(stem: Path, shown: Sequence[Captioned]) -> tuple[Image.Image | None, str]:
     """Writes the pictures as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
-    pairs = list(zip(prompts, outputs, strict=True))
-    drawn = []
-    for prompt, output in pairs:
-        if isinstance(output, Image.Image):
-            if prompt.image:
-                drawn.append(
-                    ("(the next one's input)", ImageOps.contain(prompt.image, output.size))
-                )
-            drawn.append((prompt.text, output))
-    text = "".join(f"{ask.text}\n{output}\n\n" for ask, output in pairs if isinstance(output, str))
+    drawn = [(caption, part) for caption, part in shown if isinstance(part, Image.Image)]
+    text = "".join(f"{caption}\n{part}\n\n" for caption, part in shown if isinstance(part, str))
     stem.parent.mkdir(parents=True, exist_ok=True)
     sheet = None
     if drawn:
-        sheet = contact_sheet([prompt for prompt, _ in drawn], [picture for _, picture in drawn])
+        sheet = contact_sheet([caption for caption, _ in drawn], [picture for _, picture in drawn])
         sheet.save(stem.with_suffix(".png"))
     if text:
         stem.with_suffix(".txt").write_text(text, encoding="utf-8")

@@ -8,6 +8,7 @@ import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (pulls in torch'
 import ds_train.engine.loop
 import ds_train.families.llada2.family
 import ds_train.families.lumina.family
+import ds_train.families.modus.family
 import ds_train.families.nanovlm.family
 import ds_train.families.unified.bagel
 import ds_train.families.unified.llada_o  # noqa: F401

@@ -21,7 +21,10 @@ PAGES = {"bagel": ["unified", "unified-data"], "llada_o": ["unified", "unified-d
 def test_every_recipe_key_is_documented(page):
     keys = leaves(Recipe) if page == "recipes" else leaves(recipe_type(page)) - leaves(Recipe)
     keys = {key for key in keys if not key.startswith("validation.sources.")}  # as data.sources
-    pages = [*PAGES.get(page, [page]), *["conversations"] * any(key.startswith("chat.") for key in keys)]
+    pages = [
+        *PAGES.get(page, [page]),
+        *["conversations"] * any(key.startswith("chat.") for key in keys),
+    ]
     text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
     assert keys and not {key for key in keys if f"`{key}`" not in text}
 

@@ -57,6 +57,8 @@ class Visit(_WithAttributes, _VisitFields):
     """Why indexing or measuring found it unusable. A family never sees such a visit."""
     row: StoredRow | None = None
     """Where its files come from, if not from a tar shard."""
+    settings: Any = None
+    """Its source's section of the recipe."""
 
     def rng(self) -> np.random.Generator:
         """A new generator that gives this visit the same draws on any rank or worker."""

@@ -81,13 +81,15 @@ def scene_shards() -> Path:
     return drawn_shards(f"scenes-v{SCENES_VERSION}", _captioned)
 
 
-def drawn_shards(name: str, files_of: Callable[[int], dict[str, bytes]]) -> Path:
+def drawn_shards(
+    name: str, files_of: Callable[[int], dict[str, bytes]], count: int = NUM_SCENES
+) -> Path:
     """A folder in the cache, with a sample for each scene's number."""
     folder = cache_dir() / name
     with FileLock(folder.with_suffix(".lock")):  # one rank draws, and the others wait
         if not folder.exists():
             with new_folder(folder) as scratch:
-                samples = ((f"{number:06d}", files_of(number)) for number in range(NUM_SCENES))
+                samples = ((f"{number:06d}", files_of(number)) for number in range(count))
                 write_shards(samples, scratch, shard_samples=256)
     return folder
 

@@ -1,7 +1,7 @@
 """A shard is a tar file or a stretch of a table's rows, with its index and its measures."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,10 @@ from ds_train.data.caching import Builders, cache_file, read_or_build
 from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
 from ds_train.data.samples import Sample, Visit
-from ds_train.data.sources import Kind, Located, locate
+from ds_train.data.sources import Kind, locate
 from ds_train.data.table_index import Stretch, stretches, summarize_stretch
 from ds_train.data.table_sources import open_tables
-from ds_train.data.tables import Row
+from ds_train.data.tables import Row, Table
 from ds_train.errors import SkipSample
 from ds_train.files import replacing
 from ds_train.recipe.schema import HeldOutSource
@@ -25,6 +25,9 @@ MEASURES_VERSION = 1
 
 
 class Measurer(Protocol):
+    @property
+    def picture_columns(self) -> tuple[str, ...]: ...
+
     def measure_key(self) -> str | None: ...
 
     def measure(self, sample: Sample) -> Sequence[int]: ...
@@ -44,6 +47,7 @@ class Shard:
     num_missing: int = 0
     """Of the pictures that a table names. When one turns up, its measures are out of date."""
     measures_file: Path | None = None
+    settings: HeldOutSource | None = None
 
     @property
     def num_samples(self) -> int:
@@ -71,6 +75,7 @@ class OpenShard:
         stored = Row(shard.stretch.table, shard.stretch.rows[row]) if shard.stretch else None
         visit = Visit(shard.path, *self._index[row], turn, entropy)
         visit.source, visit.measures, visit.problem, visit.row = source, measures, problem, stored
+        visit.settings = shard.settings
         return visit
 
 
@@ -78,11 +83,13 @@ def open_shards(
     source: HeldOutSource, builders: Builders, measurer: Measurer | None
 ) -> list[Shard]:
     located = locate(source.path)
+    measurer = measurer.measurer_for(source) if measurer else None
     if located.kind is Kind.SHARDS:
         shards = _tar_shards(located.paths, source.limit, builders)
     else:
-        shards = _table_shards(source, located, builders)
-    measurer = measurer.measurer_for(source) if measurer else None
+        tables = open_tables(source, located, measurer.picture_columns if measurer else ())
+        shards = _table_shards(tables, source.limit, builders)
+    shards = [replace(shard, settings=source) for shard in shards]
     if measurer is None or (key := measurer.measure_key()) is None:
         return shards
 
@@ -111,9 +118,9 @@ def _tar_shards(paths: Sequence[Path], limit: int | None, builders: Builders) ->
     return shards
 
 
-def _table_shards(source: HeldOutSource, located: Located, builders: Builders) -> list[Shard]:
-    parts, left = [], source.limit
-    for table in open_tables(source, located):
+def _table_shards(tables: Iterable[Table], limit: int | None, builders: Builders) -> list[Shard]:
+    parts, left = [], limit
+    for table in tables:
         parts += stretches(table, min(table.num_rows, left or table.num_rows))
         if left is not None and (left := left - table.num_rows) <= 0:
             break

@@ -34,6 +34,7 @@ _BUILTIN = {  # each with the function that writes it
     "builtin:scenes": (Kind.SHARDS, "scenes:scene_shards"),
     "builtin:edits": (Kind.SHARDS, "scene_tasks:edit_shards"),
     "builtin:questions": (Kind.SHARDS, "scene_tasks:question_shards"),
+    "builtin:modalities": (Kind.SHARDS, "scene_modalities:modality_shards"),
     "builtin:sorting": (Kind.TABLE_FILES, "sorting:sorting_table"),
 }
 

@@ -18,12 +18,14 @@ from ds_train.recipe.schema import HeldOutSource
 _ROWS_CHECKED = 1000  # for the mapped columns, as JSON records need not all have the same keys
 
 
-def open_tables(source: HeldOutSource, located: Located) -> Iterator[Table]:
+def open_tables(
+    source: HeldOutSource, located: Located, picture_columns: tuple[str, ...] = ()
+) -> Iterator[Table]:
     """Lazily, so that a source with a limit fetches no config or file that it will not use."""
     for name, folder, files in _arrow_files(source, located):
         root = Path(source.root) if source.root else folder
         columns = tuple(source.columns.items())
-        table = Table(name, Path(), root.absolute(), columns, 0, source.picture_columns)
+        table = Table(name, Path(), root.absolute(), columns, 0, picture_columns)
         for file in files:
             table = replace(table, file=file)
             if table.num_rows:

@@ -64,7 +64,8 @@ class Table:
         for name, value in named.items():
             listed = [self._picture(item) for item in _as_list(value) if item]
             pictures |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
-        return json.dumps(record, default=_as_text).encode(), pictures
+        as_text = _as_text_or_ascii if self.picture_columns else _as_text
+        return json.dumps(record, default=as_text).encode(), pictures
 
     def _image_columns(self, record: dict[str, Any], may_guess: bool) -> list[str]:
         if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
@@ -188,6 +189,11 @@ def _inline_images(record: dict[str, Any]) -> list[Any]:
         for part in message["content"]
         if isinstance(part, dict) and part.get("type") in ("image", "image_url")
     ]
+
+
+def _as_text_or_ascii(value: Any) -> str | None:
+    """COCO's masks are ASCII, but often stored as bytes."""
+    return value.decode() if isinstance(value, bytes) and value.isascii() else _as_text(value)
 
 
 def _as_text(value: Any) -> str | None:

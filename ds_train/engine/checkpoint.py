@@ -109,10 +109,10 @@ class Checkpoint:
     def has_ema(self) -> bool:
         return "ema" in self.manifest.kinds
 
-    def files_for(self, family: str) -> Path | None:
+    def files_for(self, *families: str) -> Path | None:
         """What the family saved beside the weights, unless another family wrote the checkpoint."""
         folder = self.path / MODEL_FILES
-        return folder if self.manifest.recipe["family"] == family and folder.is_dir() else None
+        return folder if self.manifest.recipe["family"] in families and folder.is_dir() else None
 
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
         """Only trained tensors have moments and an EMA."""

@@ -26,7 +26,7 @@ def saved_files(recipe: Recipe) -> Path | None:
     checkpoint = Checkpoint.find(recipe.run.path / "checkpoints")
     if checkpoint is None and recipe.model.init_from:
         checkpoint = Checkpoint.find(Path(recipe.model.init_from))
-    return checkpoint.files_for(recipe.family) if checkpoint else None
+    return checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else None
 
 
 def open_init_from(family: Family[Any]) -> Weights | None:
@@ -35,10 +35,10 @@ def open_init_from(family: Family[Any]) -> Weights | None:
         return None
     checkpoint = Checkpoint.find(Path(settings.init_from))
     if checkpoint is None:
-        return family.published_weights(settings.init_from, settings.init_ema)
+        return family.adapted(family.published_weights(settings.init_from, settings.init_ema))
     if settings.init_ema and not checkpoint.has_ema:
         raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
-    return checkpoint.model_weights(settings.init_ema)
+    return family.adapted(checkpoint.model_weights(settings.init_ema))
 
 
 def initial_weights(

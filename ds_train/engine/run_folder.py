@@ -18,10 +18,10 @@ from torch.utils.tensorboard import SummaryWriter
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import remove_partial_checkpoints
 from ds_train.errors import UserError
-from ds_train.family import Prompt
+from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing
 from ds_train.recipe.schema import Recipe
-from ds_train.sheets import contact_sheet, save_outputs
+from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
 
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
@@ -93,7 +93,7 @@ class RunFolder:
         self._board.flush()
 
     def add_answers(
-        self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Image | str]
+        self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Output]
     ) -> None:
         """What the model answered to held-out questions, beside what it should have."""
         path = self.path / "samples" / f"validation-{step:08d}"
@@ -110,11 +110,17 @@ class RunFolder:
             sheet.save(path.with_suffix(".png"))
         self._show("validation/answers", step, sheet, text)
 
-    def add_preview(
-        self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Image | str]
-    ) -> Path:
+    def add_generated(self, step: int, source: str, shown: Sequence[Captioned]) -> None:
+        """What the model made of a held-out source, beside what it should have."""
+        # Its name may hold dots, of which only the last is taken for a suffix.
+        sheet, text = save_sheet(
+            self.path / "samples" / f"generated-{step:08d}-{source}.png", shown
+        )
+        self._show(f"validation/generated/{source}", step, sheet, text)
+
+    def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
         path = self.path / "samples" / f"step-{step:08d}"
-        sheet, text = save_outputs(path, prompts, outputs)
+        sheet, text = save_sheet(path, captioned(prompts, outputs))
         self._show("samples", step, sheet, text)
         return path.with_suffix(".png" if sheet else ".txt")
 

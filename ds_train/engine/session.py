@@ -124,8 +124,11 @@ class Session:
             line, skipped = validator.measure(self.engine)
             questions = [prompt for prompt, _ in validator.examples]
             answers = self.family.generate(self.engine, questions) if questions else []
+            figures, generated = validator.assess(self.engine)
         if self.folder:
-            self.folder.log_validation(step, line, skipped)
+            self.folder.log_validation(step, line | figures, skipped)
+            for source, shown in generated.items():
+                self.folder.add_generated(step, source, shown)
             if answers:
                 self.folder.add_answers(step, validator.examples, answers)
 

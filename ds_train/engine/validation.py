@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import json
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from ds_train.data.dataset import IndexedSource, visits_in_order
 from ds_train.data.loader import load_steps, to_device
 from ds_train.data.plan import plan_in_order
-from ds_train.data.samples import Skipped
+from ds_train.data.samples import Skipped, Visit
 from ds_train.engine.by_source import SourceLosses, weighted_means
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import SkipSample, UserError, suggest
 from ds_train.family import Family, Prompt, Recipe
+from ds_train.sheets import Captioned
 
 _SAMPLES_PER_RANK = 32  # dealt at once, where the recipe has no batch size
 _SAMPLES_SEARCHED = 1000  # for a usable one, and for examples
@@ -49,7 +51,10 @@ class Validator:
         digest = hashlib.sha256(task.encode()).hexdigest()[:16]
         self.basis = f"{settings.metric} {'ema' if self.uses_ema else 'raw'} {digest}"
         """Two results can be compared only if this is the same."""
-        self.examples = self._find_examples()
+        num_assessed = family.start_assessing()
+        usable = [self._first_usable(source, num_assessed) for source in sources]
+        self.examples = self._find_examples(usable)
+        self._assessed = [visits[:num_assessed] for visits in usable]
 
     def measure(self, model: nn.Module) -> Result:
         """Collective."""
@@ -79,21 +84,35 @@ class Validator:
         line |= {"samples": int(all_samples), "skipped": len(skipped)} | by_source.collect(ranks)
         return Result(line, skipped)
 
+    def assess(self, model: nn.Module) -> tuple[dict[str, float], dict[str, list[Captioned]]]:
+        """The figures of what the model generates, and for each source its first outputs."""
+        figures, shown = defaultdict(list), defaultdict[str, list[Captioned]](list)
+        for source, visits in zip(self._sources, self._assessed, strict=True):
+            for number, visit in enumerate(visits):
+                with suppress(SkipSample):  # `measure` names it
+                    if assessment := self._family.assess(model, visit.read()):
+                        for name, value in assessment.figures.items():
+                            figures[f"generated/{name}"].append(value)
+                        if number < self._family.recipe.validation.examples:
+                            shown[source.name] += assessment.shown.items()
+        return {name: statistics.fmean(values) for name, values in figures.items()}, shown
+
     def _over_ranks(self, values: Tensor) -> list[float]:
         return self._ranks.sum(values).tolist()
 
-    def _find_examples(self) -> list[tuple[Prompt, str]]:
+    def _first_usable(self, source: IndexedSource, wanted: int) -> list[Visit]:
+        visits = visits_in_order([source])
+        plan = next(plan_in_order(visits, self._family.cost, _SAMPLES_SEARCHED + wanted))
+        if not plan.visits:
+            raise UserError(
+                f"validation: every held-out sample of {source.path} is skipped, such as "
+                f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
+            )
+        return plan.visits
+
+    def _find_examples(self, of_sources: Sequence[list[Visit]]) -> list[tuple[Prompt, str]]:
         """The first held-out questions that the family can put, from each source in turn."""
         family, examples = self._family, list[tuple[Prompt, str]]()
-        of_sources = []
-        for source in self._sources:
-            plan = next(plan_in_order(visits_in_order([source]), family.cost, _SAMPLES_SEARCHED))
-            if not plan.visits:
-                raise UserError(
-                    f"validation: every held-out sample of {source.path} is skipped, such as "
-                    f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
-                )
-            of_sources.append(plan.visits)
         wanted = family.recipe.validation.examples
         in_turn = filter(None, itertools.chain(*itertools.zip_longest(*of_sources)))
         for visit in itertools.islice(in_turn, 10 * wanted):

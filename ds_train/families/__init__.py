@@ -33,6 +33,9 @@ FAMILIES = {
     "llada_o": _Entry(
         "ds_train.families.unified.recipe:LladaORecipe", "ds_train.families.unified.llada_o:LladaO"
     ),
+    "modus": _Entry(
+        "ds_train.families.modus.recipe:ModusRecipe", "ds_train.families.modus.family:Modus"
+    ),
 }
 
 
@@ -52,6 +55,12 @@ def load_family(recipe: Recipe, files: Path | None = None) -> "Family[Any]":
     return family
 
 
+def look_in_working_folder() -> None:
+    """The deepspeed launcher finds modules there, so `ds-train` does too."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
 def _own_family(name: str) -> "type[Family[Any]]":
     if ":" not in name:
         raise UserError(
@@ -60,9 +69,7 @@ def _own_family(name: str) -> "type[Family[Any]]":
         )
     from ds_train.family import Family
 
-    # The deepspeed launcher finds modules in the working folder, so `ds-train` does too.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    look_in_working_folder()
     try:
         family = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -53,7 +53,7 @@ class ModelSection(Section):
         return self.init_allow
 
 
-def _as_list(value: object) -> object:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -62,7 +62,7 @@ class HeldOutSource(Section):
     """Tar shards, tables, a dataset's folder or Hub name, or a built-in source."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """What the logs call it. By default, the end of its path."""
-    config: Annotated[tuple[Name, ...], BeforeValidator(_as_list)] = ()
+    config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     """A dataset's config, a list of them, or `all`."""
     split: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
     """A dataset's split. By default, `train`."""
@@ -72,9 +72,6 @@ class HeldOutSource(Section):
     """Where a table's image paths start. By default, beside the table."""
     limit: Count | None = None
     """Use only its first samples."""
-
-    picture_columns: ClassVar[tuple[str, ...]] = ()
-    """A table's columns whose pictures the family tells apart by the column's name."""
 
 
 class Source(HeldOutSource):
@@ -211,7 +208,8 @@ class Request(NamedTuple):
 
     text: str
     image: str | None
-    task: str = ""
+    entry: Section | None = None
+    """Its own keys, in a family whose prompts have any."""
 
 
 class SampleSection(Section):
@@ -238,6 +236,8 @@ class SampleSection(Section):
 class Recipe(Section):
     parts: ClassVar[tuple[str, ...]] = ("model",)
     """The names that `optimizer.part_lr` may use."""
+    kin: ClassVar[tuple[str, ...]] = ()
+    """Other families whose runs it can start from."""
 
     family: Name
     """A bundled family's name, or `module:attribute` for your own."""

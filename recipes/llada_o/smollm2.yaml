@@ -23,6 +23,7 @@ alignment:
 
 text:
   weight: 0.25
+  fill: 4
 
 data:
   sources:
@@ -56,4 +57,4 @@ validation:
 
 sample:
   max_tokens: 7
-  block_size: 8
+  block_size: 4

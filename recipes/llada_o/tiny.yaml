@@ -3,7 +3,7 @@ extends: bagel/tiny
 family: llada_o
 
 text:
-  layout: ada_len
+  fill: 16  # or the number of masks would give these short answers away
 
 sample:
-  block_size: 8
+  block_size: 16

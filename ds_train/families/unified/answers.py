@@ -69,9 +69,10 @@ class MaskedAnswers:
 
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         layout, chance = self.settings.layout, rng.random()
+        clean_length, length = length + 1, length + -(length + 1) % self.settings.fill
         if layout == "sft":
             padding = int(rng.integers(length + 1)) if chance < (0.1 if turns > 1 else 0.15) else 0
-            return AnswerShape(length + padding, copy_length=length + 1 if turn < turns else 0)
+            return AnswerShape(length + padding, copy_length=clean_length if turn < turns else 0)
         if layout == "ada_len" and chance < 0.1:
             return AnswerShape(length + int(rng.integers(1, length + 1)))
         if layout == "ada_len" and chance < 0.2 and length > 16:

@@ -15,10 +15,10 @@ from ds_train.errors import SkipSample
 from ds_train.families.unified.documents import Entry, Reader, Role, Task, to_measures
 from ds_train.families.unified.model import Branches
 from ds_train.families.unified.outline import Drawing, Outliner, View, Words
-from ds_train.families.unified.recipe import SourceTask, UnifiedRecipe
+from ds_train.families.unified.recipe import PICTURE_COLUMNS, SourceTask, UnifiedRecipe
 from ds_train.families.unified.segments import Canvas, Grid, Latents, Seen, Segment, Text
+from ds_train.families.unified.timesteps import draw_time
 from ds_train.families.unified.vocabulary import Vocabulary
-from ds_train.objectives import flow
 from ds_train.recipe.schema import HeldOutSource
 
 
@@ -27,6 +27,7 @@ class SourceMeasurer:
     recipe: UnifiedRecipe
     vocabulary: Vocabulary
     task: SourceTask
+    picture_columns: tuple[str, ...] = PICTURE_COLUMNS
 
     def measurer_for(self, source: HeldOutSource) -> "SourceMeasurer":
         return self
@@ -35,7 +36,7 @@ class SourceMeasurer:
         recipe, model = self.recipe, self.recipe.model
         reading = recipe.chat.model_dump(include={"question", "min_ratings"})
         limits = [model.understanding, model.generation, recipe.data.max_pixels]
-        return json.dumps(["unified 1", self.vocabulary.fingerprint(), self.task, reading, limits])
+        return json.dumps(["unified 1", self.vocabulary.fingerprint, self.task, reading, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         reader, fields = Reader(sample, self.recipe), list(sample.visit.members)
@@ -85,7 +86,9 @@ class SegmentMaker:
             elif isinstance(piece, Drawing):
                 clean = Latents(self.vocabulary.image_markers, piece.grid, canvas(*piece[:2]))
                 segments.append(
-                    self.noised(clean, self._time(rng), rng) if piece.is_target else clean
+                    self.noised(clean, draw_time(outliner.recipe.flow, rng), rng)
+                    if piece.is_target
+                    else clean
                 )
             else:
                 segments.append(piece)
@@ -108,11 +111,3 @@ class SegmentMaker:
         noise = rng.standard_normal((math.prod(clean.grid), self.branches.latent_width), np.float32)
         class_noise = rng.standard_normal(self.branches.reg_width, np.float32)
         return replace(clean, mode="noise", t=t, noise=noise, class_noise=class_noise)
-
-    def _time(self, rng: np.random.Generator) -> float:
-        return noise_level(flow.draw_logit_normal(rng), self.outliner.recipe.flow.shift)
-
-
-def noise_level(drawn: float, shift: float) -> float:
-    """The published time, in which 1 is noise. The shared flow's runs the other way."""
-    return 1 - flow.shift_time(1 - drawn, shift)

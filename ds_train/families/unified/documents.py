@@ -53,7 +53,7 @@ class Reader:
     def __init__(self, sample: Sample, recipe: UnifiedRecipe) -> None:
         self._files, self._members, self._recipe = sample.files, sample.visit.members, recipe
         stored = parse_record(self._files["json"]) if "json" in self._files else {}
-        if isinstance(nested := _unpacked(stored.get("record")), dict):
+        if isinstance(nested := unpacked(stored.get("record")), dict):
             # Its `image` names the pictures that the row holds.
             stored = {key: value for key, value in nested.items() if key != "video"} | stored
         self._record = without_missing(stored)
@@ -84,7 +84,7 @@ class Reader:
         yield Entry(Role.DRAWN, [field])
 
     def _captions(self) -> list[str]:
-        if isinstance(listed := _unpacked(self._record.get("captions")), dict | list):
+        if isinstance(listed := unpacked(self._record.get("captions")), dict | list):
             return as_captions(listed, "captions") or [""]
         try:
             return find_captions(self._files, DEFAULT_FIELDS)[1]
@@ -115,12 +115,12 @@ class Reader:
     def _instructions(self) -> list[list[str]]:
         """The wordings of each step."""
         if "instruction_list" in self._record:
-            if not isinstance(listed := _unpacked(self._record["instruction_list"]), list):
+            if not isinstance(listed := unpacked(self._record["instruction_list"]), list):
                 raise SkipSample("its 'instruction_list' is not a list")
             steps = [as_captions(step, "instruction_list") for step in listed]
         elif key := next((key for key in INSTRUCTIONS if key in self._record), None):
             value = self._record[key]
-            steps = [as_captions(_unpacked(value) if key.endswith("_list") else value, key)]
+            steps = [as_captions(unpacked(value) if key.endswith("_list") else value, key)]
         elif "txt" in self._files:
             steps = [[text for text in find_captions(self._files, ["txt"])[1] if text]]
         else:
@@ -202,7 +202,7 @@ class Reader:
         return checked_image(field, self._members, self._recipe.data.max_pixels)
 
 
-def _unpacked(value: Any) -> Any:
+def unpacked(value: Any) -> Any:
     """Published tables, and CSV cells, hold lists and objects as JSON text."""
     with suppress(json.JSONDecodeError):
         if isinstance(value, str) and value.startswith(("{", "[")):

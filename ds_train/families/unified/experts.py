@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from ds_train.families.unified.architecture import Architecture
-from ds_train.nn.cross_entropy import Head
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.rows import Permutation
 
@@ -119,10 +118,10 @@ class Trunk(Twinned):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, architecture: Architecture, shape: DecoderShape) -> None:
+    def __init__(self, architecture: Architecture, shape: DecoderShape, head: nn.Module) -> None:
         super().__init__()
         self.model = Trunk(architecture, shape)
-        self.lm_head = Head(shape.config.hidden_size, shape.config.vocab_size)
+        self.lm_head = head
 
     def forward(
         self, hidden: Tensor, routing: Routing, tapped_layer: int | None

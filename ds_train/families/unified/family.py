@@ -4,7 +4,6 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,32 +11,37 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.chat import Tokenizer, open_tokenizer
+from ds_train.data.chat import Tokenizer
 from ds_train.data.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.errors import UserError
+from ds_train.data.shards import Measurer
 from ds_train.families import backbones
-from ds_train.families.unified import published, towers
+from ds_train.families.unified import assembly, published, towers
 from ds_train.families.unified.answers import Answers
-from ds_train.families.unified.architecture import Architecture, from_recipe
 from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.documents import Reader, Role, Task
 from ds_train.families.unified.drawing import Contexts, Guidance, draw_latents
-from ds_train.families.unified.encoders import Clean, Teacher, encode_pictures, teacher_width
+from ds_train.families.unified.encoders import Clean, Teacher, encode_pictures
 from ds_train.families.unified.experts import Layer
-from ds_train.families.unified.losses import item_losses, terms_of
-from ds_train.families.unified.model import Branches, UnifiedNetwork, initial_value
+from ds_train.families.unified.losses import Term, item_losses, terms_of
+from ds_train.families.unified.model import UnifiedNetwork, initial_value
 from ds_train.families.unified.model_schema import PARTS
-from ds_train.families.unified.outline import Drawing, Outliner, Sizers, View, Words, count_tokens
+from ds_train.families.unified.outline import (
+    Drawing,
+    Outliner,
+    Piece,
+    View,
+    Words,
+    count_tokens,
+)
 from ds_train.families.unified.packing import Batch, Packer
 from ds_train.families.unified.prompting import Order, Prompter
-from ds_train.families.unified.recipe import UnifiedHeldOut, UnifiedRecipe
-from ds_train.families.unified.segments import Segment
-from ds_train.families.unified.sizing import Sizer
+from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, UnifiedRecipe
+from ds_train.families.unified.segments import Grid, Segment
 from ds_train.families.unified.vit import VitLayer, vit_flops
 from ds_train.families.unified.vocabulary import Vocabulary
-from ds_train.family import Family, Losses, Prompt
+from ds_train.family import Family, Losses, Output, Prompt
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.patches import unpatchify
 from ds_train.nn.vae import ImageCodec, Pixels, Vae, to_pictures
@@ -45,10 +49,10 @@ from ds_train.nn.visibility import count_pairs
 from ds_train.objectives import flow
 from ds_train.objectives.tokens import sums_by_sample
 from ds_train.recipe.schema import HeldOutSource
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
 from ds_train.weights import Weights
 
 RecipeT = TypeVar("RecipeT", bound=UnifiedRecipe)
+_QUESTION = PromptSection(text="", task="answer")
 
 
 class Unified(Family[RecipeT]):
@@ -56,6 +60,8 @@ class Unified(Family[RecipeT]):
     codec: ImageCodec = Pixels()
     teacher: Teacher | None = None
     merges_segments = False
+    adds_tokens = False
+    """Whether it may have more tokens than the published checkpoint that it starts from."""
 
     # What each family decides
 
@@ -72,15 +78,18 @@ class Unified(Family[RecipeT]):
 
     def load_files(self, folder: Path | None) -> None:
         recipe = self.recipe
-        self.architecture, self.vocabulary = self._describe(folder)
-        if recipe.encoders.vae and recipe.encoders.vae.path:
-            self.architecture = replace(self.architecture, vae=recipe.encoders.vae.path)
+        self.architecture, self.vocabulary = assembly.describe(
+            recipe, folder, self.make_vocabulary, self.adds_tokens
+        )
         language = self.architecture.language
         backbones.check_length(language, recipe.chat.max_tokens, each_has_a_position=False)
         self.decoder = DecoderShape(language)
-        self.branches = branches = self._branches()
+        self.branches = branches = assembly.branches(recipe, self.architecture)
         self.outliner = Outliner(
-            recipe, self.make_answers(), self._sizers(), has_class_token=bool(branches.reg_width)
+            recipe,
+            self.make_answers(),
+            assembly.sizers(recipe, self.architecture),
+            has_class_token=bool(branches.reg_width),
         )
         patch = self.architecture.latent_patch
         self.maker = SegmentMaker(self.outliner, self.vocabulary, branches, patch)
@@ -92,18 +101,20 @@ class Unified(Family[RecipeT]):
 
     # Data
 
-    def measurer_for(self, source: HeldOutSource) -> SourceMeasurer:
+    def measurer_for(self, source: HeldOutSource) -> Measurer:
         assert isinstance(source, UnifiedHeldOut)
         return SourceMeasurer(self.recipe, self.vocabulary, source.task)
 
     def cost(self, visit: Visit) -> Cost:
-        pieces = self.outliner.outline(visit, visit.rng())
+        task = Task(visit.measures[0]).name.lower()
+        return self.cost_of(self.outliner.outline(visit, visit.rng()), task)
+
+    def cost_of(self, pieces: Sequence[Piece], task: str) -> Cost:
         tokens = count_tokens(pieces)
         views = [math.prod(piece.grid) for piece in pieces if isinstance(piece, View)]
         outputs = sum(p.answer.length for p in pieces if isinstance(p, Words) and p.answer)
         work = self._flops(tokens, tokens**2, outputs, sum(views), sum(n**2 for n in views))
         pictures = len(views) + sum(isinstance(piece, Drawing) for piece in pieces)
-        task = Task(visit.measures[0]).name.lower()
         return Cost(tokens, work, task, f"up to {2 ** (tokens - 1).bit_length()} tokens", pictures)
 
     def encode(self, sample: Sample) -> list[Segment]:
@@ -113,8 +124,11 @@ class Unified(Family[RecipeT]):
         return self.packer.pack(samples)
 
     def counts(self, batch: Batch) -> Mapping[str, float]:
-        terms = terms_of(batch, self.branches)
+        terms = self.terms(batch)
         return {name: float(term.counts.double().sum()) for name, term in terms.items()}
+
+    def terms(self, batch: Batch) -> dict[str, Term]:
+        return terms_of(batch, self.branches)
 
     def flops(self, batch: Batch) -> float:
         stream, patches = batch.stream, batch.patches
@@ -137,6 +151,11 @@ class Unified(Family[RecipeT]):
 
     def published_weights(self, location: str, ema: bool) -> Weights:
         return published.open_published(location, ema, self.architecture)
+
+    def adapted(self, weights: Weights) -> Weights:
+        rows = self.architecture.language.vocab_size
+        tables = weights.keys() & {published.EMBEDDINGS, published.HEAD}
+        return {**weights, **{name: towers.with_mean_rows(weights[name], rows) for name in tables}}
 
     def backbones(self) -> Mapping[str, Weights]:
         model, found = self.recipe.model, {}
@@ -170,15 +189,13 @@ class Unified(Family[RecipeT]):
         latents = clean.noised(batch.pictures) if branches.latent_width else None
         losses = item_losses(model(batch.stream, patches, latents), batch, clean)
         sums, per_sample, binned = {}, {}, {}
-        for name, (counts, samples) in terms_of(batch, branches).items():
-            weighted = losses[name] * counts
+        for name, (loss, counts, samples) in self.terms(batch).items():
+            weighted = losses[loss] * counts
             sums[name] = weighted.sum()
             per_sample[name] = sums_by_sample(weighted, counts, samples, batch.num_samples)
-        if "flow" in losses:
-            clarity, is_target = 1 - batch.pictures.t, batch.pictures.is_target
-            binned["loss_by_time/flow"] = flow.bin_by_time(
-                losses["flow"], clarity, counted=is_target
-            )
+            if loss == "flow":
+                bins = flow.bin_by_time(losses[loss], 1 - batch.pictures.t, counted=counts > 0)
+                binned[f"loss_by_time/{name}"] = bins
         return Losses(sums, binned, per_sample)
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
@@ -195,14 +212,14 @@ class Unified(Family[RecipeT]):
         else:
             self.prompter.question(prompt)
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image | str]:
-        runner, prompter = Runner(model, self.packer, self.prepare), self.prompter
-        return [
-            self._draw(runner, prompter.order(prompt, number))
-            if prompter.is_drawing(prompt)
-            else self.vocabulary.decode(self.write(runner, prompter.question(prompt)))
-            for number, prompt in enumerate(prompts)
-        ]
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
+        runner = Runner(model, self.packer, self.prepare)
+        return [self.generate_one(runner, prompt, number) for number, prompt in enumerate(prompts)]
+
+    def generate_one(self, runner: Runner, prompt: Prompt, number: int) -> Output:
+        if self.prompter.is_drawing(prompt):
+            return self._draw(runner, self.prompter.order(prompt, number))
+        return self.vocabulary.decode(self.write(runner, self.prompter.question(prompt)))
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         if sample.visit.measures[0] != Task.ANSWER:
@@ -215,7 +232,7 @@ class Unified(Family[RecipeT]):
         if len(fields) > 1 or len(texts) not in (1, 2):
             return None
         picture = decode_image(sample.files[fields[0]]) if fields else None
-        return Prompt(texts[-1], picture, "".join(texts[:-1]), "answer"), answer
+        return Prompt(texts[-1], picture, "".join(texts[:-1]), _QUESTION), answer
 
     def _draw(self, runner: Runner, order: Order) -> Image:
         settings, (conditions, text, start) = self.recipe.sample, order
@@ -225,67 +242,11 @@ class Unified(Family[RecipeT]):
         text_alone = runner.read([text]) if conditions else full
         contexts = Contexts(full, runner.read(negative, given), text_alone)
         guidance = Guidance.of(settings, has_image=bool(conditions))
-        rows = draw_latents(runner, contexts, start, guidance, settings)
-        latents = unpatchify(rows, self.architecture.latent_patch, *start.grid)
+        return self.picture(draw_latents(runner, contexts, start, guidance, settings), start.grid)
+
+    def picture(self, rows: Tensor, grid: Grid) -> Image:
+        latents = unpatchify(rows, self.architecture.latent_patch, *grid)
         return to_pictures(self.codec.decode(latents))[0]
-
-    def _describe(self, folder: Path | None) -> tuple[Architecture, Vocabulary]:
-        model = self.recipe.model
-        if folder:
-            values, tokenizer = backbones.load_model_files(folder)
-            saved = Architecture.from_json(values)
-            return saved.agreeing_with(model), self.make_vocabulary(tokenizer)
-        if model.init_from:
-            architecture = published.read_architecture(model, model.init_from).agreeing_with(model)
-        else:
-            architecture = from_recipe(model)
-        location = model.tokenizer or model.init_from or model.language.path or BUILTIN_TOKENIZER
-        vocabulary = self.make_vocabulary(open_tokenizer("model.tokenizer", location))
-        language = architecture.language
-        if model.init_from and len(vocabulary) > language.vocab_size:
-            raise UserError(
-                f"model.tokenizer has {len(vocabulary):,} tokens with the markers, but "
-                f"{model.init_from} has rows for {language.vocab_size:,}. Name the tokenizer that "
-                "it was trained with."
-            )
-        language.vocab_size = max(language.vocab_size, len(vocabulary))
-        return architecture, vocabulary
-
-    def _branches(self) -> Branches:
-        recipe, architecture = self.recipe, self.architecture
-        channels = recipe.encoders.vae.channels if recipe.encoders.vae else 3
-        branches = Branches(
-            recipe.model.understanding,
-            channels * architecture.latent_patch**2 if recipe.model.generation else 0,
-            cuts_understanding="understanding" in recipe.optimizer.freeze,
-        )
-        if (alignment := recipe.alignment_settings()) is None:
-            return branches
-        if (alignment.layer or 0) > (depth := architecture.language.num_hidden_layers):
-            raise UserError(f"alignment.layer must be one of the model's {depth}, counted from 1.")
-        width = teacher_width(alignment.teacher)
-        return replace(
-            branches,
-            repa_width=width if alignment.repa_weight else 0,
-            repa_layer=alignment.layer,
-            reg_width=width if alignment.reg_weight else 0,
-        )
-
-    def _sizers(self) -> Sizers:
-        recipe, architecture = self.recipe, self.architecture
-        images, model, patch = recipe.images, recipe.model, architecture.vision.patch_size
-        stride = recipe.encoders.vae.stride if recipe.encoders.vae else 1
-        sizers = Sizers(
-            Sizer("images.latents", images.latents, stride * architecture.latent_patch),
-            Sizer("images.vit", images.vit, patch),
-            Sizer("images.vit_condition", images.vit_condition, patch),
-        )
-        is_limited = not architecture.interpolate_positions
-        if model.generation:
-            sizers.latents.check(architecture.latent_grid * is_limited, "model.latents.grid")
-        for sizer in sizers[1 : 2 + model.generation] if model.understanding else ():
-            sizer.check(architecture.vit_grid * is_limited, "model.vision.grid")
-        return sizers
 
     def _flops(self, tokens: int, pairs: int, outputs: int, patches: int, of_patches: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.

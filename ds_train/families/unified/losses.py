@@ -14,23 +14,27 @@ from ds_train.objectives import flow
 
 
 class Term(NamedTuple):
-    """Each is [items], where an item is a token or a picture."""
+    """A mean over items, which are tokens or pictures."""
 
+    loss: str
+    """Which of `item_losses` it takes."""
     counts: Tensor
-    """How much each weighs in the term's mean."""
-    samples: Tensor
+    """[items]: how much each weighs."""
+    samples: Tensor  # [items]
 
 
 def terms_of(batch: Batch, branches: Branches) -> dict[str, Term]:
     pictures = batch.pictures
     is_target, samples = pictures.is_target.float(), pictures.sample_of_picture
-    terms = {"text": Term(batch.weights, batch.sample_of_output)}
+    terms = {"text": Term("text", batch.weights, batch.sample_of_output)}
     if branches.latent_width:
-        terms["flow"] = Term(is_target * _sizes(pictures.picture_of_row, len(samples)), samples)
+        terms["flow"] = Term(
+            "flow", is_target * _sizes(pictures.picture_of_row, len(samples)), samples
+        )
     if branches.repa_width:
-        terms["repa"] = Term(torch.ones_like(is_target), samples)
+        terms["repa"] = Term("repa", torch.ones_like(is_target), samples)
     if branches.reg_width:
-        terms["reg"] = Term(is_target, samples)
+        terms["reg"] = Term("reg", is_target, samples)
     return terms
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from ds_train.families.unified.experts import Attend, LanguageModel, Routing
 from ds_train.families.unified.vit import Patches, Vit
 from ds_train.nn import layers
 from ds_train.nn.attention import packed_attention
-from ds_train.nn.cross_entropy import Scores
+from ds_train.nn.cross_entropy import Head, Scores
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.rows import Permutation, take_rows
 from ds_train.nn.visibility import Visibility
@@ -44,6 +45,8 @@ class Stream(NamedTuple):
     """The rows of `ids` whose logits are wanted. No others reach the head."""
     labels: Tensor | None
     """[outputs]. With None, the model returns logits instead of scores."""
+    tags: Any = None
+    """What a family adds to the rows."""
 
 
 class LatentRows(NamedTuple):
@@ -100,13 +103,21 @@ def _mlp(*widths: int) -> nn.Sequential:
 
 
 class UnifiedNetwork(nn.Module):
-    def __init__(self, architecture: Architecture, shape: DecoderShape, branches: Branches) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        shape: DecoderShape,
+        branches: Branches,
+        head: Callable[[int, int], nn.Module] = Head,
+    ) -> None:
         super().__init__()
         self.shape, self.branches = shape, branches
         width = shape.config.hidden_size
         if not branches.latent_width:
             architecture = replace(architecture, experts="dense")
-        self.language_model = LanguageModel(architecture, shape)
+        self.language_model = LanguageModel(
+            architecture, shape, head(width, shape.config.vocab_size)
+        )
         if branches.understanding:
             self.vit_model = nn.ModuleDict({"vision_model": Vit(architecture)})
             self.connector = Connector(architecture.vision.hidden_size, width)
@@ -133,7 +144,7 @@ class UnifiedNetwork(nn.Module):
 
         `attend` takes the place of the stream's own attention, to look at cached tokens.
         """
-        rows = [self.language_model.model.embed_tokens(stream.ids)]
+        rows = [self.embed_ids(stream)]
         dtype = rows[0].dtype
         if patches is not None:
             rows.append(self._embed_patches(patches._replace(pixels=patches.pixels.to(dtype))))
@@ -151,7 +162,7 @@ class UnifiedNetwork(nn.Module):
             self.branches.cuts_understanding,
         )
         read, drawn, tapped = self.language_model(hidden, routing, self.branches.repa_layer)
-        text = self.language_model.lm_head(read[stream.outputs], stream.labels)
+        text = self.score(read[stream.outputs], stream)
         if latents is None:
             return Outputs(text)
         of_latents, of_classes = drawn.tensor_split([len(latents.values)])
@@ -161,6 +172,12 @@ class UnifiedNetwork(nn.Module):
             self.reg_output_mlp(of_classes).float() if self.branches.reg_width else None,
             self.repa_mlp(tapped).float() if self.branches.repa_width and not attend else None,
         )
+
+    def embed_ids(self, stream: Stream) -> Tensor:
+        return self.language_model.model.embed_tokens(stream.ids)
+
+    def score(self, states: Tensor, stream: Stream) -> Scores | Tensor:
+        return self.language_model.lm_head(states, stream.labels)
 
     def _embed_patches(self, patches: Patches) -> Tensor:
         features = self.vit_model["vision_model"](patches)
@@ -179,7 +196,7 @@ class UnifiedNetwork(nn.Module):
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
     if name.endswith(".pos_embed"):
         return position_table(math.isqrt(shape[0]), shape[1])
-    if name.startswith(("language_model.", "vit_model.")) or name.endswith(".bias"):
+    if name.startswith(("language_model.", "vit_model.")) or not name.endswith(".weight"):
         return layers.initial_value(name, shape, rng)
     if name.startswith(("llm2vae.", "reg_output_mlp.")):
         return torch.zeros(shape)

@@ -14,9 +14,9 @@ Experts = Literal["mot", "mlp", "dense"]
 
 # Each part's parameters, by a pattern of their names. The first that matches applies.
 PARTS = {
+    "embeddings": r".*(\.embed_tokens\.|_pos_embed\.embedding$)",
     "vit": r"vit_",
     "connector": r"connector\.",
-    "embeddings": r".*\.embed_tokens\.",
     "head": r".*\.lm_head\.",
     "generation": r".*_moe_gen",
     "understanding": r"language_model\.",
@@ -122,7 +122,8 @@ class UnifiedModel(ModelSection):
         )
 
     def allowed_differences(self) -> tuple[str, ...]:
-        return (*self.init_allow, *self.switched_off(), "repa_mlp.*", "reg_*_mlp.*")
+        optional = ("repa_mlp.*", "reg_*_mlp.*", "*_pos_embed.embedding")
+        return (*self.init_allow, *self.switched_off(), *optional)
 
     @model_validator(mode="after")
     def _a_branch_is_on(self) -> Self:

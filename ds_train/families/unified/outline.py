@@ -73,24 +73,25 @@ class Outliner:
         task, entries = visit.measures[0], dict(enumerate(from_measures(visit.measures)))
         if task == Task.EDIT:
             entries = _some_steps(entries, rng)
-        return self._fitted(list(self._pieces(visit, entries, task != Task.ANSWER, rng)))
+        return self._fitted(list(self._pieces(visit, entries, task == Task.ANSWER, rng)))
 
     def _pieces(
         self,
         visit: Visit,
         entries: dict[int, Entry[int]],
-        may_drop: bool,
+        is_conversation: bool,
         rng: np.random.Generator,
     ) -> Iterator[Piece]:
         fields, dropout = list(visit.members), self.recipe.dropout
         shown = {
             n: self._shown(entry, rng) for n, entry in entries.items() if not entry.role.is_text
         }
-        num_pictures, last = sum(map(len, shown.values())), max(entries)
+        num_pictures = sum(map(len, shown.values())) if is_conversation else 1
+        last = max(entries)
         turns = [number for number, entry in entries.items() if entry.role == Role.ANSWER]
 
         def is_kept(rate: float) -> bool:
-            return not may_drop or rng.random() >= rate
+            return is_conversation or rng.random() >= rate
 
         def sized(place: int, sizer: Sizer, markers: int = 2) -> tuple[str, Grid, int]:
             member = visit.members[fields[place]]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Image
 
 from ds_train.data.conversations import IMAGE, without
 from ds_train.errors import UserError
@@ -30,7 +31,8 @@ class Prompter:
     def is_drawing(self, prompt: Prompt) -> bool:
         recipe = self.maker.outliner.recipe
         model = recipe.model
-        task = prompt.task if prompt.task not in ("", "auto") else recipe.sample.task
+        task = prompt.entry.task if prompt.entry else "auto"
+        task = recipe.sample.task if task == "auto" else task
         if task == "auto":
             return model.generation and not (prompt.image and model.understanding)
         if task != "answer" and not model.generation:
@@ -56,29 +58,28 @@ class Prompter:
         def words(*texts: str) -> list[Segment]:
             return [maker.prompt(text.strip()) for text in texts if text.strip()]
 
-        return self._checked([*words(prompt.system, before), *seen, *words(after)])
+        return self.checked([*words(prompt.system, before), *seen, *words(after)])
 
     def order(self, prompt: Prompt, number: int) -> Order:
         """Each prompt's `number` gives it its own noise."""
         maker, recipe = self.maker, self.maker.outliner.recipe
         sizers, markers = maker.outliner.sizers, maker.vocabulary.image_markers
         rng = np.random.default_rng((recipe.sample.seed, number))
-        side = recipe.images.latents.max_side
-        grid = sizers.latents.grid((side, side))
         conditions: list[Segment] = []
         if picture := prompt.image:
-            grid = sizers.latents.grid(picture.size, num_pictures=2)
+            grid = sizers.latents.grid(picture.size)
             conditions.append(Latents(markers, grid, maker.canvas(picture, grid, rng)))
             if recipe.model.understanding:
-                conditions.append(maker.seen(picture, sizers.vit_condition.grid(picture.size, 2)))
-        start = maker.noised(Latents(markers, self._stated_grid() or grid, None), 1.0, rng)
-        *_, text = self._checked([*conditions, maker.prompt(prompt.text.strip())])
+                conditions.append(maker.seen(picture, sizers.vit_condition.grid(picture.size)))
+        start = maker.noised(Latents(markers, self.grid_to_draw(picture), None), 1.0, rng)
+        *_, text = self.checked([*conditions, maker.prompt(prompt.text.strip())])
         return Order(conditions, text, start)
 
-    def _stated_grid(self) -> Grid | None:
+    def grid_to_draw(self, given: Image | None) -> Grid:
         outliner, architecture = self.maker.outliner, self.packer.architecture
         if (size := outliner.recipe.sample.size) is None:
-            return None
+            side = outliner.recipe.images.latents.max_side
+            return outliner.sizers.latents.grid(given.size if given else (side, side))
         stride = outliner.sizers.latents.stride
         if size[0] % stride or size[1] % stride:
             raise UserError(f"sample.size: each side must be a multiple of {stride} pixels.")
@@ -87,7 +88,7 @@ class Prompter:
             raise UserError(f"sample.size: the model has positions for sides up to {longest}.")
         return size[1] // stride, size[0] // stride
 
-    def _checked(self, segments: list[Segment]) -> list[Segment]:
+    def checked(self, segments: list[Segment]) -> list[Segment]:
         length = sum(self.packer.extent(segment).length for segment in segments)
         if length > self.maker.outliner.recipe.chat.max_tokens:
             raise UserError(f"a prompt has {length:,} tokens, more than chat.max_tokens.")

@@ -22,6 +22,7 @@ from ds_train.weights import LazyTensor, Weights, open_model_weights
 
 KEY = "model.init_from"
 EMBEDDINGS = "language_model.model.embed_tokens.weight"
+HEAD = "language_model.lm_head.weight"
 _LAYER = "language_model.model.layers.0."
 _VIT = "vit_model.vision_model."
 

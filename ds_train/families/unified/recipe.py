@@ -36,14 +36,11 @@ from ds_train.recipe.validation import (
 SourceTask = Literal["auto", "draw", "edit", "interleave", "answer", "text"]
 PromptTask = Literal["auto", "draw", "edit", "answer"]
 Renorm = Literal["global", "channel", "text_channel", "none"]
+PICTURE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 
 
 class UnifiedHeldOut(HeldOutSource):
-    picture_columns: ClassVar[tuple[str, ...]] = (
-        *("image_list", "image_bytes", "src_img", "edited_img", "video"),
-    )
-
     task: SourceTask = "auto"
     """What its samples teach. With `auto`, each sample's fields decide."""
 
@@ -72,7 +69,7 @@ class Limits(Section):
     min_side: Side = 512
     """Smaller pictures are enlarged until their short side has this, or their long one the most."""
     max_pixels: Count = 1_806_336
-    """Shared among a sample's pictures."""
+    """A conversation's pictures share it."""
 
     @model_validator(mode="after")
     def _sides_are_in_order(self) -> Self:
@@ -121,6 +118,19 @@ class FlowSection(Section):
     weight: NonNegative = 1.0
     shift: Positive = 1.0
     """Above 1, times move toward the noise."""
+    timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "logit_norm"
+    """How times are drawn before the shift."""
+    mode_scale: Annotated[float, Field(ge=-1, le=1.75)] | None = None
+    """How strongly `mode` favours the middle. By default 0, which is uniform."""
+    mix_uniform: Fraction | None = None
+    """How often `mix` draws a uniform time in place of pure noise. By default half the time."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        for key, timesteps in (("mode_scale", "mode"), ("mix_uniform", "mix")):
+            if getattr(self, key) is not None and self.timesteps != timesteps:
+                raise ValueError(f"{key} needs 'timesteps: {timesteps}'.")
+        return self
 
 
 class TextSection(Section):
@@ -135,6 +145,8 @@ class MaskedTextSection(Section):
     """A token weighs one over its masking rate, times 1, 1 / length or 1 / root of the length."""
     layout: Literal["plain", "sft", "ada_len", "ada_len_split"] = "plain"
     """How answers are padded, cut and shown to later turns."""
+    fill: Count = 1
+    """First, end tokens fill each answer, with its start token, to a multiple of this."""
     mask_last: bool = False
     """Always mask an answer's last token."""
     merge_segments: bool = False
@@ -176,12 +188,12 @@ class PromptSection(Section):
     task: PromptTask = "auto"
 
 
-def _text_alone(value: Any) -> Any:
+def text_alone(value: Any) -> Any:
     return {"text": value} if isinstance(value, str) else value
 
 
 class UnifiedSample(TextSampleSection):
-    prompts: tuple[Annotated[PromptSection, BeforeValidator(_text_alone)], ...] = ()  # type: ignore[assignment]
+    prompts: tuple[Annotated[PromptSection, BeforeValidator(text_alone)], ...] = ()  # type: ignore[assignment]
     task: PromptTask = "auto"
     """For prompts that name none. `auto` answers about a picture, and otherwise draws."""
     size: ImageSize | None = None
@@ -206,7 +218,7 @@ class UnifiedSample(TextSampleSection):
     def requests(self) -> list[Request]:
         images = self.images or [None] * len(self.prompts)
         return [
-            Request(prompt.text, prompt.image or image, prompt.task)
+            Request(prompt.text, prompt.image or image, prompt)
             for prompt, image in zip(self.prompts, images, strict=True)
         ]
 
@@ -237,6 +249,7 @@ class LladaOSample(UnifiedSample):
 
 class UnifiedRecipe(Recipe):
     parts: ClassVar[tuple[str, ...]] = tuple(PARTS)
+    kin: ClassVar[tuple[str, ...]] = ("bagel", "llada_o", "modus")
 
     model: UnifiedModel = UnifiedModel()
     encoders: EncodersSection = EncodersSection()
@@ -254,7 +267,7 @@ class UnifiedRecipe(Recipe):
         return None
 
     def columns_read(self) -> Collection[str]:
-        own = (*UnifiedSource.picture_columns, "instruction_list", *INSTRUCTIONS, "record")
+        own = (*PICTURE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")
         return (*columns.OF_CONVERSATIONS, *own)
 
     @model_validator(mode="after")

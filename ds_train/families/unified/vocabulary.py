@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -11,19 +12,26 @@ IMAGE_MARKERS = ("<|vision_start|>", "<|vision_end|>")
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, start: str, end: str, mask: str | None = None) -> None:
-        """Markers that the tokenizer lacks are added to it."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        start: str,
+        end: str,
+        mask: str | None = None,
+        more: Sequence[str] = (),
+    ) -> None:
+        """The markers and `more` are added to the tokenizer, in order, where it lacks them."""
         markers = [start, end, *IMAGE_MARKERS, *filter(None, [mask])]
-        add_tokens(tokenizer, markers)
+        add_tokens(tokenizer, [*markers, *more])
         self.tokenizer = tokenizer
+        self.size = self.text_size = len(tokenizer)
+        """Text has the ids below `text_size`."""
         ids = tokenizer.convert_tokens_to_ids(markers)
         self.start, self.end, self.mask = ids[0], ids[1], ids[-1]
         self.image_markers = np.array(ids[2:4])
         self.never_written: list[int] = [number for number in ids if number != self.end]
 
-    def __len__(self) -> int:
-        return len(self.tokenizer)
-
+    @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.families.unified.context import Runner
+from ds_train.families.unified.context import Context, Runner
 from ds_train.families.unified.recipe import LladaOSample
 from ds_train.families.unified.segments import Segment, Text
 from ds_train.families.unified.vocabulary import Vocabulary
@@ -17,9 +17,13 @@ from ds_train.recipe.text_schema import TextSampleSection
 
 
 def write_tokens(
-    runner: Runner, prompt: Sequence[Segment], vocabulary: Vocabulary, settings: TextSampleSection
+    runner: Runner,
+    prompt: Sequence[Segment],
+    vocabulary: Vocabulary,
+    settings: TextSampleSection,
+    before: Context | None = None,
 ) -> list[int]:
-    context, rng = runner.read(prompt), torch.Generator().manual_seed(settings.seed)
+    context, rng = runner.read(prompt, before), torch.Generator().manual_seed(settings.seed)
     ids = [vocabulary.start]
     while len(ids) <= settings.max_tokens:
         logits, context = runner.step(context, Text(np.array(ids[-1:]), "causal", np.array([0])))
@@ -79,4 +83,4 @@ def _unmask(
 
 def _writable(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
     logits[:, vocabulary.never_written] = -math.inf
-    return logits[:, : len(vocabulary)]
+    return logits[:, : vocabulary.text_size]

@@ -11,6 +11,7 @@ from ds_train.data.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.drawing import Guidance
+from ds_train.families.unified.recipe import PromptSection
 from ds_train.families.unified.segments import Text
 from ds_train.families.unified.writing import write_blocks
 from ds_train.family import Prompt
@@ -20,6 +21,10 @@ from tests.families.unified.helpers import small_family, small_teacher
 from tests.text_helpers import CPU, starting_model
 
 PICTURE = Scene.numbered(0).picture()
+
+
+def asking(task, text, image=None):
+    return Prompt(text, image, entry=PromptSection(text=text, task=task))
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +59,7 @@ def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
     alignment = f"alignment={{teacher: {small_teacher(tmp_path)}, reg_weight: 1}}"
     settings = f"sample={{steps: 3, guidance_interval: [0.7, 1], renorm: {renorm}}}"
     family, model, _ = lively("llada_o", alignment, settings)
-    prompt = Prompt("go", PICTURE, task="edit")
+    prompt = asking("edit", "go", PICTURE)
     conditions, text, start = family.prompter.order(prompt, 0)
 
     def velocities(context, state, t):
@@ -103,7 +108,7 @@ class Scripted:
 
     def step(self, context, text):
         self.passes.append((len(text.ids), len(text.loss_at)))
-        logits = torch.zeros(len(text.loss_at), len(self.vocabulary))
+        logits = torch.zeros(len(text.loss_at), self.vocabulary.size)
         for row, place in enumerate(text.loss_at + len(context) - 1):
             logits[row, self.answer[place]] = 5 if place % 2 else 20
         return logits, None
@@ -142,7 +147,7 @@ def test_an_answer_has_no_mask_left_and_keeps_to_its_limit(merges):
 def test_what_a_prompt_asks_for():
     family, model, _ = lively("bagel", "sample={steps: 1, max_tokens: 1}")
     wide = PICTURE.resize((60, 30))
-    prompts = [Prompt("a"), Prompt("a", wide, task="edit"), Prompt("a", wide)]
+    prompts = [Prompt("a"), asking("edit", "a", wide), Prompt("a", wide)]
     drawn, edited, answer = family.generate(model, prompts)
     assert (drawn.size, edited.size, type(answer)) == ((24, 24), (24, 12), str)
 
@@ -154,8 +159,8 @@ def test_what_a_prompt_asks_for():
         ("sample.size=10", Prompt("a"), "multiple of 4"),
         ("sample.size=28x8", Prompt("a"), "up to 24"),
         ("chat.max_tokens=5", Prompt("a" * 9), "more than chat.max_tokens"),
-        ("model.generation=false", Prompt("a", task="draw"), "cannot draw"),
-        ("model.understanding=false", Prompt("a", PICTURE, task="answer"), "cannot read"),
+        ("model.generation=false", asking("draw", "a"), "cannot draw"),
+        ("model.understanding=false", asking("answer", "a", PICTURE), "cannot read"),
     ],
 )
 def test_prompts_that_cannot_be_served(override, prompt, message):

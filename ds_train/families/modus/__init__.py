@@ -1,0 +1,1 @@
+"""MODUS: any modality to any other, on the unified model."""

@@ -1,0 +1,234 @@
+"""MODUS's recipe keys, beside those of the unified model."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ds_train.bundled import REGISTRIES
+from ds_train.errors import suggest
+from ds_train.families.modus.registry import (
+    DETECT,
+    RGB,
+    TEXT,
+    Modality,
+    ModalityName,
+    Slot,
+    check_registry,
+    slots_of,
+)
+from ds_train.families.unified.model_schema import UnifiedModel
+from ds_train.families.unified.recipe import (
+    FlowSection,
+    PromptSection,
+    TextSection,
+    UnifiedData,
+    UnifiedHeldOut,
+    UnifiedRecipe,
+    UnifiedSample,
+    UnifiedValidation,
+    text_alone,
+)
+from ds_train.files import read_text
+from ds_train.recipe.parsing import parse_yaml
+from ds_train.recipe.schema import Source, as_list
+from ds_train.recipe.validation import (
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    path_alone,
+)
+
+EDGE_WEIGHTS = (0.005, 0.18, 0.25, 0.32, 0.4, 0.5, 0.6, 0.75, 0.9, 0.98)
+Targets = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
+Conditions = dict[Name, str | tuple[float, ...]]
+
+
+class ModusModel(UnifiedModel):
+    registry: Name | None = "published"
+    """A bundled registry's name, or the path of a YAML file of modalities."""
+    modalities: dict[ModalityName, Modality] = Field(default_factory=dict)
+    """More modalities, or changes to the registry's."""
+    coordinate_bins: Annotated[Count, Field(ge=2, le=1000)] = 1000
+    """The values that a box's edge can have."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_registry(cls, values: Any) -> Any:
+        """The saved recipe holds every modality, so a run does not depend on the file."""
+        if not isinstance(values, dict) or not isinstance(values.get("modalities", {}), dict):
+            return values
+        listed: Any = {}
+        if isinstance(name := values.get("registry", "published"), str):
+            path = REGISTRIES.find(name)
+            if not isinstance(listed := parse_yaml(read_text(path), str(path)).value, dict):
+                raise ValueError(f"{path} should hold each modality's name and its keys.")
+        merged = dict(listed)
+        for name, keys in values.get("modalities", {}).items():
+            is_change = isinstance(keys, dict) and isinstance(listed.get(name), dict)
+            merged[name] = listed[name] | keys if is_change else keys
+        own = {TEXT: {"kind": "text"}, RGB: {"kind": "image"}}
+        lacking = {name: keys for name, keys in own.items() if name not in merged}
+        return values | {"registry": None, "modalities": lacking | merged}
+
+    @model_validator(mode="after")
+    def _registry_is_sound(self) -> Self:
+        check_registry(self.modalities)
+        if not (self.understanding and self.generation):
+            raise ValueError(
+                "MODUS needs both branches. A modality's own vit or latents can be off."
+            )
+        return self
+
+
+def _equally_likely(value: Any) -> Any:
+    names = as_list(value)
+    is_listed = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return dict.fromkeys(names, 1) if is_listed else value
+
+
+class ModusHeldOut(UnifiedHeldOut):
+    target: Name | None = None
+    """The modality that its samples teach. With null, they are read as BAGEL reads them."""
+    conditions: Annotated[dict[Name, Positive], BeforeValidator(_equally_likely)] = Field(
+        default_factory=dict
+    )
+    """The modalities that may be given: a list, or each with its weight. By default, all."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_target(cls, values: Any) -> Any:
+        is_unnamed = isinstance(values, dict) and values.get("target") and not values.get("name")
+        return values | {"name": values["target"]} if is_unnamed else values
+
+
+class ModusSource(ModusHeldOut, Source):
+    pass
+
+
+class ModusData(UnifiedData):
+    sources: Annotated[  # type: ignore[assignment]
+        tuple[Annotated[ModusSource, BeforeValidator(path_alone)], ...], Field(min_length=1)
+    ]
+
+
+class ModusValidation(UnifiedValidation):
+    sources: tuple[Annotated[ModusHeldOut, BeforeValidator(path_alone)], ...] = ()
+    generated: Whole = 4
+    """How many samples of each held-out source have their target generated and scored."""
+    decoders: dict[Name, Location] = Field(default_factory=dict)
+    """For a codebook: a safetensors file with each code's vector, or `module:function`."""
+
+
+class TasksSection(Section):
+    max_conditions: Count | None = 1
+    """A sample is given one to this many modalities. With null, up to all that it has."""
+    exact_conditions: bool = False
+    """It is given exactly that many, or skipped."""
+    condition_instructions: bool = False
+    """`[start NAME]` precedes each condition."""
+    target_instructions: bool = False
+    """`[start NAME ... NAME]` precedes a target that has no wording of its own."""
+    phrase_dropout: Fraction = 0.8
+    """How often a box is given without its phrase."""
+
+    @model_validator(mode="after")
+    def _exact_has_a_count(self) -> Self:
+        if self.exact_conditions and self.max_conditions is None:
+            raise ValueError("exact_conditions needs max_conditions.")
+        return self
+
+
+class ModusText(TextSection):
+    reduction: Literal["modalities", "none", "square"] = "modalities"  # type: ignore[assignment]
+    """`modalities` is the mean of their means; the others are one mean over all tokens."""
+    reweight_coordinates: bool = False
+    """Boxes' edges at the picture's border, which are common, weigh less."""
+
+
+class ModusFlow(FlowSection):
+    timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "mode"
+    normalize: bool = False
+    """Standardise the latents of the modalities that have a `latent_mean`."""
+
+
+class ModusPrompt(PromptSection):
+    text: str = ""
+    targets: Targets = ()
+    conditions: Conditions = Field(default_factory=dict)
+
+
+class ModusSample(UnifiedSample):
+    prompts: tuple[Annotated[ModusPrompt, BeforeValidator(text_alone)], ...] = ()
+    targets: Targets = ()
+    """Modalities to generate one after another, for prompts that name none."""
+    conditions: Conditions = Field(default_factory=dict)
+    """More inputs for those prompts: a picture's file, a text, codes, or a box in thousandths."""
+    image_guidance: NonNegative | None = 2.0
+    token_guidance: NonNegative = 1.0
+    """For boxes, away from what follows without text; for codes, without pictures. 1 is off."""
+    max_tokens: Count = 1000
+
+
+class ModusRecipe(UnifiedRecipe):
+    model: ModusModel = Field(default_factory=lambda: ModusModel.model_validate({}))
+    data: ModusData
+    tasks: TasksSection = TasksSection()
+    text: ModusText = ModusText()
+    flow: ModusFlow = ModusFlow()
+    validation: ModusValidation = ModusValidation()
+    sample: ModusSample = ModusSample()
+
+    def slots(self) -> dict[str, Slot]:
+        return slots_of(self.model.modalities)
+
+    def columns_read(self) -> Collection[str]:
+        return (*super().columns_read(), *(slot.column for slot in self.slots().values()))
+
+    def check_names(self, key: str, names: Collection[str], but: Collection[str] = ()) -> None:
+        known = [name for name in self.slots() if name not in but]
+        by_label = {slot.label: slot.owner for slot in self.slots().values()}
+        for name in (name for name in names if name not in known):
+            hint = suggest(by_label.get(name, name), known)
+            raise ValueError(f"{key}: '{name}' is not a modality that can stand here. {hint}")
+
+    @model_validator(mode="after")
+    def _modalities_exist(self) -> Self:
+        slots = self.slots()
+        for source in (*self.data.sources, *self.validation.sources):
+            key = f"the source {source.path}"
+            if source.target is None:
+                if source.conditions:
+                    raise ValueError(f"{key} has conditions, but no target. Give it one.")
+                continue
+            if source.task != "auto":
+                raise ValueError(f"{key} has both a task and a target. Drop one.")
+            self.check_names(f"the target of {key}", [source.target], but=[TEXT])
+            others = [TEXT, DETECT, slots[source.target].owner]
+            self.check_names(f"the conditions of {key}", source.conditions, but=others)
+        requests: list[ModusSample | ModusPrompt] = [self.sample, *self.sample.prompts]
+        for asked in requests:
+            self.check_names("sample: targets", asked.targets)
+            self.check_names("sample: conditions", asked.conditions, but=[TEXT, DETECT])
+        others = [name for name, slot in slots.items() if slot.modality.layout != "codes"]
+        self.check_names("validation.decoders", self.validation.decoders, but=others)
+        return self
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        modalities, vae = self.model.modalities, self.encoders.vae
+        sizes = {len(each.latent_mean) for each in modalities.values()} - {0}
+        if self.flow.normalize and sizes != {channels := vae.channels if vae else 3}:
+            raise ValueError(
+                f"flow.normalize needs modalities whose latent_mean has {channels} channels."
+            )
+        has_boxes = any(each.has_boxes for each in modalities.values())
+        has_edges = has_boxes and self.model.coordinate_bins > len(EDGE_WEIGHTS)
+        if self.text.reweight_coordinates and not has_edges:
+            raise ValueError("text.reweight_coordinates needs boxes, of more than 10 bins.")
+        return self
