@@ -80,6 +80,8 @@ class Family(ABC, Generic[RecipeT]):
     """Repeated layers. ZeRO-3 gathers each as one unit, and activation checkpointing wraps each.
     A block takes its hidden states as its first positional argument."""
 
+    is_training: bool = True
+    """False under `ds-train sample`, which may need less."""
     picture_columns: tuple[str, ...] = ()
     """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
 

@@ -13,8 +13,9 @@ from ds_train.recipe.schema import SampleSection
 
 
 def preview_prompts(settings: SampleSection) -> list[Prompt]:
+    key = "sample.images" if settings.images else "sample.prompts"
     return [
-        Prompt(text, prompt_picture(image, "sample.images") if image else None, entry=entry)
+        Prompt(text, prompt_picture(image, key) if image else None, entry=entry)
         for text, image, entry in settings.requests()
     ]
 

@@ -36,10 +36,12 @@ def sample(
     checkpoint = Checkpoint.find(run)
     origin = checkpoint.path if checkpoint else run
     values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run)
-    has_ema = checkpoint is not None and checkpoint.has_ema
+    has_ema = checkpoint.has_ema if checkpoint else any(run.glob("ema.safetensors*"))
     if ema and not has_ema:
         raise UserError(f"--ema: {origin} has no EMA. Leave the flag out.")
     use_ema = has_ema if ema is None else ema
+    if unwritable := [text for text in texts if re.search("[\ud800-\udfff]", text)]:
+        raise UserError(f"--prompt: {unwritable[0]!a} is not UTF-8 text.")
     recipe = restore_recipe(values, str(origin), overrides)
     if checkpoint and any(override.startswith(("model", "family")) for override in overrides):
         raise UserError("the checkpoint decides the model. Drop the overrides of model and family.")
@@ -55,14 +57,15 @@ def sample(
     if precision == "auto" or device.type == "cpu":
         precision = devices.default_precision(device)
     devices.use_precision(precision)
-    family = load_family(recipe, checkpoint.files_for(recipe.family) if checkpoint else None)
+    files = checkpoint.files_for(recipe.family) if checkpoint else None
+    family = load_family(recipe, files, is_training=False)
     for prompt in prompts:
         family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))
     weights = (
         checkpoint.model_weights(use_ema)
         if checkpoint
-        else family.published_weights(str(run), False)
+        else family.published_weights(str(run), use_ema)
     )
     model = load_model(family, weights, device, devices.DTYPES[precision])
     print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {origin}")

@@ -15,6 +15,7 @@ def leaves(schema):
 
 
 PAGES = {"bagel": ["unified", "unified-data"], "llada_o": ["unified", "unified-data", "llada_o"]}
+PAGES["modus"] = ["unified", "unified-data", "modus"]
 
 
 @pytest.mark.parametrize("page", ["recipes", *FAMILIES])

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from ds_train.data.plan import StepPlan
 from ds_train.engine.initial import initial_weights, open_init_from, with_backbones
 from ds_train.sample import load_model
 from ds_train.weights import LazyTensor, stored_tensors
@@ -82,6 +83,6 @@ def starting_model(family, scale=1):
 def first_epoch(family):
     """The encoded samples by key, and the reasons for the skipped ones."""
     planner = build_planner(family)
-    plan = planner._take(planner.start, planner.epoch_size, float("inf"))
+    plan = planner._take(StepPlan([], [], [], planner.start), planner.epoch_size, float("inf"))
     encoded = {visit.key: family.encode(visit.read()) for visit in plan.visits}
     return encoded, {skip.key: skip.reason for skip in plan.skipped}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ds_train.data.caching import Builders
 from ds_train.data.samples import Visit
-from ds_train.data.shards import Measurer, OpenShard, Shard, open_shards
+from ds_train.data.shards import OpenShard, Reader, Shard, open_shards
 from ds_train.errors import UserError
 from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe
 
@@ -41,7 +41,7 @@ class IndexedSource:
 
 
 def open_sources(
-    data: DataSection, builders: Builders = _ALONE, measurer: Measurer | None = None
+    data: DataSection, builders: Builders = _ALONE, measurer: Reader | None = None
 ) -> list[IndexedSource]:
     is_weighted = any(source.weight for source in data.sources)
     sources = []
@@ -67,7 +67,7 @@ def open_held_out(
     recipe: Recipe,
     training: Sequence[IndexedSource],
     builders: Builders = _ALONE,
-    measurer: Measurer | None = None,
+    measurer: Reader | None = None,
 ) -> list[IndexedSource]:
     """What the training sources hold out, then `validation.sources`."""
     own = recipe.validation.sources
@@ -88,7 +88,7 @@ def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
                 yield opened.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
 
 
-def _open(source: HeldOutSource, builders: Builders, measurer: Measurer | None) -> list[Shard]:
+def _open(source: HeldOutSource, builders: Builders, measurer: Reader | None) -> list[Shard]:
     if not (shards := open_shards(source, builders, measurer)):
         raise UserError(f"data.sources: {source.path} holds no samples.")
     return shards

@@ -42,6 +42,7 @@ class Step:
     micro_batches: list[MicroBatch]
     skipped: list[Skipped]
     cursors: Cursors
+    mandatory_draws: int
 
 
 class _Builder(Dataset[MicroBatch | UserError]):
@@ -96,7 +97,8 @@ def load_steps(
                 raise result
             micro_batches.append(result)
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
-        yield Step(micro_batches, (plan.skipped if rank == 0 else []) + skipped, plan.cursors)
+        skipped = (plan.skipped if rank == 0 else []) + skipped
+        yield Step(micro_batches, skipped, plan.cursors, plan.mandatory_draws)
 
 
 def _end_with_parent(_worker: int) -> None:

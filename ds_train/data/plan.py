@@ -23,6 +23,20 @@ class StepPlan:
     skipped: list[Skipped]
     cursors: Cursors
     """After this step."""
+    mandatory_draws: int = 0
+    """How many of those have opened steps. They take no weighted turn, and use up no epoch."""
+
+    def add(self, visit: Visit, cost_of: Callable[[Visit], Cost]) -> Cost | None:
+        """Returns None if it is skipped."""
+        try:
+            if visit.problem:
+                raise SkipSample(visit.problem)
+            self.costs.append(cost_of(visit))
+        except SkipSample as reason:
+            self.skipped.append(Skipped.of(visit, reason))
+            return None
+        self.visits.append(visit)
+        return self.costs[-1]
 
 
 @dataclass(frozen=True)
@@ -49,35 +63,39 @@ class Planner:
         epochs = recipe.train.epochs
         self._max_draws = max(round(epochs * self.epoch_size), 1) if epochs else math.inf
 
-    def steps(self, cursors: Cursors, step: int = 0) -> Iterator[StepPlan]:
+    def steps(
+        self, cursors: Cursors, step: int = 0, mandatory_draws: int = 0
+    ) -> Iterator[StepPlan]:
         """What follows the `step` steps that led to `cursors`.
 
         Endless, unless the run is measured in epochs: then the last step takes what is left.
         """
-        while not self._ends(cursors):
+        train = self._train
+        while (left := self._max_draws - sum(cursors) + mandatory_draws) > 0:
             plan = self._take(
-                cursors,
-                self._warmed_up(self._train.batch_size, step),
-                self._warmed_up(self._train.batch_tokens, step),
-                step,
+                self._opening(cursors, mandatory_draws),
+                min(self._warmed_up(train.batch_size, step) - len(self._mandatory), left),
+                self._warmed_up(train.batch_tokens, step),
             )
-            cursors, step = plan.cursors, step + 1
+            cursors, mandatory_draws, step = plan.cursors, plan.mandatory_draws, step + 1
             yield plan
 
-    def last_step(self, step: int, cursors: Cursors) -> int:
+    def last_step(self, step: int, cursors: Cursors, mandatory_draws: int = 0) -> int:
         """The number of the run's last step, given that `step` steps have led to `cursors`."""
         if self._train.steps is not None:
             return self._train.steps
         if (batch_size := self._train.batch_size) is None or self._mandatory:
-            return step + sum(1 for _ in self.steps(cursors, step))
-        left = self._max_draws - sum(cursors)
+            return step + sum(1 for _ in self.steps(cursors, step, mandatory_draws))
+        left = self._max_draws - sum(cursors) + mandatory_draws
         while left > 0 and step < self._train.batch_warmup_steps:
             left, step = left - self._warmed_up(batch_size, step), step + 1
         return step + math.ceil(max(left, 0) / batch_size)
 
     def survey(self, max_samples: int) -> Survey:
         """Where the first epoch's samples go, or the first `max_samples` of them."""
-        plan = self._take(self.start, min(self.epoch_size, max_samples), math.inf)
+        plan = self._take(
+            StepPlan([], [], [], self.start), min(self.epoch_size, max_samples), math.inf
+        )
         buckets = Counter((cost.group, cost.bucket) for cost in plan.costs)
         return Survey(sum(plan.cursors), buckets, plan.skipped)
 
@@ -87,56 +105,38 @@ class Planner:
             return math.inf
         return first + (full - first) * step // length if step < length else full
 
-    def _take(
-        self, cursors: Cursors, max_draws: float, max_tokens: float, step: int | None = None
-    ) -> StepPlan:
-        """A `step` opens with its mandatory samples, which take no turn from the weighted ones."""
+    def _opening(self, cursors: Cursors, mandatory_draws: int) -> StepPlan:
+        """The next usable sample of each mandatory source."""
         drawn, plan = list(cursors), StepPlan([], [], [], ())
-        mandatory = [] if step is None else self._mandatory
-        first_turn = max(sum(cursors) - (step or 0) * len(mandatory), 0)
-        for source in mandatory:
-            self._take_mandatory(source, drawn, plan)
-        tokens = sum(cost.tokens for cost in plan.costs)
-        is_unbounded = max_draws == self._max_draws == math.inf
-        for count in itertools.count():
-            if len(mandatory) + count >= max_draws or (step is not None and self._ends(drawn)):
-                break
-            if is_unbounded and len(plan.skipped) >= self.epoch_size:
+        for count, source in enumerate(self._mandatory):
+            while len(plan.visits) == count:
+                plan.add(self._streams[source][drawn[source]], self._cost)
+                drawn[source] += 1
+                if drawn[source] - cursors[source] > MAX_MANDATORY_SKIPS:
+                    shard, key, reason = plan.skipped[-1]
+                    raise UserError(
+                        f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory "
+                        f"source are skipped, such as {key} in {shard}: {reason}."
+                    )
+        mandatory_draws += sum(drawn) - sum(cursors)
+        return replace(plan, cursors=tuple(drawn), mandatory_draws=mandatory_draws)
+
+    def _take(self, plan: StepPlan, max_draws: float, max_tokens: float) -> StepPlan:
+        """Adds the weighted samples to a step's opening."""
+        drawn, first_turn = list(plan.cursors), sum(plan.cursors) - plan.mandatory_draws
+        tokens, num_opening = sum(cost.tokens for cost in plan.costs), len(plan.visits)
+        for count in itertools.takewhile(lambda count: count < max_draws, itertools.count()):
+            if max_draws == math.inf and len(plan.skipped) >= self.epoch_size:
                 break  # a step of tokens would never fill
             source = whose_turn(self._weights, first_turn + count)
-            visit = self._streams[source][drawn[source]]
-            try:
-                cost = _cost_of(visit, self._cost)
-            except SkipSample as reason:
-                plan.skipped.append(Skipped.of(visit, reason))
-            else:
+            if cost := plan.add(self._streams[source][drawn[source]], self._cost):
                 tokens += cost.tokens
                 # One is always taken, or a long sample could hold up its source for ever.
-                if len(plan.visits) > len(mandatory) and tokens > max_tokens:
-                    break  # it opens the next step
-                plan.visits.append(visit)
-                plan.costs.append(cost)
+                if len(plan.visits) > num_opening + 1 and tokens > max_tokens:
+                    del plan.visits[-1], plan.costs[-1]  # it leads the next step
+                    break
             drawn[source] += 1
         return replace(plan, cursors=tuple(drawn))
-
-    def _take_mandatory(self, source: int, drawn: list[int], plan: StepPlan) -> None:
-        for _ in range(MAX_MANDATORY_SKIPS):
-            visit = self._streams[source][drawn[source]]
-            drawn[source] += 1
-            try:
-                plan.costs.append(_cost_of(visit, self._cost))
-                plan.visits.append(visit)
-                return
-            except SkipSample as reason:
-                plan.skipped.append(Skipped.of(visit, reason))
-        skip = plan.skipped[-1]
-        raise UserError(
-            f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory source are "
-            f"skipped, such as {skip.key} in {skip.shard}: {skip.reason}."
-        )
-
-    def _ends(self, cursors: Sequence[int]) -> bool:
-        return sum(cursors) >= self._max_draws
 
 
 def plan_in_order(
@@ -146,15 +146,5 @@ def plan_in_order(
     while taken := list(itertools.islice(visits, per_step)):
         plan = StepPlan([], [], [], ())
         for visit in taken:
-            try:
-                plan.costs.append(_cost_of(visit, cost))
-                plan.visits.append(visit)
-            except SkipSample as reason:
-                plan.skipped.append(Skipped.of(visit, reason))
+            plan.add(visit, cost)
         yield plan
-
-
-def _cost_of(visit: Visit, cost: Callable[[Visit], Cost]) -> Cost:
-    if visit.problem:
-        raise SkipSample(visit.problem)
-    return cost(visit)

@@ -32,7 +32,9 @@ class Measurer(Protocol):
 
     def measure(self, sample: Sample) -> Sequence[int]: ...
 
-    def measurer_for(self, source: HeldOutSource) -> "Measurer": ...
+
+class Reader(Protocol):
+    def measurer_for(self, source: HeldOutSource) -> Measurer: ...
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,9 @@ class OpenShard:
         return visit
 
 
-def open_shards(
-    source: HeldOutSource, builders: Builders, measurer: Measurer | None
-) -> list[Shard]:
+def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None) -> list[Shard]:
     located = locate(source.path)
-    measurer = measurer.measurer_for(source) if measurer else None
+    measurer = reader.measurer_for(source) if reader else None
     if located.kind is Kind.SHARDS:
         shards = _tar_shards(located.paths, source.limit, builders)
     else:

@@ -58,7 +58,8 @@ class Table:
         record = {name: value for name, value in stored.items() if name not in replaced}
         record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
         named = {name: record.pop(name) for name in self.picture_columns if name in record}
-        given = [record.pop(column, None) for column in self._image_columns(record, not named)]
+        image_columns = self._image_columns(record, may_guess=not any(named.values()))
+        given = [record.pop(column, None) for column in image_columns]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
         pictures = _by_field([self._picture(value) for value in values if value])
         for name, value in named.items():
@@ -74,6 +75,7 @@ class Table:
             return named
         features = _open(self.file).features
         declared = [name for name, kind in features.items() if _kind(_item(kind)) == "Image"]
+        declared = [name for name in declared if name not in self.picture_columns]
         if len(declared) > 1:
             raise UserError(
                 f"data.sources: {self.name} has several image columns ({', '.join(declared)}). "

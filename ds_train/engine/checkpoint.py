@@ -52,9 +52,15 @@ class Progress(BaseModel):
     tokens: int = 0
     skipped: int = 0
     cursors: tuple[int, ...]
+    mandatory_draws: int = 0
     by_source: list[tuple[int, int]] = []
     """The samples and the tokens of each."""
     best: Best | None = None
+
+    @property
+    def place(self) -> tuple[tuple[int, ...], int, int]:
+        """In the data, as the planner takes it."""
+        return self.cursors, self.step, self.mandatory_draws
 
 
 class SourceRecord(BaseModel):

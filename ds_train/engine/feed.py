@@ -34,12 +34,12 @@ class Feed:
 
     def steps(self, progress: Progress, last_step: int) -> Iterator[Step]:
         ranks, remaining = self._ranks, max(last_step - progress.step, 0)
-        plans = islice(self.planner.steps(progress.cursors, progress.step), remaining)
+        plans = islice(self.planner.steps(*progress.place), remaining)
         return load_steps(plans, self._family, ranks.rank, ranks.count, ranks.device.type == "cuda")
 
     def figures(self, progress: Progress) -> dict[str, float]:
         line = {
-            "epoch": sum(progress.cursors) / self.planner.epoch_size,
+            "epoch": (sum(progress.cursors) - progress.mandatory_draws) / self.planner.epoch_size,
             "samples": progress.samples,
             "tokens": progress.tokens,
             "skipped": progress.skipped,

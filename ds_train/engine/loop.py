@@ -21,7 +21,7 @@ def train(session: Session) -> None:
             totals.add_to(progress)
             progress.step += 1
             progress.updates += was_applied
-            progress.cursors = step.cursors
+            progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
             display.advance(progress.step)
 
             is_best = session.is_due(recipe.validation.every) and session.validate()

@@ -60,7 +60,8 @@ class Session:
         self.retention = Retention(
             self.run_dir / "checkpoints", recipe.checkpoint.keep, self.progress
         )
-        self.last_step = feed.planner.last_step(self.progress.step, self.progress.cursors)
+        cursors, step, mandatory_draws = self.progress.place
+        self.last_step = feed.planner.last_step(step, cursors, mandatory_draws)
         devices.use_precision(precision)
         self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
 

@@ -18,7 +18,7 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
         share = f", {source.weight / total_weight:.1%} of the mix" if len(sources) > 1 else ""
         yield _row(
             "Data",
-            f"{source.path}: {source.num_samples:,} samples "
+            f"{_title(source, sources)}: {source.num_samples:,} samples "
             f"in {len(source.shards):,} shard(s){share}",
         )
     is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
@@ -39,7 +39,7 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
 
 def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
     for source in sources:
-        yield _row("Held out", f"{source.path}: {source.num_samples:,} samples")
+        yield _row("Held out", f"{_title(source, sources)}: {source.num_samples:,} samples")
 
 
 def describe_training(
@@ -55,6 +55,11 @@ def describe_training(
         f"{train.batch_size:,} samples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     )
     yield _row("Run", f"{recipe.run.dir}: {last_step:,} steps of {batch}")
+
+
+def _title(source: IndexedSource, among: Sequence[IndexedSource]) -> str:
+    is_repeated = sum(other.path == source.path for other in among) > 1
+    return f"{source.path} ({source.name})" if is_repeated else source.path
 
 
 def _row(label: str, text: str) -> str:

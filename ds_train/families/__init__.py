@@ -45,12 +45,15 @@ def recipe_type(name: str) -> type[Recipe]:
     return _own_family(name).recipe_type
 
 
-def load_family(recipe: Recipe, files: Path | None = None) -> "Family[Any]":
+def load_family(
+    recipe: Recipe, files: Path | None = None, is_training: bool = True
+) -> "Family[Any]":
     """`files` is the folder in which a checkpoint keeps what the family saved."""
     if recipe.family in FAMILIES:
         family = pkgutil.resolve_name(FAMILIES[recipe.family].family)(recipe)
     else:
         family = _own_family(recipe.family)(recipe)
+    family.is_training = is_training
     family.load_files(files)
     return family
 

@@ -58,6 +58,8 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
     """Each tile of queries meets only the keys that some of them see."""
     sizes = [group.length for group in visibility.groups]
+    if query.is_cuda:  # once, or each tile would keep its own copy for the backward pass
+        key, value = (_with_heads(x, query.shape[1]) for x in (key, value))
     # Split first: the gradient of each slice below is as large as the tensor that it was cut from.
     parts = (x.split(sizes) for x in (query, key, value, visibility.spans))
     outputs = []
@@ -81,9 +83,9 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     """[sequences, length, heads, dim] -> [tokens, heads, dim]."""
+    if query.is_cuda:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
+        key, value = (_with_heads(x, query.shape[2]) for x in (key, value))
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if q.is_cuda:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     is_shared = q.shape[1] != k.shape[1]
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=is_shared)
     return output.transpose(1, 2).flatten(0, 1)
@@ -94,7 +96,7 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
 
     heads, dim = query.shape[1:]
     # varlen_attn shares key heads only in newer releases of torch.
-    key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
+    key, value = (_with_heads(x, heads) for x in (key, value))
     if padding := -dim % 8:  # the kernels take multiples of 8, and scale by the padded size
         query = query * ((dim + padding) / dim) ** 0.5
         query, key, value = (F.pad(x, (0, padding)) for x in (query, key, value))
@@ -105,6 +107,10 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     )
     assert isinstance(output, Tensor)
     return output[..., :dim]
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[-2] == heads else x.repeat_interleave(heads // x.shape[-2], dim=-2)
 
 
 def _has_flash_kernels(query: Tensor) -> bool:

@@ -279,12 +279,12 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _mandatory_sources_fit_a_step(self) -> Self:
         train, sources = self.train, self.data.sources
-        needed = min(sum(source.mandatory for source in sources) + 1, len(sources))
+        needed = sum(source.mandatory for source in sources) + 1
         key = "batch_warmup_start" if train.batch_warmup_steps else "batch_size"
         if train.batch_size and getattr(train, key) < needed:
             raise ValueError(
-                f"train.{key} must be at least {needed}, for every source to have its turn beside "
-                "the mandatory ones."
+                f"train.{key} must be at least {needed}, for a weighted sample to follow the "
+                "mandatory ones."
             )
         return self
 

@@ -179,10 +179,12 @@ def test_mandatory_sources_open_every_step_and_starve_nobody(tmp_path, seed):
         names = [visit.key[0] for visit in plan.visits]
         assert names[: len(mandatory)] == sorted(mandatory)
         weighted.update(names[len(mandatory) :])
-    assert len(weighted) == 3 and max(weighted.values()) - min(weighted.values()) <= 1
+    assert weighted == dict.fromkeys("abc", 6 * 7)
     for name in "abc":  # none is lost as a step closes
         assert len(set([key for key in keys_of(plans) if key[0] == name][:7])) == 7
-    assert keys_of(planner.steps(plans[4].cursors, 5)) == keys_of(plans[5:])
+    assert keys_of(planner.steps(plans[4].cursors, 5, plans[4].mandatory_draws)) == keys_of(
+        plans[5:]
+    )
 
 
 def test_a_skipped_mandatory_sample_is_replaced(tmp_path):

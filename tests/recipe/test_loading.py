@@ -21,7 +21,10 @@ def recipe_from(tmp_path):
 
 
 @pytest.mark.parametrize("name", RECIPES.files())
-def test_bundled_recipes_are_valid(name):
+def test_bundled_recipes_are_valid(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for earlier_stage in ("modus-stage1", "modus-stage2"):
+        (tmp_path / "runs" / earlier_stage).mkdir(parents=True)
     recipe, zero = preflight(name, ["data.sources=[{path: builtin:scenes}]"])
     assert (recipe.run.dir, zero.stage) == (f"runs/{name.replace('/', '-')}", 3)
 

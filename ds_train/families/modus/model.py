@@ -24,6 +24,11 @@ class CodePositions(nn.Module):
         return take_rows(self.embedding, places)
 
 
+def _in_fp32(hidden: Tensor, weight: Tensor) -> Tensor:
+    """In bf16, neighbouring coordinates tie, and the first of them would always win."""
+    return torch.cat([F.linear(hidden.float(), rows.float()) for rows in weight.split(16_384)], 1)
+
+
 class AlphabetHead(nn.Linear):
     """One weight for all modalities, of which each token's loss reads only its alphabet's rows."""
 
@@ -38,7 +43,7 @@ class AlphabetHead(nn.Linear):
         self, hidden: Tensor, labels: Tensor | None, alphabet_sizes: Sequence[int]
     ) -> Scores | Tensor:
         if labels is None:
-            return F.linear(hidden, self.weight).float()
+            return _in_fp32(hidden, self.weight)
         # Split first: the gradient of each lookup below is as large as the tensor that it reads.
         text, codes = self.weight.tensor_split([self._text_size])
         self._rows = [rows.to(hidden.device) for rows in self._rows]

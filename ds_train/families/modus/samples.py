@@ -18,7 +18,6 @@ from ds_train.families.unified.answers import AnswerShape
 from ds_train.families.unified.outline import Drawing, Piece, Sizers, View, Words
 from ds_train.families.unified.recipe import PICTURE_COLUMNS
 from ds_train.families.unified.segments import Gap
-from ds_train.recipe.schema import HeldOutSource
 
 # What a piece of words holds, as its `option`.
 LABEL, ORDER, ASKING, TELLING, VALUE = range(5)
@@ -56,9 +55,6 @@ class RowMeasurer:
     def picture_columns(self) -> tuple[str, ...]:
         own = (slot.column for slot in self.slots if slot.modality.layout == "picture")
         return (*PICTURE_COLUMNS, *own)
-
-    def measurer_for(self, source: HeldOutSource) -> "RowMeasurer":
-        return self
 
     def measure_key(self) -> str:
         model = self.recipe.model.model_dump(include={"modalities", "coordinate_bins"})

@@ -40,6 +40,8 @@ class Architecture:
     interpolate_positions: bool
     vae: str
     """Where the VAE is, unless the recipe says otherwise."""
+    reg_width: int = 0
+    """Of the class token that the weights were trained with."""
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

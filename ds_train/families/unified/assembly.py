@@ -36,9 +36,9 @@ def describe(
             architecture = from_recipe(model)
         location = model.tokenizer or model.init_from or model.language.path or BUILTIN_TOKENIZER
         tokenizer = open_tokenizer("model.tokenizer", location)
-    own_size, language = len(tokenizer), architecture.language
+    language = architecture.language
     vocabulary = make_vocabulary(tokenizer)
-    size = own_size if adds_tokens else vocabulary.size
+    size = vocabulary.added.start if adds_tokens else vocabulary.size
     if model.init_from and not folder and size > language.vocab_size:
         raise UserError(
             f"model.tokenizer has {size:,} tokens, but {model.init_from} has rows for "
@@ -50,13 +50,15 @@ def describe(
     return architecture, vocabulary
 
 
-def branches(recipe: UnifiedRecipe, architecture: Architecture) -> Branches:
+def branches(recipe: UnifiedRecipe, architecture: Architecture, is_training: bool) -> Branches:
     channels = recipe.encoders.vae.channels if recipe.encoders.vae else 3
     plain = Branches(
         recipe.model.understanding,
         channels * architecture.latent_patch**2 if recipe.model.generation else 0,
         cuts_understanding="understanding" in recipe.optimizer.freeze,
     )
+    if not is_training:  # REPA's head is not needed, and the weights decide about REG
+        return replace(plain, reg_width=architecture.reg_width)
     if (alignment := recipe.alignment_settings()) is None:
         return plain
     if (alignment.layer or 0) > (depth := architecture.language.num_hidden_layers):

@@ -19,7 +19,6 @@ from ds_train.families.unified.recipe import PICTURE_COLUMNS, SourceTask, Unifie
 from ds_train.families.unified.segments import Canvas, Grid, Latents, Seen, Segment, Text
 from ds_train.families.unified.timesteps import draw_time
 from ds_train.families.unified.vocabulary import Vocabulary
-from ds_train.recipe.schema import HeldOutSource
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,6 @@ class SourceMeasurer:
     vocabulary: Vocabulary
     task: SourceTask
     picture_columns: tuple[str, ...] = PICTURE_COLUMNS
-
-    def measurer_for(self, source: HeldOutSource) -> "SourceMeasurer":
-        return self
 
     def measure_key(self) -> str:
         recipe, model = self.recipe, self.recipe.model

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,13 +11,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ds_train.data import columns
 from ds_train.data.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
 from ds_train.data.conversations import IMAGE, Tokens, conversation_in, without_missing
-from ds_train.data.images import all_images, checked_image, in_numeric_order, is_image, main_image
+from ds_train.data.images import all_images, checked_image, in_numeric_order, is_image
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe
 
 T = TypeVar("T", str, int)
 VIDEO = "<video>"
+_FILE = r"\S+\.\w+"
 _SLOT = r"<img>\s*<\|image_([0-9]{1,6})\|>\s*</img>"
 
 
@@ -56,19 +57,27 @@ class Reader:
         if isinstance(nested := unpacked(stored.get("record")), dict):
             # Its `image` names the pictures that the row holds.
             stored = {key: value for key, value in nested.items() if key != "video"} | stored
-        self._record = without_missing(stored)
+        hidden = _outranking(sample.visit.settings.columns)
+        self._record = {k: v for k, v in without_missing(stored).items() if k not in hidden}
 
     def task(self, stated: SourceTask) -> Task:
         if stated != "auto":
             return Task[stated.upper()]
         keys, num_pictures = self._record.keys(), sum(map(is_image, self._members))
+        for key, value in self._record.items():
+            is_file_name = isinstance(value, str) and is_image(value) and re.fullmatch(_FILE, value)
+            if is_file_name and (key == "output" or not num_pictures):
+                raise SkipSample(
+                    f"its '{key}' names a picture, which would not be read; rename it to image or "
+                    "edited_img with the source's 'columns', or state the source's task"
+                )
         if keys & {"instruction_list", "edited_prompt_list"} or self._named("edited_img"):
             return Task.EDIT
         if self._named("output"):
             return Task.INTERLEAVE
         if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS}:
             return Task.ANSWER
-        if num_pictures > 1 and keys & {"instruction", "edit_prompt"}:
+        if num_pictures > 1 and len(self._pictures()) > 1:
             return Task.EDIT
         if not num_pictures:
             return Task.TEXT
@@ -79,24 +88,30 @@ class Reader:
         return list(readers[task]())
 
     def _draw(self) -> Iterator[Entry[str]]:
-        field = main_image(self._members, self._recipe.data.max_pixels)
+        if len(pictures := self._pictures()) != 1:
+            raise SkipSample(f"it has {len(pictures)} images to draw, not one")
         yield Entry(Role.PROMPT, self._captions())
-        yield Entry(Role.DRAWN, [field])
+        yield Entry(Role.DRAWN, pictures)
 
     def _captions(self) -> list[str]:
-        if isinstance(listed := unpacked(self._record.get("captions")), dict | list):
+        if isinstance(listed := self._listed("captions"), dict | list):
             return as_captions(listed, "captions") or [""]
+        texts = [text for key, text in self._record.items() if key.startswith("caption_")]
+        variants = as_captions([text for text in texts if isinstance(text, str)], "caption_*")
         try:
-            return find_captions(self._files, DEFAULT_FIELDS)[1]
+            captions = find_captions(self._files, DEFAULT_FIELDS)[1]
         except SkipSample:
-            variants = [text for key, text in self._record.items() if key.startswith("caption_")]
-            if not (texts := [text for text in variants if isinstance(text, str)]):
+            if not variants:
                 raise
-            return as_captions(texts, "caption_*") or [""]
+            return variants
+        return captions if any(captions) or not variants else variants
 
     def _edit(self) -> Iterator[Entry[str]]:
-        pair = self._named("src_img") + self._named("edited_img")
-        pictures = pair or self._named("image_list") or self._pictures()
+        if edited := self._named("edited_img"):
+            plain = [self._checked(f) for f in self._members if is_image(f) and "." not in f]
+            pictures = (self._named("src_img") or plain) + edited
+        else:
+            pictures = self._in_order()
         steps = self._instructions()
         if len(pictures) != len(steps) + 1 or not steps:
             raise SkipSample(
@@ -115,12 +130,12 @@ class Reader:
     def _instructions(self) -> list[list[str]]:
         """The wordings of each step."""
         if "instruction_list" in self._record:
-            if not isinstance(listed := unpacked(self._record["instruction_list"]), list):
+            if not isinstance(listed := self._listed("instruction_list"), list):
                 raise SkipSample("its 'instruction_list' is not a list")
             steps = [as_captions(step, "instruction_list") for step in listed]
         elif key := next((key for key in INSTRUCTIONS if key in self._record), None):
-            value = self._record[key]
-            steps = [as_captions(unpacked(value) if key.endswith("_list") else value, key)]
+            value = self._listed(key) if key.endswith("_list") else self._record[key]
+            steps = [as_captions(value, key)]
         elif "txt" in self._files:
             steps = [[text for text in find_captions(self._files, ["txt"])[1] if text]]
         else:
@@ -131,11 +146,9 @@ class Reader:
 
     def _interleave(self) -> Iterator[Entry[str]]:
         if output := self._named("output"):
-            numbered = (re.match(r"image_([0-9]{1,6})\.", field) for field in self._members)
-            fields = {int(match[1]): match.string for match in numbered if match}
-            inputs = {n: self._checked(fields[n]) for n in sorted(fields) if is_image(fields[n])}
+            inputs = self._inputs([f for f in self._members if is_image(f) and f != output[0]])
         else:
-            pictures = self._named("image_list") or self._pictures()
+            pictures = self._in_order()
             inputs, output = dict(enumerate(pictures[:-1], start=1)), pictures[-1:]
         if not output:
             raise SkipSample("it has no image to draw")
@@ -154,6 +167,14 @@ class Reader:
                 shown.add(slot)
         yield Entry(Role.DRAWN, output[:1])
 
+    def _inputs(self, fields: list[str]) -> dict[int, str]:
+        """By the numbers of their slots. One alone may have any name."""
+        matches = [re.match(r"image_([0-9]{1,6})\.", field) for field in fields]
+        numbers = [int(match[1]) if match else 1 for match in matches]
+        if len(fields) > 1 and not (all(matches) and len(set(numbers)) == len(fields)):
+            raise SkipSample(f"its inputs ({', '.join(fields)}) are not image_1, image_2 and so on")
+        return dict(sorted(zip(numbers, map(self._checked, fields), strict=True)))
+
     def _conversation(self) -> Iterator[Entry[str]]:
         record = self._record
         if frames := self._named("video"):
@@ -166,11 +187,17 @@ class Reader:
         messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
         if isinstance(messages, Tokens):
             raise SkipSample("it has token ids, where this family needs text")
+        marks = (mark for mark in (IMAGE, VIDEO) for _, content in messages if mark in content)
+        if not shown and (mark := next(marks, None)):
+            raise SkipSample(
+                f"it marks {mark} in its text, but has no picture (a table's column can be renamed "
+                "with the source's 'columns')"
+            )
         for role, content in messages:
             if role == "assistant":
                 yield Entry(Role.ANSWER, [content])
                 continue
-            for number, words in enumerate(content.split(IMAGE) if shown else [content]):
+            for number, words in enumerate(content.split(IMAGE)):
                 if number:
                     yield shown.pop(0)
                 if words.strip():
@@ -194,12 +221,38 @@ class Reader:
     def _pictures(self) -> list[str]:
         return all_images(self._members, self._recipe.data.max_pixels)
 
+    def _in_order(self) -> list[str]:
+        pictures = self._named("image_list") or self._pictures()
+        numbers = {tuple(re.findall("[0-9]+", field)) for field in pictures}
+        if len(pictures) > 1 and len(numbers - {()}) < len(pictures):
+            raise SkipSample(
+                f"the order of its images ({', '.join(pictures)}) is unknown; number them, or name "
+                "them src_img and edited_img"
+            )
+        return pictures
+
+    def _listed(self, key: str) -> Any:
+        value = unpacked(self._record.get(key))
+        if isinstance(value, str) and re.match(r"""[\[{]\s*['"]""", value):
+            raise SkipSample(f"its '{key}' is not valid JSON, which takes double quotes")
+        return value
+
     def _named(self, name: str) -> list[str]:
         fields = [f for f in self._members if f.startswith(f"{name}.") and is_image(f)]
         return [self._checked(field) for field in in_numeric_order(fields)]
 
     def _checked(self, field: str) -> str:
         return checked_image(field, self._members, self._recipe.data.max_pixels)
+
+
+def _outranking(mapped: Collection[str]) -> set[str]:
+    """The keys that could be read in place of the columns that the user has chosen."""
+    hidden = set[str]()
+    if not set(mapped).isdisjoint(INSTRUCTIONS):
+        hidden |= {"instruction_list", *INSTRUCTIONS}
+    if not set(mapped).isdisjoint(columns.CAPTIONS):
+        hidden |= set(columns.ANSWERS)
+    return hidden - set(mapped)
 
 
 def unpacked(value: Any) -> Any:

@@ -4,6 +4,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from ds_train.data.chat import Tokenizer
 from ds_train.data.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
+from ds_train.errors import UserError
 from ds_train.families import backbones
 from ds_train.families.unified import assembly, published, towers
 from ds_train.families.unified.answers import Answers
@@ -23,7 +25,7 @@ from ds_train.families.unified.context import Runner
 from ds_train.families.unified.documents import Reader, Role, Task
 from ds_train.families.unified.drawing import Contexts, Guidance, draw_latents
 from ds_train.families.unified.encoders import Clean, Teacher, encode_pictures
-from ds_train.families.unified.experts import Layer
+from ds_train.families.unified.experts import GEN, Layer
 from ds_train.families.unified.losses import Term, item_losses, terms_of
 from ds_train.families.unified.model import UnifiedNetwork, initial_value
 from ds_train.families.unified.model_schema import PARTS
@@ -59,6 +61,7 @@ class Unified(Family[RecipeT]):
     blocks = (Layer, VitLayer)
     codec: ImageCodec = Pixels()
     teacher: Teacher | None = None
+    _edits_with_class_token = False
     merges_segments = False
     adds_tokens = False
     """Whether it may have more tokens than the published checkpoint that it starts from."""
@@ -84,7 +87,8 @@ class Unified(Family[RecipeT]):
         language = self.architecture.language
         backbones.check_length(language, recipe.chat.max_tokens, each_has_a_position=False)
         self.decoder = DecoderShape(language)
-        self.branches = branches = assembly.branches(recipe, self.architecture)
+        self.branches = branches = assembly.branches(recipe, self.architecture, self.is_training)
+        self.architecture = replace(self.architecture, reg_width=branches.reg_width)
         self.outliner = Outliner(
             recipe,
             self.make_answers(),
@@ -155,16 +159,23 @@ class Unified(Family[RecipeT]):
     def adapted(self, weights: Weights) -> Weights:
         rows = self.architecture.language.vocab_size
         tables = weights.keys() & {published.EMBEDDINGS, published.HEAD}
-        return {**weights, **{name: towers.with_mean_rows(weights[name], rows) for name in tables}}
+        changed = {name: towers.with_mean_rows(weights[name], rows) for name in tables}
+        if self.recipe.model.copy_expert and not any(GEN in name for name in weights):
+            twins = (f"language_model.{name}" for name in self._language_shapes() if GEN in name)
+            changed |= {
+                name: weights[own] for name in twins if (own := name.replace(GEN, "")) in weights
+            }
+        return {**weights, **changed}
 
     def backbones(self) -> Mapping[str, Weights]:
         model, found = self.recipe.model, {}
         if model.pretrained and model.language.path:
-            with torch.device("meta"):
-                language = self.build_model().get_submodule("language_model")
-            shapes = {name: tuple(value.shape) for name, value in language.named_parameters()}
-            weights = towers.language_weights(model.language.path, shapes, model.copy_expert)
-            found["language_model."] = weights
+            found["language_model."] = towers.language_weights(
+                model.language.path,
+                self._language_shapes(),
+                self.vocabulary.added,
+                model.copy_expert,
+            )
         if model.pretrained and model.vision.path and model.understanding:
             weights = towers.vit_weights(model.vision.path, self.architecture.vit_grid)
             found["vit_model.vision_model."] = weights
@@ -174,7 +185,8 @@ class Unified(Family[RecipeT]):
         if (vae := self.recipe.encoders.vae) and self.recipe.model.generation:
             settings = vae.model_copy(update={"path": self.architecture.vae})
             self.codec = Vae.load(settings, device, dtype)
-        if alignment := self.recipe.alignment_settings():
+        alignment = self.recipe.alignment_settings()
+        if alignment and (self.is_training or self._edits_with_class_token):
             self.teacher = Teacher.load(alignment.teacher, device, dtype)
 
     def prepare(self, batch: Batch) -> tuple[Batch, Clean]:
@@ -207,10 +219,15 @@ class Unified(Family[RecipeT]):
     # Sampling
 
     def check_prompt(self, prompt: Prompt) -> None:
-        if self.prompter.is_drawing(prompt):
-            self.prompter.order(prompt, 0)
-        else:
+        if not self.prompter.is_drawing(prompt):
             self.prompter.question(prompt)
+        elif self.prompter.order(prompt, 0).conditions and self.branches.reg_width:
+            if not self.recipe.alignment_settings():
+                raise UserError(
+                    "the model was trained with REG, so an edit needs its teacher. Set "
+                    "alignment.teacher and alignment.reg_weight."
+                )
+            self._edits_with_class_token = True
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
         runner = Runner(model, self.packer, self.prepare)
@@ -247,6 +264,11 @@ class Unified(Family[RecipeT]):
     def picture(self, rows: Tensor, grid: Grid) -> Image:
         latents = unpatchify(rows, self.architecture.latent_patch, *grid)
         return to_pictures(self.codec.decode(latents))[0]
+
+    def _language_shapes(self) -> towers.Shapes:
+        with torch.device("meta"):
+            language = self.build_model().get_submodule("language_model")
+        return {name: tuple(value.shape) for name, value in language.named_parameters()}
 
     def _flops(self, tokens: int, pairs: int, outputs: int, patches: int, of_patches: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.

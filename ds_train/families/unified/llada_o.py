@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from ds_train.data.chat import Tokenizer
+from ds_train.errors import UserError
 from ds_train.families.unified.answers import MaskedAnswers
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.family import Unified
 from ds_train.families.unified.recipe import LladaORecipe
 from ds_train.families.unified.segments import Segment
-from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.families.unified.vocabulary import IMAGE_MARKERS, Vocabulary
 from ds_train.families.unified.writing import write_blocks
+
+_ENDS = ("<|startoftext|>", "<|endoftext|>")
 
 
 class LladaO(Unified[LladaORecipe]):
@@ -21,7 +24,10 @@ class LladaO(Unified[LladaORecipe]):
 
     def make_vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
         mask = self.recipe.model.mask_token or tokenizer.mask_token or "<|mdm_mask|>"
-        vocabulary = Vocabulary(tokenizer, "<|startoftext|>", "<|endoftext|>", mask)
+        is_ordinary = mask in tokenizer.get_vocab() and mask not in tokenizer.get_added_vocab()
+        if is_ordinary or mask in (*_ENDS, *IMAGE_MARKERS):
+            raise UserError(f"model.mask_token: {mask} has another use. Name a token of its own.")
+        vocabulary = Vocabulary(tokenizer, *_ENDS, mask)
         tokenizer.mask_token = mask  # so that a checkpoint's files remember it
         return vocabulary
 

@@ -23,6 +23,7 @@ from ds_train.weights import LazyTensor, Weights, open_model_weights
 KEY = "model.init_from"
 EMBEDDINGS = "language_model.model.embed_tokens.weight"
 HEAD = "language_model.lm_head.weight"
+_REG = "reg_output_mlp.weight"
 _LAYER = "language_model.model.layers.0."
 _VIT = "vit_model.vision_model."
 
@@ -67,6 +68,7 @@ def read_architecture(model: UnifiedModel, location: str) -> Architecture:
         latent_patch=model.latents.patch_size or LATENT_PATCH,
         interpolate_positions=False,
         vae=f"{folder}/ae.safetensors",
+        reg_width=stored[_REG].shape[0] if _REG in stored else 0,
     )
 
 

@@ -28,32 +28,37 @@ _FROM_LLADA = {
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def language_weights(location: str, shapes: Shapes, copy_expert: bool) -> Weights:
+def language_weights(location: str, shapes: Shapes, added: range, copy_expert: bool) -> Weights:
     """`shapes` are those of the unified language model, whose head is never tied."""
     names = _FROM_LLADA | {r"^(?!model\.|lm_head\.)": "model."}
     weights = renamed(open_model_weights("model.language.path", location), names)
     for name, other in ((_EMBEDDINGS, _HEAD), (_HEAD, _EMBEDDINGS)):
         if stored := weights.get(name) or weights.get(other):
-            weights[name] = with_mean_rows(stored, shapes[name][0])
+            weights[name] = with_mean_rows(stored, shapes[name][0], added)
+    filled = {}
     for name, shape in shapes.items():
         own = name.replace(GEN, "")
         is_new_norm = own not in weights and own.endswith(("q_norm.weight", "k_norm.weight"))
         if is_new_norm or (name != own and not copy_expert):
-            weights[name] = LazyTensor((0, *shape[1:]), [])  # rows that are lacking are drawn
-        elif own in weights and weights[own].chunks:
-            weights[name] = weights[own]
-    return weights
+            filled[name] = LazyTensor((0, *shape[1:]), [])  # rows that are lacking are drawn
+        elif own in weights:
+            filled[name] = weights[own]
+    return filled
 
 
-def with_mean_rows(table: LazyTensor, rows: int) -> LazyTensor:
-    """A new token with the mean row gets a middling logit, where a random row's may be the top."""
-    if (missing := rows - table.shape[0]) <= 0:
+def with_mean_rows(table: LazyTensor, rows: int, added: range = range(0)) -> LazyTensor:
+    """A new token with the mean row gets a middling logit, where a random row's may be the top.
+
+    Tokens that were `added` to the tokenizer may lie in rows that only padded the table.
+    """
+    stored, width = table.shape
+    trained = min(added.start, stored) if added else stored
+    spare = max(stored - added.stop, 0) if added else 0
+    if (count := rows - trained - spare) <= 0:
         return table
-
-    def load() -> Tensor:
-        return table.read().mean(dim=0).expand(missing, -1)
-
-    return LazyTensor.stack_rows([table, LazyTensor.of((missing, table.shape[1]), load)])
+    first, _, last = table.split_rows([trained, stored - trained - spare, spare])
+    means = LazyTensor.of((count, width), lambda: first.read().mean(dim=0).expand(count, -1))
+    return LazyTensor.stack_rows([first, means, last])
 
 
 def vit_weights(location: str, grid: int) -> Weights:

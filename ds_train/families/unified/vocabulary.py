@@ -22,10 +22,12 @@ class Vocabulary:
     ) -> None:
         """The markers and `more` are added to the tokenizer, in order, where it lacks them."""
         markers = [start, end, *IMAGE_MARKERS, *filter(None, [mask])]
+        num_known = len(tokenizer)
         add_tokens(tokenizer, [*markers, *more])
         self.tokenizer = tokenizer
         self.size = self.text_size = len(tokenizer)
         """Text has the ids below `text_size`."""
+        self.added = range(num_known, self.size)
         ids = tokenizer.convert_tokens_to_ids(markers)
         self.start, self.end, self.mask = ids[0], ids[1], ids[-1]
         self.image_markers = np.array(ids[2:4])

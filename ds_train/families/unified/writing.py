@@ -71,7 +71,7 @@ def _unmask(
     """Fills those places, the most confident first. Each pass commits at least one."""
     passes_left = settings.block_steps or settings.block_size
     while len(masked):
-        tokens, confidence = propose(logits_at(masked), settings, rng)
+        tokens, confidence = propose(logits_at(masked), settings, rng, is_tempered=False)
         if settings.threshold is None:
             count, passes_left = math.ceil(len(masked) / passes_left), passes_left - 1
         else:

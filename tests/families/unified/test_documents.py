@@ -52,6 +52,9 @@ def table(folder, *rows):
         ({"image_list": [RED, BLUE], "instruction_list": [["go"]]}, EDITED),
         ({"src_img": RED, "edited_img": {"bytes": BLUE}, "edited_prompt_list": ["go"]}, EDITED),
         ({"images": [RED, BLUE], "instruction": "go"}, EDITED),
+        ({"images": [RED, BLUE], "prompt": "go"}, EDITED),
+        ({"image": RED, "edited_img": BLUE, "prompt": "go"}, EDITED),
+        ({"image": RED, "caption": "", "caption_long": "a"}, "a noisy:red"),
         ({"images": [{"bytes": RED}], "conversations": TALK}, "vit:red What? [Red.]"),
         ({"image": RED, "conversations": [{"user": "Q", "assistant": "A"}]}, "vit:red Q [A]"),
         (
@@ -63,8 +66,8 @@ def table(folder, *rows):
             "vit:red What? [Red.]",
         ),
         (
-            {"system": "Be brief.", "question": "<image>?", "answer": "No"},
-            "Be brief. <image>? [No]",
+            {"system": "Be brief.", "question": "Is it?", "answer": "No"},
+            "Be brief. Is it? [No]",
         ),
         ({"text": "Once <|im_end|> more"}, "[Once <|im_end|> more]"),
     ],
@@ -88,6 +91,18 @@ def test_table_layouts(tmp_path, row, expected):
         ),
         ({"json": '{"conversations": [{"user": "Q", "assistant": "A"}]}'}, "Q [A]"),
         ({"txt": "Once"}, "[Once]"),
+        ({"1.png": BLUE, "0.png": RED, "txt": "go"}, EDITED),
+        ({"input.png": RED, "output.png": BLUE, "txt": "go"}, EDITED),
+        ({"png": RED, "mask.png": BLUE, "txt": "a"}, "a noisy:red"),
+        (
+            {"after.png": BLUE, "before.png": RED, "txt": "go"},
+            "the order of its images (after.png, before.png) is unknown; number them, or name "
+            "them src_img and edited_img",
+        ),
+        (
+            {"mask.png": RED, "png": RED, "output.png": BLUE, "txt": "go"},
+            "its inputs (mask.png, png) are not image_1, image_2 and so on",
+        ),
     ],
 )
 def test_shard_layouts(tmp_path, files, expected):
@@ -103,6 +118,13 @@ def test_a_source_states_its_task_and_its_columns(tmp_path):
     columns = {"src_img": "image", "edited_img": "after", "instruction": "change"}
     assert read(path, columns=columns) == [EDITED]
     assert read(path, "model.understanding=false", columns=columns) == ["clean:red go noisy:blue"]
+
+
+def test_mapped_columns_outrank_the_others(tmp_path):
+    path = table(tmp_path, {"image": RED, "mine": "a", "response": "b"})
+    assert read(path, columns={"caption": "mine"}) == ["a noisy:red"]
+    path = table(tmp_path, {"images": [RED, BLUE], "mine": "go", "edited_prompt_list": ["no"]})
+    assert read(path, columns={"instruction": "mine"}) == [EDITED]
 
 
 def test_pictures_stand_where_they_are_marked_and_every_answer_is_learnt(tmp_path):
@@ -141,6 +163,10 @@ def test_edit_chains_take_one_or_two_steps_from_anywhere(tmp_path):
         ({"src_img": RED, "edited_img": BLUE}, "no instruction_list"),
         ({"image": [RED, BLUE], "conversations": TALK}, "marks 1 image(s)"),
         ({"input_ids": [1, 2]}, "token ids"),
+        ({"img": "r.png", "text": "a"}, "its 'img' names a picture"),
+        ({"image": RED, "output": "b.png", "instruction": "a"}, "its 'output' names a picture"),
+        ({"conversations": TALK}, "marks <image> in its text, but has no picture"),
+        ({"image": RED, "captions": "['a', 'b']"}, "not valid JSON"),
         ({"body": "a"}, "it has body"),
         ({"question": "a", "reply": "b"}, "it has question, reply"),
         ({"text": "a" * 99}, "101 tokens exceed chat.max_tokens"),

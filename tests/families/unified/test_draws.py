@@ -56,7 +56,7 @@ def test_conditions_are_dropped_at_their_rates_but_never_in_conversations(mixtur
 
 
 def shapes_of(layout, length, turn=1, turns=1):
-    answers = small_family("llada_o", f"text.layout={layout}").outliner.answers
+    answers = small_family("llada_o", f"text={{layout: {layout}, fill: 1}}").outliner.answers
     rng = np.random.default_rng(0)
     return [answers.shape(length, turn, turns, rng) for _ in range(DRAWS)]
 
@@ -81,6 +81,12 @@ def test_ada_len_split_fills_to_a_round_total(length, total, chunks):
     assert [count for count, _ in counts.most_common(3)] == chunks
 
 
+def test_a_fill_hides_the_length_of_short_answers():
+    answers = small_family("llada_o", "text.fill=16").outliner.answers
+    shapes = [answers.shape(length, 1, 1, np.random.default_rng(0)) for length in (1, 15, 16)]
+    assert [shape.length for shape in shapes] == [15, 15, 31]
+
+
 def test_sft_pads_sometimes_and_copies_answers_that_later_turns_see():
     alone, first, last = (shapes_of("sft", 30, *turn) for turn in [(1, 1), (1, 2), (2, 2)])
     padded = [np.mean([shape.length > 30 for shape in shapes]) for shapes in (alone, first)]
@@ -92,9 +98,7 @@ def test_sft_pads_sometimes_and_copies_answers_that_later_turns_see():
     ("reduction", "weight"), [("none", 1), ("token", 2), ("square", 0.5), ("sample", 0.125)]
 )
 def test_masks_and_their_weights(reduction, weight):
-    family = small_family(
-        "llada_o", f"text={{reduction: {reduction}, mask_last: true, layout: plain}}"
-    )
+    family = small_family("llada_o", f"text={{reduction: {reduction}, mask_last: true, fill: 1}}")
     answers, vocabulary, rng = family.outliner.answers, family.vocabulary, np.random.default_rng(0)
     assert answers.weight(16, 0.5) == weight
     for _ in range(20):

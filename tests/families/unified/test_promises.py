@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ds_train.data.deal import deal
 from ds_train.engine.schedule import rate_factor
+from ds_train.errors import UserError
 from ds_train.sample import sample
 from tests.families.unified.helpers import SMALL, small_teacher, small_vae, write_mixture
 from tests.helpers import (
@@ -215,3 +216,12 @@ def test_previews_reach_tensorboard_and_equal_the_sample_command(tmp_path, setup
         Image.open(file) for file in (preview.with_suffix(".png"), tmp_path / "grid-0000.png")
     )
     np.testing.assert_allclose(*(np.asarray(sheet, float) for sheet in sheets), atol=1)
+
+
+@pytest.mark.parametrize("setup", ["llada_o"], indirect=True)
+def test_sampling_needs_the_teacher_for_edits_alone(tmp_path, setup):
+    sample(setup.baseline.path, ["a"], None, tmp_path, None, ["alignment.teacher=/gone"])
+    sample(setup.baseline.path, ["a"], None, tmp_path, None, ["alignment=null"])
+    assert (tmp_path / "0000.png").read_bytes() == (tmp_path / "0001.png").read_bytes()
+    with pytest.raises(UserError, match="needs its teacher"):
+        sample(setup.baseline.path, [], None, tmp_path, None, ["alignment=null"])

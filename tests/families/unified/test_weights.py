@@ -10,7 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from ds_train.engine.initial import saved_files
 from ds_train.errors import UserError
+from ds_train.families import load_family
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.encoders import Teacher
 from ds_train.families.unified.experts import rotate_halves
@@ -21,6 +23,7 @@ from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import (
+    SMALL,
     published_family,
     reference_tokenizer,
     save_in_flux_layout,
@@ -65,6 +68,33 @@ def test_a_plain_language_model_keeps_its_logits_and_fills_both_experts(tmp_path
     twins = [name for name in state if "_moe_gen" in name]
     assert len(twins) > 18
     assert all(torch.equal(state[name], state[name.replace("_moe_gen", "")]) for name in twins)
+
+
+def test_markers_in_a_padded_table_get_the_mean_row_too(tmp_path):
+    stock = language_model(tmp_path, "llama").model.embed_tokens.weight
+    numbered_tokenizer(tmp_path, 14)
+    family = small_family("bagel", f"model.language={tmp_path}")
+    expected = torch.cat([stock[:14], stock[:14].mean(dim=0).expand(4, -1), stock[18:]])
+    ours = starting_model(family).language_model.model.embed_tokens.weight
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.timeout(200)
+def test_a_run_starts_another_family_with_more_tokens_and_a_new_branch(tmp_path):
+    short = [*SMALL, "train.steps=1", "data.sources=[{path: builtin:questions, limit: 9}]"]
+    first = train(tmp_path, *short, "model.generation=false", recipe="bagel/tiny").tensors()
+    start = [f"model.init_from={tmp_path}", "model.init_allow=['*vae*', 'time_*', 'latent_*']"]
+    family = load_family(recipe := load_recipe("llada_o/tiny", start), saved_files(recipe))
+    state, name = starting_model(family).state_dict(), "language_model.lm_head.weight"
+    assert torch.equal(state[name][:-3], first[name])
+    twin = "language_model.model.layers.1.mlp_moe_gen.up_proj.weight"
+    assert torch.equal(state[twin], first[twin.replace("_moe_gen", "")])
+
+
+@pytest.mark.parametrize("token", ["e", "<|endoftext|>"])
+def test_a_mask_token_with_another_use_is_refused(token):
+    with pytest.raises(UserError, match="has another use"):
+        small_family("llada_o", f"model.mask_token={token}")
 
 
 def test_new_norms_and_an_expert_that_is_not_copied_are_drawn(tmp_path):
