@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # benchmarks/gpu.sh [WHEELS]
 # Runs the GPU tests, then times each family from random weights on sequences of the published
-# length. Needs no download. WHEELS is a folder of wheels that a host without a network lacks.
+# length. Needs no download. WHEELS is a folder of wheels that a host without a network lacks:
+# the dependencies in pyproject.toml, pycocotools among them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -36,5 +37,19 @@ python3 -m ds_train train llada2/mini "run.dir=$work/run" 'model={init_from: nul
   deepspeed=zero3 'data.sources=[{path: builtin:sorting}]' 'validation.sources=[]' train.steps=8 \
   log.every=2
 tail -n 1 "$work/run/metrics.jsonl"
+rm -r "$work/run"
+
+# Four of the published layers of each expert, and two of the ViT. 128 px of pixels make the same
+# 4,096 tokens as 1024 px of latents.
+for recipe in bagel/finetune llada_o/finetune; do
+  python3 -m ds_train train "$recipe" "run.dir=$work/run" encoders.vae=null \
+    'model={init_from: null, language: {layers: 4, vocabulary: 1}, vision: {layers: 3}}' \
+    'images.latents={max_side: 128, min_side: 128}' ema.decay=null log.every=2 \
+    'data.sources=[builtin:scenes, builtin:edits, builtin:questions]' \
+    'train={steps: 6, batch_tokens: 32768}' chat.max_tokens=32768
+  tail -n 1 "$work/run/metrics.jsonl"
+  rm -r "$work/run"
+done
 
 python3 benchmarks/loss_memory.py
+python3 benchmarks/attention_memory.py

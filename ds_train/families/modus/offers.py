@@ -147,7 +147,8 @@ class RowReader:
         """They may be nested, as the rows of a grid are."""
         ids, length = self.vocabulary.codes[slot.name], slot.modality.length
         codes = np.array(value, dtype=object).ravel()
-        if len(codes) != length or not all(type(n) is int and 0 <= n < len(ids) for n in codes):
+        is_sound = (type(n) in (int, float) and 0 <= n < len(ids) and not n % 1 for n in codes)
+        if len(codes) != length or not all(is_sound):
             raise SkipSample(f"its '{slot.column}' is not {length} whole numbers below {len(ids)}")
         return ids[codes.astype(np.int64)]
 

@@ -109,6 +109,11 @@ def test_the_published_parquet_layout(tmp_path, target, condition, expected):
     assert read(tmp_path, target, [condition], "tasks.phrase_dropout=0") == expected
 
 
+def test_codes_may_be_nested_or_written_with_a_point(tmp_path):
+    row = ROW | {"mosaic": np.array(ROW["mosaic"], float).reshape(3, 3).tolist()}
+    assert read(tmp_path, "mosaic", ["rgb"], row=row) == f"{RGB} ({MOSAIC})"
+
+
 def test_instructions_and_representations(tmp_path):
     both = "tasks={condition_instructions: true, target_instructions: true, phrase_dropout: 1}"
     label = "model.modalities.det.label=grounding"
