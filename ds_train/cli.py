@@ -115,7 +115,7 @@ def sample(
     negative_prompt: Annotated[str | None, Option(help="Short for sample.negative_prompt.")] = None,
     task: Annotated[str | None, Option(help="Short for sample.task: draw, edit or answer.")] = None,
     target: Annotated[
-        list[str] | None, Option(help="Short for sample.targets. Repeat it for a chain.")
+        list[str] | None, Option(help="A modality to generate. Repeat it for a chain.")
     ] = None,
 ) -> None:
     """Generate from a run. Every key of the recipe's sample section can be overridden."""

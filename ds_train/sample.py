@@ -20,6 +20,7 @@ from ds_train.family import Family, Output, Prompt
 from ds_train.pretrained import fetch, read_json
 from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.recipe.loading import restore_recipe
+from ds_train.recipe.validation import dotted_keys
 from ds_train.sheets import captioned, parts_of, save_sheet
 from ds_train.weights import Weights, stored_tensors
 
@@ -35,7 +36,7 @@ def sample(
     """With `ema` None, the EMA is used if the checkpoint has one."""
     checkpoint = Checkpoint.find(run)
     origin = checkpoint.path if checkpoint else run
-    values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run)
+    values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run, overrides)
     has_ema = checkpoint.has_ema if checkpoint else any(run.glob("ema.safetensors*"))
     if ema and not has_ema:
         raise UserError(f"--ema: {origin} has no EMA. Leave the flag out.")
@@ -88,7 +89,7 @@ def load_model(
     return model.eval()
 
 
-def _recipe_of_published(model: Path) -> dict[str, Any]:
+def _recipe_of_published(model: Path, overrides: Sequence[str]) -> dict[str, Any]:
     problem = f"{model} is not a checkpoint, or a run folder that has one"
     if not (model.is_dir() or may_be_on_hub(str(model))):
         raise UserError(f"{problem}.")
@@ -96,12 +97,14 @@ def _recipe_of_published(model: Path) -> dict[str, Any]:
     config = read_json(file) if (file := folder / "config.json").is_file() else {}
     if (file := folder / "llm_config.json").is_file():
         config["llm_config"] = read_json(file)
-    for family in FAMILIES:
-        if recipe_type(family).opens(config):
-            unused: dict[str, Any] = {"run": {"dir": "."}, "data": {"sources": ["none"]}}
-            unused["train"] = {"steps": 1, "batch_size": 1}
-            return {"family": family, "model": {"init_from": str(model)}} | unused
-    raise UserError(f"{problem}, nor a published model that runs without a recipe.")
+    if not (families := [name for name in FAMILIES if recipe_type(name).opens(config)]):
+        raise UserError(f"{problem}, nor a published model that runs without a recipe.")
+    # Where several families share a layout, the keys that are set may tell them apart.
+    keys = {override.partition("=")[0] for override in overrides}
+    family = min(families, key=lambda name: len(keys - set(dotted_keys(recipe_type(name)))))
+    unused: dict[str, Any] = {"run": {"dir": "."}, "data": {"sources": ["none"]}}
+    unused["train"] = {"steps": 1, "batch_size": 1}
+    return {"family": family, "model": {"init_from": str(model)}} | unused
 
 
 def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> None:

@@ -53,7 +53,9 @@ class Planner:
         self._train = recipe.train
         self._cost = cost
         self._weights = [source.weight for source in sources]
-        self._mandatory = [n for n, source in enumerate(recipe.data.sources) if source.mandatory]
+        self._mandatory = [
+            n for n, each in enumerate(recipe.data.sources) for _ in range(each.mandatory)
+        ]
         self._streams = [
             ShuffledStream(source, number, recipe.run.seed, recipe.data.shuffle_shards)
             for number, source in enumerate(sources)
@@ -106,13 +108,14 @@ class Planner:
         return first + (full - first) * step // length if step < length else full
 
     def _opening(self, cursors: Cursors, mandatory_draws: int) -> StepPlan:
-        """The next usable sample of each mandatory source."""
+        """The next usable samples of each mandatory source."""
         drawn, plan = list(cursors), StepPlan([], [], [], ())
         for count, source in enumerate(self._mandatory):
+            first = drawn[source]
             while len(plan.visits) == count:
                 plan.add(self._streams[source][drawn[source]], self._cost)
                 drawn[source] += 1
-                if drawn[source] - cursors[source] > MAX_MANDATORY_SKIPS:
+                if drawn[source] - first > MAX_MANDATORY_SKIPS:
                     shard, key, reason = plan.skipped[-1]
                     raise UserError(
                         f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory "

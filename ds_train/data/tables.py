@@ -57,8 +57,9 @@ class Table:
         replaced = {*origins.values(), *columns.rivals(origins)}
         record = {name: value for name, value in stored.items() if name not in replaced}
         record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        named = {name: record.pop(name) for name in self.picture_columns if name in record}
-        image_columns = self._image_columns(record, may_guess=not any(named.values()))
+        own = filter(None, (column_named(name, record) for name in self.picture_columns))
+        named = {name: record.pop(name) for name in own}
+        image_columns = self._image_columns(record, has_others=any(named.values()))
         given = [record.pop(column, None) for column in image_columns]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
         pictures = _by_field([self._picture(value) for value in values if value])
@@ -68,14 +69,17 @@ class Table:
         as_text = _as_text_or_ascii if self.picture_columns else _as_text
         return json.dumps(record, default=as_text).encode(), pictures
 
-    def _image_columns(self, record: dict[str, Any], may_guess: bool) -> list[str]:
+    def _image_columns(self, record: dict[str, Any], has_others: bool) -> list[str]:
         if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
             return mapped
-        if (named := [name for name in columns.IMAGES if name in record]) or not may_guess:
+        if named := [name for name in columns.IMAGES if name in record]:
             return named
         features = _open(self.file).features
         declared = [name for name, kind in features.items() if _kind(_item(kind)) == "Image"]
         declared = [name for name in declared if name not in self.picture_columns]
+        if has_others:  # it needs no main picture, so only one that is beyond doubt is taken
+            exists = os.path.isfile(self.root / str(record.get("file_name")))  # noqa: PTH113
+            return declared if len(declared) == 1 else ["file_name"] * exists
         if len(declared) > 1:
             raise UserError(
                 f"data.sources: {self.name} has several image columns ({', '.join(declared)}). "

@@ -79,8 +79,8 @@ class Source(HeldOutSource):
     """Its relative share of the samples. With no weights at all, sources mix by their size."""
     holdout: Decay = 0.0
     """The fraction of its samples that is used for validation, and never trained on."""
-    mandatory: bool = False
-    """Every step opens with one of its samples, beside those that its weight gives it."""
+    mandatory: bool | Whole = False
+    """Every step opens with one of its samples, or this many, beside those of its weight."""
 
 
 class DataSection(Section):

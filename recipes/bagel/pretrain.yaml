@@ -6,10 +6,10 @@ model:
   vision: HuggingFaceM4/siglip-so400m-14-980-flash-attn2-navit
 
 data:
-  sources:
-    - {path: data/t2i, task: draw, weight: 1, mandatory: true}
+  sources:  # with one mandatory sample for each of the 8 GPUs
+    - {path: data/t2i, task: draw, weight: 1, mandatory: 8}
     - {path: data/edit, task: edit, weight: 1}
-    - {path: data/vlm.jsonl, task: answer, weight: 1, mandatory: true}
+    - {path: data/vlm.jsonl, task: answer, weight: 1, mandatory: 8}
 
 train:
   steps: 500000

@@ -12,8 +12,8 @@ flow:
   shift: 4
 
 data:
-  sources:
-    - {path: data/t2i, task: draw, weight: 1, mandatory: true}
+  sources:  # with one mandatory sample for each of the 8 GPUs
+    - {path: data/t2i, task: draw, weight: 1, mandatory: 8}
     - {path: data/vlm, task: answer, weight: 1}
 
 train:

@@ -8,9 +8,9 @@ tasks:
   target_instructions: true
 
 data:
-  sources:
-    - &rows {path: "data/any2any/*.parquet", target: rgb, weight: 1, mandatory: true}
-    - {path: "data/vlm/*.parquet", task: answer, weight: 1, mandatory: true}
+  sources:  # with one mandatory sample for each of the 64 GPUs
+    - &rows {path: "data/any2any/*.parquet", target: rgb, weight: 1, mandatory: 64}
+    - {path: "data/vlm/*.parquet", task: answer, weight: 1, mandatory: 64}
     - &codes {<<: *rows, target: det, weight: 5, mandatory: false}
     - {<<: *codes, target: cocodet}
     - {<<: *codes, target: dino}

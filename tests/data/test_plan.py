@@ -187,6 +187,12 @@ def test_mandatory_sources_open_every_step_and_starve_nobody(tmp_path, seed):
     )
 
 
+def test_a_source_may_open_each_step_with_several_samples(shards):
+    sources = [{"path": "builtin:scenes", "weight": 99}, {"path": str(shards), "mandatory": 3}]
+    (plan,) = first_steps(planner_for(sources, "train.batch_size=5"), 1)
+    assert [visit.source for visit in plan.visits] == [1, 1, 1, 0, 0]
+
+
 def test_a_skipped_mandatory_sample_is_replaced(tmp_path):
     files = {f"m{n}.png": b"junk" if n else image_bytes() for n in range(4)}
     shard = write_tar(tmp_path / "m.tar", files | {f"m{n}.txt": "a" for n in range(4)})

@@ -52,7 +52,7 @@ class Chain:
     measurer: RowMeasurer
     composer: Composer
     presenter: Presenter
-    decode: Callable[[Slot, Tensor, Grid], Image]
+    decode: Callable[[Tensor, Grid, str], Image]
     rng: np.random.Generator
     known: list[tuple[Slot, Offer]] = field(default_factory=list)
     history: History = field(default_factory=History)
@@ -99,9 +99,8 @@ class Chain:
         start = Latents(self.presenter.vocabulary.markers[slot.owner], grid, None)
         start = self.presenter.maker.noised(start, 1.0, self.rng)
         contexts = Contexts(*map(self._read, history))
-        return self.decode(
-            slot, draw_latents(self.runner, contexts, start, guidance, settings), grid
-        )
+        rows = draw_latents(self.runner, contexts, start, guidance, settings)
+        return self.decode(rows, grid, slot.name)
 
     def _question(self, text: str) -> list[Segment]:
         """Conversations show their pictures to the ViT alone."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from ds_train.families.modus.offers import Offer, RowReader
 from ds_train.families.modus.packing import ModusPacker, position_tables
 from ds_train.families.modus.presenting import Presenter, loaded
 from ds_train.families.modus.recipe import ModusHeldOut, ModusRecipe
-from ds_train.families.modus.registry import Slot
+from ds_train.families.modus.registry import RGB, meanings
 from ds_train.families.modus.requests import Request, RequestReader
 from ds_train.families.modus.results import Results
 from ds_train.families.modus.samples import Choice, Composer, RowMeasurer
@@ -35,6 +36,8 @@ from ds_train.families.unified.segments import Grid, Segment
 from ds_train.families.unified.writing import write_tokens
 from ds_train.family import Assessment, Output, Prompt
 from ds_train.recipe.schema import HeldOutSource
+
+_SHOWN_SIDE = 384  # of the pictures on a validation sheet
 
 
 class Modus(Unified[ModusRecipe]):
@@ -55,6 +58,7 @@ class Modus(Unified[ModusRecipe]):
         super().load_files(folder)
         recipe, vocabulary = self.recipe, self.vocabulary
         self.modalities = modalities = recipe.model.modalities
+        self.architecture = self.architecture.meaning(meanings(modalities, vocabulary.bins))
         scales = np.ones(vocabulary.size, np.float32)
         if recipe.text.reweight_coordinates:
             scales = vocabulary.coordinate_scales()
@@ -85,7 +89,9 @@ class Modus(Unified[ModusRecipe]):
         pieces = [piece for _, piece in self.composer.outline(chosen, rng)]
         if (total := count_tokens(pieces)) > (limit := self.recipe.chat.max_tokens):
             raise SkipSample(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
-        return self.cost_of(pieces, f"to {target}")
+        # The summary then shows at a glance which conditions the data really has.
+        given = f"from {chosen[0][0].slot.name}"
+        return self.cost_of(pieces, f"to {target}")._replace(bucket=given)
 
     def encode(self, sample: Sample) -> list[Segment]:
         if not sample.visit.settings.target:
@@ -147,6 +153,10 @@ class Modus(Unified[ModusRecipe]):
             return super().generate_one(runner, prompt, number)
         return self._serve(self._chain(runner, (self.recipe.sample.seed, number)), request)
 
+    def picture(self, rows: Tensor, grid: Grid, modality: str = RGB) -> Image:
+        mean, deviation = self.statistics[:, list(self.modalities).index(modality)].to(rows.device)
+        return super().picture(rows * deviation + mean, grid)
+
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         return None if sample.visit.settings.target else super().example(sample)
 
@@ -175,6 +185,9 @@ class Modus(Unified[ModusRecipe]):
         for caption, offer in (("expected", truth), ("generated", made)):
             *_, part = self.results.shown(slot, offer, chain.known).values()
             shown[f"{visit.key}: {caption} {slot.name} {truth.words}".strip()] = part
+        for caption, part in shown.items():
+            if isinstance(part, Image) and max(part.size) > _SHOWN_SIDE:
+                shown[caption] = ImageOps.contain(part, (_SHOWN_SIDE, _SHOWN_SIDE))
         figures = self.scorer.figures(slot, made, truth)
         return Assessment({f"{slot.name}/{name}": value for name, value in figures.items()}, shown)
 
@@ -199,11 +212,7 @@ class Modus(Unified[ModusRecipe]):
 
     def _chain(self, runner: Runner, entropy: tuple[int, ...]) -> Chain:
         rng = np.random.default_rng(entropy)
-        return Chain(runner, self.measurer, self.composer, self.presenter, self._picture, rng)
-
-    def _picture(self, slot: Slot, rows: Tensor, grid: Grid) -> Image:
-        mean, deviation = self.statistics[:, list(self.modalities).index(slot.name)].to(rows.device)
-        return self.picture(rows * deviation + mean, grid)
+        return Chain(runner, self.measurer, self.composer, self.presenter, self.picture, rng)
 
     def _offers(
         self, sample: Sample, choices: Sequence[Choice], rng: np.random.Generator

@@ -35,18 +35,41 @@ class Masks(NamedTuple):
     def _decoded(self, segmentation: Any) -> np.ndarray:
         width, height = self.size
         try:
-            if isinstance(segmentation, str):
-                segmentation = {"counts": segmentation, "size": [height, width]}
             if isinstance(segmentation, list):  # polygons
                 segmentation = coco_masks.merge(coco_masks.frPyObjects(segmentation, height, width))
-            elif list(segmentation["size"]) != [height, width]:
-                raise ValueError(f"its size is {segmentation['size']}, not {[height, width]}")
-            elif isinstance(segmentation["counts"], list):
-                segmentation = coco_masks.frPyObjects(segmentation, height, width)
+            else:
+                segmentation = _checked_runs(segmentation, height, width)
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 return coco_masks.decode(segmentation).astype(bool)
         except Exception as error:  # the library raises Exception itself
             raise SkipSample(f"one of its masks cannot be decoded: {first_line(error)}") from None
+
+
+def _checked_runs(stored: Any, height: int, width: int) -> dict[str, Any]:
+    """The library would leave what short runs do not cover as it finds that memory."""
+    stored = {"counts": stored, "size": [height, width]} if isinstance(stored, str) else stored
+    if list(stored["size"]) != [height, width]:
+        raise ValueError(f"its size is {stored['size']}, not {[height, width]}")
+    counts = stored["counts"]
+    runs = np.array(counts) if isinstance(counts, list) else _runs_in(counts)
+    if runs.min() < 0 or runs.sum() != height * width:
+        raise ValueError(f"its runs do not cover {width} x {height} pixels")
+    return coco_masks.frPyObjects(stored, height, width) if isinstance(counts, list) else stored
+
+
+def _runs_in(counts: str | bytes) -> np.ndarray:
+    """Signed numbers of five bits a character, of which all but three are differences."""
+    text = counts.encode() if isinstance(counts, str) else counts
+    digits = np.frombuffer(text, np.uint8).astype(np.int64) - ord("0")
+    last = np.flatnonzero(digits & 0x20 == 0)
+    lengths = np.diff(last, prepend=-1)
+    first = last - lengths + 1
+    shifts = 5 * (np.arange(len(digits)) - first.repeat(lengths))
+    runs = np.add.reduceat((digits & 0x1F) << shifts, first)
+    runs -= (digits[last] >> 4 & 1) << 5 * lengths
+    for start in (1, 2):
+        runs[start::2] = runs[start::2].cumsum()
+    return runs
 
 
 def foreground(painted: Image.Image) -> np.ndarray:

@@ -9,10 +9,17 @@ from PIL.Image import Image
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from ds_train.data.buckets import Size
-from ds_train.data.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
+from ds_train.data.captions import (
+    DEFAULT_FIELDS,
+    as_captions,
+    decode_text,
+    find_captions,
+    parse_record,
+)
 from ds_train.data.conversations import without_missing
 from ds_train.data.images import checked_image, is_image
 from ds_train.data.samples import Sample
+from ds_train.data.tables import column_named
 from ds_train.errors import SkipSample
 from ds_train.families.modus.masks import Masks
 from ds_train.families.modus.registry import DETECT, RGB, TEXT, Slot
@@ -82,6 +89,17 @@ class _Detections(BaseModel):
 
 
 _PHRASES = TypeAdapter(list[_Phrase])
+_OVERHANG = 0.25  # of the picture: detectors' boxes reach past it, but others are in other units
+
+
+def _value(sample: Sample, record: dict[str, Any], slot: Slot) -> Any:
+    """In the record, or in a file such as `a.dino.json`."""
+    if (name := column_named(slot.column, record)) is not None:
+        return record[name]
+    field = f"{slot.column.lower()}.json"
+    if slot.modality.kind != "text" and field in sample.files:
+        return decode_text(sample.files[field], field).strip()
+    return None
 
 
 @dataclass(frozen=True)
@@ -95,11 +113,15 @@ class RowReader:
         found = []
         for slot in slots:
             try:
-                found.append(list(self._read(sample, record.get(slot.column), slot)))
+                found.append(list(self._read(sample, _value(sample, record, slot), slot)))
             except ValidationError as error:
                 problem = error.errors()[0]
                 place = ".".join(map(str, [slot.column, *problem["loc"]]))
                 raise SkipSample(f"its '{place}' is malformed: {problem['msg']}") from None
+            except SkipSample:
+                if slot.name != DETECT:  # the masks' boxes matter to nothing else
+                    raise
+                found.append([])
         return found
 
     def _read(self, sample: Sample, value: Any, slot: Slot) -> Iterator[Offer]:
@@ -118,6 +140,8 @@ class RowReader:
             yield from self._categories(_Instances.model_validate(value), slot)
         else:
             for each in _PHRASES.validate_python(value):
+                if 0 < max(each.bbox) <= 1:
+                    raise SkipSample(f"its '{slot.column}' has a box in fractions, not thousandths")
                 yield Offer(
                     self._boxes([each.bbox], (1000, 1000), slot).ravel(), each.phrase.strip()
                 )
@@ -129,6 +153,8 @@ class RowReader:
         if field := next(filter(None, map(by_stem.get, stems)), None):
             member = members[checked_image(field, members, self.max_pixels)]
             yield Offer(Stored(field, (member.width, member.height)))
+        elif any(f"{stem}.0".removeprefix(".") in by_stem for stem in stems):
+            raise SkipSample(f"it has several pictures for {slot.name}, not one")
 
     def _texts(self, sample: Sample, value: Any, slot: Slot) -> list[str]:
         if slot.name == TEXT:
@@ -146,6 +172,7 @@ class RowReader:
     def _codes(self, value: Any, slot: Slot) -> np.ndarray:
         """They may be nested, as the rows of a grid are."""
         ids, length = self.vocabulary.codes[slot.name], slot.modality.length
+        value = int(value) if isinstance(value, str) and value.isdecimal() else value  # in a CSV
         codes = np.array(value, dtype=object).ravel()
         is_sound = (type(n) in (int, float) and 0 <= n < len(ids) and not n % 1 for n in codes)
         if len(codes) != length or not all(is_sound):
@@ -176,7 +203,9 @@ class RowReader:
 
     def _boxes(self, boxes: Sequence[_Box], size: Size, slot: Slot) -> np.ndarray:
         fractions = np.array(boxes) / (size * 2)
-        if (fractions[:, 2:] < fractions[:, :2]).any() or fractions[:, :2].max() > 1:
+        if (fractions[:, 2:] < fractions[:, :2]).any() or abs(
+            fractions - 0.5
+        ).max() > 0.5 + _OVERHANG:
             raise SkipSample(
                 f"its '{slot.column}' has a box that is not [x1, y1, x2, y2] within "
                 f"{size[0]} x {size[1]}"

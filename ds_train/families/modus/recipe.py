@@ -1,12 +1,13 @@
 """MODUS's recipe keys, beside those of the unified model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.bundled import REGISTRIES
-from ds_train.errors import suggest
+from ds_train.errors import UserError, suggest
 from ds_train.families.modus.registry import (
     DETECT,
     RGB,
@@ -19,6 +20,7 @@ from ds_train.families.modus.registry import (
 )
 from ds_train.families.unified.model_schema import UnifiedModel
 from ds_train.families.unified.recipe import (
+    BagelRecipe,
     FlowSection,
     PromptSection,
     TextSection,
@@ -42,11 +44,35 @@ from ds_train.recipe.validation import (
     Section,
     Whole,
     path_alone,
+    validate,
 )
 
 EDGE_WEIGHTS = (0.005, 0.18, 0.25, 0.32, 0.4, 0.5, 0.6, 0.75, 0.9, 0.98)
 Targets = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
-Conditions = dict[Name, str | tuple[float, ...]]
+
+
+def _flattened(value: Any) -> Any:
+    """Boxes, or the rows of a grid of codes, may each have their own list."""
+    if isinstance(value, list) and all(isinstance(row, list) for row in value):
+        return [number for row in value for number in row]
+    return value
+
+
+Conditions = dict[Name, Annotated[str | tuple[float, ...], BeforeValidator(_flattened)]]
+
+
+def _read_registry(name: str) -> dict[str, Any]:
+    path = REGISTRIES.find(name)
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document.value, dict):
+        raise UserError(f"{path} should hold each modality's name and its keys.")
+
+    def origin(modality: str, _: object) -> str:
+        return f"{path}:{document.lines.get((modality,), 1)}: {modality}"
+
+    for key, keys in document.value.items():
+        validate(Modality, keys, partial(origin, key))
+    return document.value
 
 
 class ModusModel(UnifiedModel):
@@ -63,18 +89,18 @@ class ModusModel(UnifiedModel):
         """The saved recipe holds every modality, so a run does not depend on the file."""
         if not isinstance(values, dict) or not isinstance(values.get("modalities", {}), dict):
             return values
-        listed: Any = {}
-        if isinstance(name := values.get("registry", "published"), str):
-            path = REGISTRIES.find(name)
-            if not isinstance(listed := parse_yaml(read_text(path), str(path)).value, dict):
-                raise ValueError(f"{path} should hold each modality's name and its keys.")
-        merged = dict(listed)
-        for name, keys in values.get("modalities", {}).items():
-            is_change = isinstance(keys, dict) and isinstance(listed.get(name), dict)
-            merged[name] = listed[name] | keys if is_change else keys
-        own = {TEXT: {"kind": "text"}, RGB: {"kind": "image"}}
-        lacking = {name: keys for name, keys in own.items() if name not in merged}
-        return values | {"registry": None, "modalities": lacking | merged}
+        name, own = values.get("registry", "published"), values.get("modalities", {})
+        listed = _read_registry(name) if isinstance(name, str) else {}
+        merged: dict[str, Any] = {TEXT: {"kind": "text"}, RGB: {"kind": "image"}}
+        merged = {key: keys for key, keys in merged.items() if key not in listed} | listed
+        for key, keys in own.items():
+            merged[key] = merged.get(key, {}) | keys if isinstance(keys, dict) else keys
+        if not listed:  # as in a saved recipe, whose order must stay
+            merged = {key: merged[key] for key in merged if key not in own} | {
+                k: merged[k] for k in own
+            }
+        kept = {key: keys for key, keys in merged.items() if keys is not None or key in (TEXT, RGB)}
+        return values | {"registry": None, "modalities": kept}
 
     @model_validator(mode="after")
     def _registry_is_sound(self) -> Self:
@@ -183,6 +209,10 @@ class ModusRecipe(UnifiedRecipe):
     flow: ModusFlow = ModusFlow()
     validation: ModusValidation = ModusValidation()
     sample: ModusSample = ModusSample()
+
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        return BagelRecipe.opens(config)
 
     def slots(self) -> dict[str, Slot]:
         return slots_of(self.model.modalities)

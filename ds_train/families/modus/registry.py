@@ -145,6 +145,13 @@ def token_names(registry: Registry, bins: int) -> list[str]:
     return list(dict.fromkeys(token for name in in_place for token in own_and_later(name)))
 
 
+def meanings(registry: Registry, bins: int) -> dict[str, str]:
+    """The keys that decide what trained tokens stand for, with their values."""
+    found = {f"model.modalities.{name}.kind": each.kind for name, each in registry.items()}
+    has_boxes = any(each.has_boxes for each in registry.values())
+    return {**found, **({"model.coordinate_bins": str(bins)} if has_boxes else {})}
+
+
 def check_registry(registry: Registry) -> None:
     if (registry[TEXT].layout, registry[RGB].layout) != ("text", "picture"):
         raise ValueError(f"{TEXT} must be of the kind text, and {RGB} a plain image.")

@@ -60,8 +60,11 @@ class RequestReader:
             captions = [slot for slot in slots.values() if slot.modality.kind == "text"]
             captions.sort(key=lambda slot: (slot.name != "caption", slot.name == TEXT))
             given.append((captions[0], Offer(text)))
-        elif not given:
-            raise UserError(f"'{names[0]}' needs an input: --image, --prompt or sample.conditions.")
+        if not given and names[0] != TEXT:
+            taken = f" --prompt goes to '{worded[0].name}'." if worded else " Or give --prompt."
+            raise UserError(
+                f"'{names[0]}' needs an input: --image, or sample.conditions.caption.{taken}"
+            )
         return Request(given, targets, text)
 
     def _offer(self, slot: Slot, value: str | tuple[float, ...]) -> Offer:
@@ -79,9 +82,12 @@ class RequestReader:
         width = 4 if layout == "grounding" else 5
         rows = numbers[: len(numbers) // width * width].reshape(-1, width)
         is_sound = (rows[:, :2] <= rows[:, 2:4]).all() and ((rows >= 0) & (rows <= 1000)).all()
+        is_whole = not (rows % 1).any()
         has_classes = np.isin(rows[:, 4:], range(len(codes[slot.name]))).all()
-        if not (0 < rows.size == len(numbers) and is_sound and has_classes):
+        if not (0 < rows.size == len(numbers) and is_sound and is_whole and has_classes):
             rest = ", then its class" * (width - 4)
-            raise UserError(f"{key} should list each box's x1, y1, x2, y2 in thousandths{rest}.")
+            raise UserError(
+                f"{key} should list each box's x1, y1, x2, y2 in whole thousandths{rest}."
+            )
         classes = codes[slot.name][rows[:, 4:].astype(np.int64)]
         return Offer(np.hstack([self.vocabulary.box_tokens(rows[:, :4] / 1000), classes]).ravel())

@@ -36,9 +36,18 @@ def open_decoder(slot: Slot, location: str) -> Decoder:
         raise UserError(
             f"{key}: {location} is neither a file nor module:function: {first_line(error)}."
         ) from None
-    if not callable(decoder):
-        raise UserError(f"{key}: {location} is not a function.")
+    try:  # now, and not at the first validation, with hours of training unsaved
+        _vectors(decoder, np.zeros(slot.modality.length or 0, np.int64))
+    except Exception as error:
+        raise UserError(
+            f"{key}: {location} should take a NumPy array of codes and return vectors: "
+            f"{first_line(error)}"
+        ) from None
     return decoder
+
+
+def _vectors(decoder: Decoder, codes: np.ndarray) -> torch.Tensor:
+    return torch.as_tensor(decoder(codes)).float()
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -78,7 +87,6 @@ class Scorer:
             return {"box_iou": box_iou(*boxes, is_one_box=slot.needs_words)}
         figures = {"code_accuracy": float((ours == theirs).mean())}
         if decoder := self.decoders.get(slot.name):
-            vectors = (decoder(self.results.codes(slot, ids)) for ids in (ours, theirs))
-            first, second = (torch.as_tensor(each).float() for each in vectors)
+            first, second = (_vectors(decoder, self.results.codes(slot, x)) for x in (ours, theirs))
             figures["cosine"] = float(torch.cosine_similarity(first, second, dim=-1).mean())
         return figures

@@ -1,7 +1,7 @@
 """What defines a unified model beside its tokenizer: its towers' configs and its own settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ds_train.errors import UserError
@@ -42,14 +42,25 @@ class Architecture:
     """Where the VAE is, unless the recipe says otherwise."""
     reg_width: int = 0
     """Of the class token that the weights were trained with."""
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """Recipe keys that decide what its tokens stand for, with their values in training."""
 
     def to_json(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         return values | {"vision": values_of(self.vision), "language": values_of(self.language)}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Architecture":
         return cls(**values | {tower: config_of(values[tower]) for tower in ("vision", "language")})
+
+    def meaning(self, meanings: Mapping[str, str]) -> "Architecture":
+        for key, value in meanings.items():
+            if self.meanings.get(key, value) != value:
+                raise UserError(
+                    f"{key} is {value}, but the weights were trained with {self.meanings[key]}, "
+                    "and their tokens would mean something else. Restore it."
+                )
+        return replace(self, meanings={**self.meanings, **meanings})
 
     def agreeing_with(self, model: UnifiedModel) -> "Architecture":
         """For trained weights, whose structure the recipe may repeat but not change."""

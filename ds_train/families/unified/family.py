@@ -80,7 +80,7 @@ class Unified(Family[RecipeT]):
     # Files
 
     def load_files(self, folder: Path | None) -> None:
-        recipe = self.recipe
+        recipe, self._has_own_files = self.recipe, folder is not None
         self.architecture, self.vocabulary = assembly.describe(
             recipe, folder, self.make_vocabulary, self.adds_tokens
         )
@@ -159,7 +159,11 @@ class Unified(Family[RecipeT]):
     def adapted(self, weights: Weights) -> Weights:
         rows = self.architecture.language.vocab_size
         tables = weights.keys() & {published.EMBEDDINGS, published.HEAD}
-        changed = {name: towers.with_mean_rows(weights[name], rows) for name in tables}
+        # A release's tokenizer may lack tokens that its loader adds, and whose rows are trained.
+        has_codes = any(name.endswith("_pos_embed.embedding") for name in weights)
+        are_new = self._has_own_files or (self.adds_tokens and not has_codes)
+        added = self.vocabulary.added if are_new else range(0)
+        changed = {name: towers.with_mean_rows(weights[name], rows, added) for name in tables}
         if self.recipe.model.copy_expert and not any(GEN in name for name in weights):
             twins = (f"language_model.{name}" for name in self._language_shapes() if GEN in name)
             changed |= {

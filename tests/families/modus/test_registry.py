@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ds_train.errors import UserError
+from ds_train.families import load_family
 from ds_train.families.modus.recipe import ModusModel
 from ds_train.families.modus.registry import token_names
 from ds_train.recipe.loading import load_recipe, restore_recipe
@@ -100,6 +101,30 @@ def test_bagels_weights_gain_rows_and_tables(tmp_path):
     assert all(torch.equal(ours[name][: len(value)], value) for name, value in bagel.items())
     name = "language_model.lm_head.weight"
     torch.testing.assert_close(ours[name][128:], bagel[name].mean(dim=0).expand(116, -1))
+
+
+def test_new_tokens_do_not_inherit_the_rows_that_padded_bagels_table(tmp_path):
+    overrides = published_overrides(REFERENCE_DIR / "bagel", tmp_path)
+    names = {"bos_token": ("<|im_start|>", 1), "eos_token": ("<|im_end|>", 2)}
+    names |= {"cls_token": ("<|vision_start|>", 3), "sep_token": ("<|vision_end|>", 4)}
+    numbered_tokenizer(tmp_path, 100, **names)
+    rows = starting_model(small_modus(*overrides)).language_model.lm_head.weight
+    torch.testing.assert_close(rows[100:], rows[:100].mean(dim=0).expand(116, -1))
+
+
+def test_inherited_modalities_are_changed_and_removed(tmp_path):
+    changes = "model.modalities={rgb: {column: photo}, objects: null}"
+    recipe = load_recipe("modus/tiny", [changes, "data.sources=[a]", "sample.prompts=[]"])
+    assert recipe.slots()["rgb"].column == "photo" and "objects" not in recipe.slots()
+    (file := tmp_path / "mine.yaml").write_text("a: {kind: text}\nb: {kind: picture}\n")
+    with pytest.raises(UserError, match=r"mine\.yaml:2: b: kind"):
+        load_recipe("modus/tiny", [f"model.registry={file}"])
+
+
+def test_trained_tokens_keep_their_meaning(tmp_path):
+    small_modus().save_files(tmp_path)
+    with pytest.raises(UserError, match="trained with 24"):
+        load_family(load_recipe("modus/tiny", ["model.coordinate_bins=100"]), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,14 @@ from pyarrow import parquet
 from pycocotools import mask as coco_masks
 
 from ds_train.data.scene_modalities import scene_files
+from ds_train.errors import SkipSample
 from ds_train.families.modus.masks import TAB20, Masks, foreground
 from ds_train.families.unified.recipe import FlowSection
 from ds_train.families.unified.segments import Gap, Latents, Seen, Text
 from ds_train.families.unified.timesteps import draw_time
 from tests.families.modus.helpers import TARGETS, small_modus, sources
 from tests.families.unified.test_draws import visits_of
-from tests.helpers import image_bytes
+from tests.helpers import image_bytes, write_tar
 from tests.text_helpers import first_epoch, starting_model
 
 KEPT = "dropout={text: 0, vit: 0, latents: 0}"
@@ -148,6 +149,9 @@ def test_which_targets_keep_their_conditions(tmp_path, target, left):
         ("depth", {"grounding": [{"phrase": "a", "bbox": [1, 2]}]}, "'grounding.0.bbox"),
         ("depth", {"grounding": [{"phrase": "a", "bbox": [500, 500, 20, 20]}]}, "[x1, y1, x2, y2]"),
         ("depth", {"coco_det": '{"detections": [{"bbox": [0, 0, 1, 1], "label": 3}]}'}, "0 to 2"),
+        ("depth", {"grounding": [{"phrase": "a", "bbox": [0.1, 0.1, 0.5, 1]}]}, "in fractions"),
+        ("depth", {"grounding": [{"phrase": "a", "bbox": [9, 9, 900, 3000]}]}, "within 1000"),
+        ("depth", {"depth": [ROW["depth"]] * 2}, "several pictures for depth"),
         ("depth", {"coco_det": "{oops"}, "'coco_det' is malformed"),
     ],
 )
@@ -172,6 +176,35 @@ def test_cocos_encodings_are_painted_on_black(segmentation):
         0,
         0,
     )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_runs_must_cover_their_picture(seed):
+    rng = np.random.default_rng(seed)
+    mask = np.asfortranarray(rng.random((50, 40)) < rng.choice([0.001, 0.5, 0.999]), np.uint8)
+    counts = coco_masks.encode(mask)["counts"].decode()
+    assert np.array_equal(foreground(Masks((40, 50), [counts]).painted(rng)), mask)
+    for short in (counts, {"size": [51, 40], "counts": [10, 20]}):
+        with pytest.raises(SkipSample, match="do not cover"):
+            Masks((40, 51), [short]).painted(rng)
+
+
+def test_columns_are_found_as_people_write_them(tmp_path):
+    (tmp_path / "a.png").write_bytes(ROW["rgb"])
+    (table := tmp_path / "a.csv").write_text("file_name,Infrared,Note\na.png,a.png,3\n")
+    shard = write_tar(
+        tmp_path / "a.tar",
+        {"a.png": ROW["rgb"], "a.infrared.png": ROW["rgb"], "a.note.json": "[3]\n"},
+    )
+    own = "heat: {kind: image, column: Infrared}, "
+    own += "n: {kind: codebook, column: Note, codes: 4, length: 1}"
+    for path in (table, shard):
+        exactly = "tasks={max_conditions: 2, exact_conditions: true}"
+        family = small_modus(f"model.modalities={{{own}}}", sources(path, "n"), exactly, KEPT)
+        (sample,) = first_epoch(family)[0].values()
+        assert RGB in told(family, sample) and told(family, sample).endswith(
+            "(n_start n_0003 n_end)"
+        )
 
 
 @pytest.mark.parametrize("number", range(12))
@@ -274,7 +307,7 @@ def test_latents_are_normalised_by_modality_and_restored(scenes):
     assert torch.equal(rgb, same)
     expected = (depth.view(-1, 3) - torch.tensor([1, 0, 0])) / torch.tensor([2, 2, 4])
     torch.testing.assert_close(normalised.view(-1, 3), expected)
-    restored = family._picture(family.recipe.slots()["depth"], normalised, (6, 6))
+    restored = family.picture(normalised, (6, 6), "depth")
     assert isinstance(sample[-1], Latents) and np.array_equal(restored, sample[-1].canvas.pixels)
 
 

@@ -115,6 +115,8 @@ def test_boxes_and_masks_are_drawn_on_the_picture():
     [
         (asking("det"), "needs --prompt"),
         (asking("depth", image=None), "needs an input"),
+        (asking(["rgb", "det"], "a cat", image=None), "--prompt goes to 'det'"),
+        (asking("rgb", conditions={"det": [[0.1, 0.1, 0.5, 0.5]]}), "whole thousandths"),
         (asking(["text", "depth"], "a"), "must be the last"),
         (asking([], conditions={"caption": "a"}), "Give --target"),
         (asking("rgb", conditions={"mosaic": [1, 2]}), "9 codes below 8"),
@@ -150,5 +152,7 @@ def test_scores(tmp_path):
     true = Boxes(np.array([[0, 0, 0.5, 0.5], [0.5, 0.5, 1, 1]]), np.array([0, 1]))
     made = Boxes(np.array([[0, 0, 0.5, 1]]), np.array([0]))
     assert [box_iou(made, true, is_one) for is_one in (True, False)] == pytest.approx([0.5, 1 / 3])
+    with pytest.raises(UserError, match="should take a NumPy array"):
+        small_modus("validation.decoders.mosaic=torch:relu").start_assessing()
     with pytest.raises(UserError, match="neither a file nor"):
         small_modus("validation.decoders.mosaic=gone:decode").start_assessing()
