@@ -2,9 +2,10 @@
 family: bagel
 
 model:
-  language: {width: 96, layers: 3, heads: 4, kv_heads: 2, mlp_width: 192, vocabulary: 1}
+  language: {width: 96, layers: 3, heads: 2, kv_heads: 2, mlp_width: 192, vocabulary: 1}
   vision: {width: 48, layers: 2, heads: 3, mlp_width: 96, patch_size: 6, grid: 4, select_layer: -1}
-  latents: {patch_size: 4, grid: 6}
+  latents: {patch_size: 4, grid: 64}
+  interpolate_positions: true  # neighbouring patches get positions that are easier to tell apart
 
 encoders:
   vae: null

@@ -8,6 +8,7 @@ from tests.text_helpers import numbered_tokenizer, write_conversations, write_js
 SMALL = [
     "model.language={width: 16, layers: 2, heads: 2, kv_heads: 1, mlp_width: 16}",
     "model.vision={width: 8, layers: 1, heads: 2, mlp_width: 8}",
+    "model={latents: {grid: 6}, interpolate_positions: false}",
     "data.workers=0",
     "sample.prompts=[]",
 ]
@@ -37,7 +38,7 @@ def published_overrides(folder, scratch):
     """For a tiny recipe to start from a reference checkpoint."""
     return [
         f"model={{init_from: {folder}, tokenizer: {reference_tokenizer(folder, scratch)}}}",
-        "model.latents.patch_size=null",
+        "model={latents: {patch_size: null}, interpolate_positions: null}",
         "encoders.vae={channels: 16, stride: 2}",
         "images={latents: {max_side: 16}, vit: {max_side: 16}, vit_condition: {max_side: 12}}",
     ]
