@@ -96,3 +96,22 @@ def test_version_1_of_a_tables_cached_files_is_used_as_it_is(tmp_path):
 def test_version_1_of_the_sorting_table_is_still_written():
     digest = hashlib.sha256(sorting_table().read_bytes()).hexdigest()
     assert digest.startswith("c3bc3c9c9b8d073d")
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("family", ["bagel", "llada_o", "modus"])
+def test_a_version_1_unified_run_continues_as_it_would_have(tmp_path, family):
+    """It stopped after two steps; the expected figures are of four unbroken steps."""
+    path = shutil.copytree(V1 / "unified" / family, tmp_path / "run")
+    run = train(path, "train.steps=4", recipe=path / "recipe.yaml")
+    expected = json.loads((V1 / "unified/expected.json").read_text())[family]
+    assert "Resuming from" in run.output and list(run.curve()) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [("edits", "47c4d71d315c"), ("questions", "73284827746f"), ("modalities", "1756c30b7f15")],
+)
+def test_version_1_of_the_unified_sources_is_still_drawn(name, fingerprint):
+    (source,) = open_sources(load_recipe("lumina/tiny", [f"data.sources=[builtin:{name}]"]).data)
+    assert source.fingerprint.startswith(fingerprint)

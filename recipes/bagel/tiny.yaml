@@ -66,7 +66,7 @@ sample:
     - a yellow circle on black
     - a purple square on white
     - a red triangle on black
-    - {text: make it blue, image: "builtin:scenes/2000", task: edit}
+    - {text: make it green, image: "builtin:scenes/2000", task: edit}
     - {text: paint it yellow, image: "builtin:scenes/2001", task: edit}
     - {text: put it on black, image: "builtin:scenes/2003", task: edit}
     - {text: "Which color?", image: "builtin:scenes/2000"}
