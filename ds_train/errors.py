@@ -1,12 +1,16 @@
 """Mistakes that a user can fix, and how they end a command."""
 
 import difflib
+import errno
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class UserError(Exception):
@@ -34,24 +38,40 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def without_secrets(text: str) -> str:
+    """Drops the credentials and the signatures of the URLs in it."""
+    text = re.sub(r"(https?://)[^/\s]*@|(://)[^/\s:]*:[^/\s]*@", r"\1\2", text)
+    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*[^\s'\".,:]", r"\1", text)
+
+
+def report(message: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Most failures reach every rank. The launcher ends this one once its host's first has
+        # spoken, so the message is printed here only if that one cannot.
+        time.sleep(5)
+    print(f"error: {without_secrets(message)}", file=sys.stderr, flush=True)
+
+
+def ending_of(error: BaseException) -> tuple[int, str] | None:
+    """The exit status and the message, unless it is a defect that needs its traceback."""
+    if isinstance(error, OSError) and (error.filename or error.errno in _NO_ROOM):
+        return 2, f"{error.filename or 'cannot write'}: {error.strerror}."
+    if isinstance(error, KeyboardInterrupt):
+        return 130, "it was interrupted."
+    return (2, str(error)) if isinstance(error, UserError) else None
+
+
 @contextmanager
 def without_traceback() -> Iterator[None]:
     """Turns a user's mistake, or Ctrl-C, into a short message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # names and prompts may hold any character
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        try:
-            yield
-        except OSError as error:
-            if error.filename is None:
-                raise
-            raise UserError(f"{error.filename}: {error.strerror}.") from None
-    except UserError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Most mistakes reach every rank. The launcher ends this one once the first has spoken,
-            # so the message is printed here only if it is this rank's alone.
-            time.sleep(5)
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        sys.exit(2)
+        yield
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if (ending := ending_of(error)) is None:
+            raise
+        report(ending[1])
+        sys.exit(ending[0])

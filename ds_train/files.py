@@ -1,5 +1,6 @@
 """Reading people's text files, and writing files that are never seen half-written."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -9,12 +10,20 @@ from pathlib import Path
 from ds_train.errors import UserError
 
 
-def read_text(path: Path) -> str:
+def known_encoding(name: str) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        b" ".decode(name, errors="ignore")
+    except LookupError:
+        raise ValueError(f"'{name}' is not a text encoding, such as cp1252 or utf-16.") from None
+    return name
+
+
+def read_text(path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8.") -> str:
+    try:
+        return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(f"{path}:{line}: this is not {encoding or 'UTF-8'} text. {fix}") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from None
 
@@ -29,6 +38,10 @@ def cache_dir() -> Path:
             f"{folder}: {error.strerror}. Set DS_TRAIN_CACHE to a writable folder."
         ) from None
     return folder
+
+
+def cache_file(kind: str, identity: str, suffix: str = ".npz") -> Path:
+    return cache_dir() / kind / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()}{suffix}"
 
 
 def flush_to_disk(path: Path) -> None:

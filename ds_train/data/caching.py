@@ -1,8 +1,6 @@
 """Files that are worked out once from the data, in parallel, and then found in the cache."""
 
-import hashlib
 import multiprocessing
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -10,23 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ds_train.data.remote import Url
 from ds_train.errors import UserError
-from ds_train.files import cache_dir
+from ds_train.launchers import end_with_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def file_identity(path: Path) -> str:
+def file_identity(path: Path | Url) -> str:
+    if isinstance(path, Url):
+        return path.identity()
     try:
         status = path.stat()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return f"{path.resolve()}\n{status.st_size}\n{status.st_mtime_ns}"
-
-
-def cache_file(kind: str, identity: str, suffix: str = ".npz") -> Path:
-    return cache_dir() / kind / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()}{suffix}"
 
 
 def read_or_build(read: Callable[[], Result], build: Callable[[], None]) -> Result:
@@ -64,8 +61,13 @@ class Builders:
         if (processes := min(self.processes, len(missing))) > 1:
             # Forked, so that `function` and the tokenizer behind it are not sent with each item.
             context = multiprocessing.get_context("fork")
-            with ProcessPoolExecutor(processes, context, _inherited.append, (function,)) as pool:
-                list(pool.map(_call_inherited, missing))
+            with ProcessPoolExecutor(processes, context, _inherit, (function,)) as pool:
+                try:
+                    list(pool.map(_call_inherited, missing))
+                except BaseException:  # or leaving the pool would wait for the shards under way
+                    for worker in multiprocessing.active_children():
+                        worker.kill()
+                    raise
         else:
             for item in missing:
                 function(item)
@@ -73,6 +75,11 @@ class Builders:
 
 
 _inherited: list[Callable[[Any], Any]] = []
+
+
+def _inherit(function: Callable[[Any], Any]) -> None:
+    end_with_parent()
+    _inherited.append(function)
 
 
 def _call_inherited(item: Any) -> None:

@@ -64,7 +64,25 @@ def decode_text(data: bytes, field: str) -> str:
             return text
     except UnicodeDecodeError:
         pass
-    raise SkipSample(f"its .{field} file is not UTF-8 text")
+    fix = "; set the source's 'encoding', or --encoding when packing" * _is_text_file(field)
+    raise SkipSample(f"its .{field} file is not UTF-8 text{fix}")
+
+
+def in_utf8(files: Mapping[str, bytes], encoding: str) -> dict[str, bytes]:
+    """JSON is UTF-8 by definition, so only plain text files are converted."""
+    converted = dict(files)
+    for field in filter(_is_text_file, files):
+        try:
+            converted[field] = files[field].decode(encoding).encode()
+        except UnicodeError:
+            raise SkipSample(
+                f"its .{field} file is not in the given 'encoding', {encoding}"
+            ) from None
+    return converted
+
+
+def _is_text_file(field: str) -> bool:
+    return field.rpartition(".")[2] in ("txt", "text", "caption")
 
 
 def parse_record(data: bytes) -> dict[str, Any]:

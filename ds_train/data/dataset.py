@@ -11,7 +11,7 @@ import numpy as np
 from ds_train.data.caching import Builders
 from ds_train.data.samples import Visit
 from ds_train.data.shards import OpenShard, Reader, Shard, open_shards
-from ds_train.errors import UserError
+from ds_train.errors import UserError, without_secrets
 from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe
 
 # Keep the uses of (seed, source, epoch) apart.
@@ -98,7 +98,7 @@ def _names(sources: Sequence[HeldOutSource]) -> list[str]:
     """For the logs: `data/chat.jsonl` is `chat`, and a second such source is `chat-2`."""
     names: list[str] = []
     for source in sources:
-        parts = re.split("[/:]", re.sub(r"[*?{].*", "", source.path))
+        parts = re.split("[/:]", re.sub(r"[*?{].*", "", without_secrets(source.path)))
         words = filter(None, (re.sub(r"\W+", "-", p.partition(".")[0]).strip("-_") for p in parts))
         stem = source.name or "-".join(filter(None, [["data", *words][-1], source.split]))
         candidates = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))

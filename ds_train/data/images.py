@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from ds_train.data.buckets import Size
 from ds_train.data.samples import Member
@@ -15,6 +15,8 @@ from ds_train.errors import SkipSample, UserError, first_line
 
 # `data.max_pixels` is checked against the index before decoding, in place of Pillow's own limit.
 Image.MAX_IMAGE_PIXELS = None
+# Editors and generators keep their whole history in a PNG's text, far beyond Pillow's 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 2**28
 
 EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"}
@@ -46,6 +48,8 @@ def upright_size(file: IO[bytes]) -> Size:
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             is_turned = orientation in _QUARTER_TURNS and image.format != "TIFF"  # turns itself
             return (image.height, image.width) if is_turned else image.size
+    except UserError:  # the file is far away, and out of reach
+        raise
     except Exception:  # decoders report damage with every kind of error
         return 0, 0
 

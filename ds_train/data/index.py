@@ -1,30 +1,36 @@
 """Where each sample lies in a shard, and how large its pictures are. Built once, then cached."""
 
 import hashlib
+import io
 import os
 import posixpath
 import tarfile
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ds_train.data.caching import Builders, cache_file, file_identity, read_or_build
+from ds_train.data.caching import Builders, file_identity, read_or_build
 from ds_train.data.images import is_image, upright_size
+from ds_train.data.remote import Url
 from ds_train.data.samples import Member
+from ds_train.data.sources import refuse_compressed
 from ds_train.errors import UserError
-from ds_train.files import replacing
+from ds_train.files import cache_file, replacing
 
 INDEX_VERSION = 1
+_COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd"}
 
 
 class ShardSummary(NamedTuple):
-    path: Path
+    path: Path | Url
     num_samples: int
     digest: str
     """Of its members' names and sizes, so a shard that is moved or copied keeps it."""
+    damage: str = ""
+    """Why it may hold less than it should."""
 
 
 class ShardIndex:
@@ -54,14 +60,20 @@ def identity_of(content: bytes) -> float:
     return int.from_bytes(hashlib.sha256(content).digest()[:6]) / 2**48
 
 
-def index_file(shard: Path) -> Path:
+def index_file(shard: Path | Url) -> Path:
     return cache_file(f"index-v{INDEX_VERSION}", file_identity(shard))
 
 
-def summarize(shard: Path) -> ShardSummary:
+def summarize(shard: Path | Url, allow_damaged: bool = False) -> ShardSummary:
     """Indexes the shard, unless the cache already holds a readable index."""
     file = index_file(shard)
-    return read_or_build(lambda: _read_summary(shard, file), lambda: _index_tar(shard, file))
+    summary = read_or_build(lambda: _read_summary(shard, file), lambda: _index_tar(shard, file))
+    if summary.damage and not allow_damaged:
+        raise UserError(
+            f"{shard} {summary.damage}. Copy it again, remove it, or give its source "
+            "'allow_damaged: true'."
+        )
+    return summary
 
 
 def summarize_all(shards: Sequence[Path], processes: int, start: float = 0.0) -> list[ShardSummary]:
@@ -85,41 +97,64 @@ def write_index(
         )
 
 
-def _read_summary(shard: Path, file: Path) -> ShardSummary:
+def _read_summary(shard: Path | Url, file: Path) -> ShardSummary:
     with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
-        return ShardSummary(shard, int(arrays["num_samples"]), str(arrays["digest"]))
+        size, damage = int(arrays["num_samples"]), str(arrays.get("damage", ""))
+        return ShardSummary(shard, size, str(arrays["digest"]), damage)
 
 
-def _index_tar(shard: Path, file: Path) -> None:
-    samples = _group_by_sample(_scan(shard))
-    if not samples:
-        raise UserError(f"{shard} holds no samples. Remove it.")
+def _index_tar(shard: Path | Url, file: Path) -> None:
+    try:
+        with shard.open("rb") as stream:
+            files, cut = _scan(shard, stream)
+    except OSError as error:
+        raise UserError(f"{shard} cannot be read: {error.strerror}.") from None
+    samples = _group_by_sample(files)
+    damage = "" if samples else "holds no samples"
+    if cut:  # the last sample may have lost some of its files
+        samples, damage = samples[:-1], f"is not a complete tar file ({cut})"
     digest = hashlib.sha256()
     for key, members in samples:
         for field, member in members.items():
             digest.update(os.fsencode(f"{key}.{field}\n{member.num_bytes}\n"))
-    write_index(file, samples, digest.hexdigest())
+    write_index(file, samples, digest.hexdigest(), damage=damage)
 
 
-def _scan(shard: Path) -> list[tuple[str, Member]]:
-    files = []
+def _scan(shard: Path | Url, stream: IO[bytes]) -> tuple[list[tuple[str, Member]], str]:
+    """Its samples' files, and what ended them early. One pass, as the shard may be far away."""
+    head = stream.read(tarfile.BLOCKSIZE)
+    stream.seek(0)
+    for signature, tool in _COMPRESSORS.items():
+        if head.startswith(signature) and b"ustar" not in head:
+            raise refuse_compressed(shard, tool)
+    entries: list[tuple[tarfile.TarInfo, Member]] = []
+    cut = ""
     try:
-        with shard.open("rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-            entries = tar.getmembers()
+        with tarfile.open(fileobj=stream, mode="r:") as tar:
+            for entry in tar:
+                is_picture = entry.isreg() and is_image(entry.name)
+                file = tar.extractfile(entry) if is_picture else None
+                size = upright_size(file) if file else (0, 0)
+                entries.append((entry, Member(entry.offset_data, entry.size, *size)))
             # tarfile stops without complaint at a damaged header, or at a cut between members.
             stream.seek(tar.offset)
             if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it has no end marker")
-            by_name = {posixpath.normpath(entry.name): entry for entry in entries}
-            for entry in entries:
-                if _is_sample_file(entry):
-                    files.append((posixpath.normpath(entry.name), _locate(tar, entry, by_name)))
-    except (tarfile.TarError, OSError) as error:
-        raise UserError(
-            f"{shard} is not a complete, uncompressed tar file ({error}). "
-            "Copy it again, decompress it, or remove it."
-        ) from None
-    return files
+    except tarfile.TarError as error:
+        cut, end = str(error), stream.seek(0, os.SEEK_END)
+        entries = [(entry, at) for entry, at in entries if at.offset + at.num_bytes <= end]
+    regular = {posixpath.normpath(entry.name): at for entry, at in entries if entry.isreg()}
+    files = []
+    for entry, member in entries:
+        if _is_sample_file(entry):
+            found = member if entry.isreg() else _linked(entry, regular, stream)
+            if found is None and not cut:
+                raise UserError(
+                    f"{shard}: {entry.name} does not lead to a file in the shard. "
+                    "Pack it again with tar --dereference."
+                )
+            files += [(posixpath.normpath(entry.name), found)] if found else []
+    return files, cut
 
 
 def _is_sample_file(entry: tarfile.TarInfo) -> bool:
@@ -129,20 +164,13 @@ def _is_sample_file(entry: tarfile.TarInfo) -> bool:
     return not (entry.isdir() or is_metadata or name.startswith(".")) and "." in name
 
 
-def _locate(
-    tar: tarfile.TarFile, entry: tarfile.TarInfo, by_name: dict[str, tarfile.TarInfo]
-) -> Member:
-    content: tarfile.TarInfo | None = entry
-    if entry.issym() or entry.islnk():
-        folder = posixpath.dirname(entry.name) if entry.issym() else ""
-        content = by_name.get(posixpath.normpath(posixpath.join(folder, entry.linkname)))
-    if content is None or not content.isreg():
-        raise UserError(
-            f"{tar.name!s}: {entry.name} does not lead to a file in the shard. "
-            "Pack it again with tar --dereference."
-        )
-    file = tar.extractfile(content) if is_image(entry.name) else None
-    return Member(content.offset_data, content.size, *(upright_size(file) if file else (0, 0)))
+def _linked(link: tarfile.TarInfo, regular: dict[str, Member], stream: IO[bytes]) -> Member | None:
+    folder = posixpath.dirname(link.name) if link.issym() else ""
+    member = regular.get(posixpath.normpath(posixpath.join(folder, link.linkname)))
+    if member and is_image(link.name) and not member.width:  # its target has another extension
+        stream.seek(member.offset)
+        return Member(*member[:2], *upright_size(io.BytesIO(stream.read(member.num_bytes))))
+    return member
 
 
 def _group_by_sample(files: list[tuple[str, Member]]) -> list[tuple[str, dict[str, Member]]]:

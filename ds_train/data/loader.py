@@ -2,9 +2,6 @@
 
 import itertools
 import math
-import multiprocessing
-import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +17,7 @@ from ds_train.data.plan import Cursors, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
+from ds_train.launchers import end_with_parent
 from ds_train.processes import usable_cores
 
 Job = list[tuple[Visit, Cost]]
@@ -33,6 +31,8 @@ class MicroBatch(NamedTuple):
     tokens: list[int]
     flops: float
     skipped: list[Skipped]
+    names: list[tuple[str, str]]
+    """Each sample's shard and key."""
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,20 @@ class _Builder(Dataset[MicroBatch | UserError]):
         self.family = family
 
     def __getitem__(self, job: Job) -> MicroBatch | UserError:
-        encoded, sources, tokens, skipped = [], [], [], []
+        encoded, sources, tokens, skipped, names = [], [], [], [], []
         for visit, cost in job:
             try:
                 encoded.append(self.family.encode(visit.read()))
                 sources.append(visit.source)
                 tokens.append(cost.tokens)
+                names.append((str(visit.shard), visit.key))
             except SkipSample as reason:
                 skipped.append(Skipped.of(visit, reason))
             except UserError as error:
                 return error  # if raised here, the DataLoader would put a traceback in its message
         batch = self.family.collate(encoded)
         counts, flops = self.family.counts(batch), self.family.flops(batch)
-        return MicroBatch(batch, counts, sources, tokens, flops, skipped)
+        return MicroBatch(batch, counts, sources, tokens, flops, skipped, names)
 
 
 def load_steps(
@@ -84,7 +85,7 @@ def load_steps(
         sampler=(job for _, jobs in for_workers for job in jobs),
         collate_fn=partial(_map_tensors, _ByValue if workers else Tensor.detach),
         num_workers=workers,
-        worker_init_fn=_end_with_parent,
+        worker_init_fn=end_with_parent,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
         prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
         pin_memory=pin_memory,
@@ -99,17 +100,6 @@ def load_steps(
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
         skipped = (plan.skipped if rank == 0 else []) + skipped
         yield Step(micro_batches, skipped, plan.cursors, plan.mandatory_draws)
-
-
-def _end_with_parent(_worker: int) -> None:
-    """Otherwise the worker of a killed rank would wait for ever to empty its pipe."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -12,11 +12,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from ds_train.data.captions import DEFAULT_FIELDS, decode_text, find_captions, parse_record
+from ds_train.data.captions import DEFAULT_FIELDS, decode_text, find_captions, in_utf8, parse_record
 from ds_train.data.collect import IMAGE_KEYS, Entry, collect
 from ds_train.data.images import is_image, upright_size
 from ds_train.data.index import summarize_all
 from ds_train.errors import SkipSample, UserError
+from ds_train.files import known_encoding
 from ds_train.processes import usable_cores
 
 
@@ -45,9 +46,14 @@ def pack(
     lines: Lines = Lines.WHOLE,
     caption_key: str | None = None,
     shard_samples: int = 1000,
+    encoding: str | None = None,
 ) -> Report:
     from ds_train.data.shard_writer import new_folder, write_shards  # imports torch
 
+    try:
+        known_encoding(encoding or "utf-8")
+    except ValueError as error:
+        raise UserError(f"--encoding: {error}") from None
     entries = collect(source, root)
     # Folders are usually sorted by subject, and training shuffles only a window of shards at once.
     random.Random(0).shuffle(entries)
@@ -58,7 +64,7 @@ def pack(
         console = Console(stderr=True)
         for entry in track(entries, "Packing", console=console, disable=not console.is_terminal):
             try:
-                files = _read(entry, lines, fields)
+                files = _read(entry, lines, fields, encoding)
             except SkipSample as reason:
                 report.skipped.append({"name": entry.name, "reason": str(reason)})
                 continue
@@ -85,7 +91,9 @@ def pack(
     return report
 
 
-def _read(entry: Entry, lines: Lines, fields: tuple[str, ...]) -> dict[str, bytes]:
+def _read(
+    entry: Entry, lines: Lines, fields: tuple[str, ...], encoding: str | None
+) -> dict[str, bytes]:
     if entry.image is None and entry.caption_file:
         raise SkipSample("no image of a supported format lies beside this caption")
     if entry.image is None:
@@ -103,6 +111,8 @@ def _read(entry: Entry, lines: Lines, fields: tuple[str, ...]) -> dict[str, byte
     if not is_image(entry.image.suffix) or upright_size(io.BytesIO(image)) == (0, 0):
         raise SkipSample("it is not a readable image")
 
+    if text is not None and encoding:
+        text = in_utf8({"txt": text}, encoding)["txt"]
     found = {"json": json.dumps(record).encode()} | ({} if text is None else {"txt": text})
     caption_field, captions = find_captions(found, fields)
     if caption_field == "txt" and text is not None and lines is not Lines.WHOLE:

@@ -14,10 +14,10 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock
 
-from ds_train.data.caching import cache_file, file_identity, read_or_build
+from ds_train.data.caching import file_identity, read_or_build
 from ds_train.data.collect import parse_records
 from ds_train.errors import UserError
-from ds_train.files import read_text, replacing
+from ds_train.files import cache_file, read_text, replacing
 
 RECORDS_VERSION = 1
 SCHEMA = pa.schema({"place": pa.string(), "record": pa.large_binary()})
@@ -26,20 +26,22 @@ _MAX_CELL_CHARACTERS = 2**27
 Row = tuple[str, bytes]  # where a person finds it, such as "line 7", and its JSON
 
 
-def as_arrow_file(path: Path) -> Path:
-    file = cache_file(f"records-v{RECORDS_VERSION}", file_identity(path), ".arrow")
+def as_arrow_file(path: Path, encoding: str | None = None) -> Path:
+    identity = "\n".join(filter(None, [file_identity(path), encoding]))
+    file = cache_file(f"records-v{RECORDS_VERSION}", identity, ".arrow")
     file.parent.mkdir(exist_ok=True)
     # One rank copies and the others wait: a second copy would outdate the index of the first.
     with FileLock(file.with_suffix(".lock")):
         read_or_build(
             lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(),
-            lambda: _copy(path, file),
+            lambda: _copy(path, file, encoding),
         )
     return file
 
 
-def _copy(path: Path, file: Path) -> None:
-    rows = _csv_rows(path) if path.suffix.lower() in (".csv", ".tsv") else _json_rows(path)
+def _copy(path: Path, file: Path, encoding: str | None) -> None:
+    is_csv = path.suffix.lower() in (".csv", ".tsv")
+    rows = _csv_rows(path, encoding) if is_csv else _json_rows(path)
     with replacing(file) as scratch, pa.ipc.new_stream(str(scratch), SCHEMA) as writer:
         while batch := list(itertools.islice(rows, 1000)):
             writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
@@ -63,8 +65,9 @@ def _listed_rows(path: Path) -> Iterator[Row]:
         yield f"record {number}", json.dumps(record).encode()
 
 
-def _csv_rows(path: Path) -> Iterator[Row]:
-    lines = read_text(path).split("\n")
+def _csv_rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    fix = "Save it as UTF-8, or set the source's 'encoding'."
+    lines = read_text(path, encoding, fix).split("\n")
     if lines[0].startswith("sep="):  # a note to Excel
         lines[0] = ""
     header = next((line for line in lines if line.strip()), "")

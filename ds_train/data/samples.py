@@ -1,13 +1,19 @@
 """A sample as a family sees it: first its index entry, then its bytes."""
 
-from collections.abc import Collection, Mapping
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from ds_train.data.captions import in_utf8
+from ds_train.data.remote import Url
 from ds_train.errors import UserError
+
+_FILTERS = re.compile(r"chat\.(max_tokens|min_ratings)|images\.max_per_sample|model\.\w+ is off")
 
 
 class Member(NamedTuple):
@@ -36,7 +42,7 @@ class _WithAttributes:
 
 
 class _VisitFields(NamedTuple):
-    shard: Path
+    shard: Path | Url
     key: str
     members: Mapping[str, Member]
     """By field: the lower-case end of the file's name, such as `jpg` or `txt`."""
@@ -69,18 +75,23 @@ class Visit(_WithAttributes, _VisitFields):
         fields = self.members.keys() if fields is None else fields
         if self.row is not None:
             return Sample(self, self.row.read(fields))
-        files = {}
-        try:
-            with self.shard.open("rb") as shard:
-                for field in fields:
-                    member = self.members[field]
-                    shard.seek(member.offset)
-                    files[field] = shard.read(member.num_bytes)
-                    if len(files[field]) < member.num_bytes:
-                        raise UserError(f"{self.shard} was shortened during the run. Restore it.")
-        except OSError as error:
-            raise UserError(f"{self.shard} can no longer be read: {error.strerror}.") from None
-        return Sample(self, files)
+        spans = [self.members[field][:2] for field in fields]
+        shard = self.shard
+        contents = shard.read(spans) if isinstance(shard, Url) else _read_spans(shard, spans)
+        files = dict(zip(fields, contents, strict=True))
+        encoding = self.settings and self.settings.encoding
+        return Sample(self, in_utf8(files, encoding) if encoding else files)
+
+
+def _read_spans(shard: Path, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    try:
+        with shard.open("rb", buffering=0) as file:
+            contents = [os.pread(file.fileno(), length, offset) for offset, length in spans]
+    except OSError as error:
+        raise UserError(f"{shard} can no longer be read: {error.strerror}.") from None
+    if sum(map(len, contents)) < sum(length for _, length in spans):
+        raise UserError(f"{shard} was shortened during the run. Restore it.")
+    return contents
 
 
 @dataclass(frozen=True)
@@ -118,3 +129,8 @@ class Skipped(NamedTuple):
     @classmethod
     def of(cls, visit: Visit, reason: object) -> "Skipped":
         return cls(str(visit.shard), visit.key, str(reason))
+
+    @property
+    def is_faulty(self) -> bool:
+        """And not just filtered out, by a setting that its reason names."""
+        return not _FILTERS.search(self.reason)

@@ -9,16 +9,17 @@ from typing import Protocol
 
 import numpy as np
 
-from ds_train.data.caching import Builders, cache_file, read_or_build
+from ds_train.data.caching import Builders, read_or_build
 from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.data.remote import Url, look_up, matching
 from ds_train.data.samples import Sample, Visit
-from ds_train.data.sources import Kind, locate
+from ds_train.data.sources import Kind, expanded, locate
 from ds_train.data.table_index import Stretch, stretches, summarize_stretch
 from ds_train.data.table_sources import open_tables
 from ds_train.data.tables import Row, Table
 from ds_train.errors import SkipSample
-from ds_train.files import replacing
+from ds_train.files import cache_file, replacing
 from ds_train.recipe.schema import HeldOutSource
 
 MEASURES_VERSION = 1
@@ -39,7 +40,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path
+    path: Path | Url
     index_file: Path
     digest: str
     num_stored: int
@@ -85,7 +86,11 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
     located = locate(source.path)
     measurer = reader.measurer_for(source) if reader else None
     if located.kind is Kind.SHARDS:
-        shards = _tar_shards(located.paths, source.limit, builders)
+        shards = _tar_shards(located.paths, source, builders)
+    elif located.kind is Kind.REMOTE_SHARDS:
+        urls = list(dict.fromkeys(url for each in expanded(source.path) for url in matching(each)))
+        look_up(urls if source.limit is None else [])
+        shards = _tar_shards(urls, source, builders)
     else:
         tables = open_tables(source, located, measurer.picture_columns if measurer else ())
         shards = _table_shards(tables, source.limit, builders)
@@ -95,6 +100,7 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
 
     def file_of(shard: Shard) -> Path:
         identity = f"{shard.index_file.name}\n{shard.num_missing}\n{key}"
+        identity += f"\n{source.encoding}" if source.encoding else ""
         return cache_file(f"measures-v{MEASURES_VERSION}", identity)
 
     def measured(shard: Shard) -> Shard:
@@ -105,14 +111,20 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
     return builders.map(measured, shards, file_of, "Measuring the samples of")
 
 
-def _tar_shards(paths: Sequence[Path], limit: int | None, builders: Builders) -> list[Shard]:
+def _tar_shards(
+    paths: Sequence[Path | Url], source: HeldOutSource, builders: Builders
+) -> list[Shard]:
+    summary_of, limit = partial(summarize, allow_damaged=source.allow_damaged), source.limit
     if limit is None:
-        summaries = iter(builders.map(summarize, paths, index_file, "Indexing"))
+        summaries = iter(builders.map(summary_of, paths, index_file, "Indexing"))
     else:
-        summaries = map(summarize, paths)  # one by one, as most may never be needed
+        summaries = map(summary_of, paths)  # one by one, as most may never be needed
     shards = []
-    for path, size, digest in summaries:
-        shards.append(Shard(path, index_file(path), digest, size, range(size)[:limit]))
+    for path, size, digest, damage in summaries:
+        if damage:
+            builders.announce(f"{path} {damage}; {size:,} sample(s) of it are used.")
+        if size:
+            shards.append(Shard(path, index_file(path), digest, size, range(size)[:limit]))
         if limit is not None and (limit := limit - size) <= 0:
             break
     return shards

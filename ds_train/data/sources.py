@@ -3,6 +3,7 @@
 import glob
 import pkgutil
 import re
+import shlex
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -14,19 +15,27 @@ from ds_train.recipe.schema import HeldOutSource
 
 _TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _SPLIT = r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])"
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_COMPRESSED = {
+    ".tar.gz": "gzip",
+    ".tgz": "gzip",
+    ".tar.bz2": "bzip2",
+    ".tar.xz": "xz",
+    ".tar.zst": "zstd",
+}
 
 
 class Kind(Enum):
     SHARDS = "tar shards"
+    REMOTE_SHARDS = "tar shards at a URL"
     TABLE_FILES = "table files"
     SAVED_DATASET = "a folder from save_to_disk"
     DATASET = "a dataset"
 
 
 _KEYS_OF_KIND = {
-    Kind.SHARDS: (),
-    Kind.TABLE_FILES: ("columns", "root"),
+    Kind.SHARDS: ("encoding", "allow_damaged"),
+    Kind.REMOTE_SHARDS: ("encoding", "allow_damaged"),
+    Kind.TABLE_FILES: ("columns", "root", "encoding"),
     Kind.SAVED_DATASET: ("columns", "root", "split"),
     Kind.DATASET: ("columns", "root", "split", "config"),
 }
@@ -42,13 +51,13 @@ _BUILTIN = {  # each with the function that writes it
 class Located(NamedTuple):
     kind: Kind
     paths: list[Path]
-    """The files, or a dataset's one folder or Hub name."""
+    """The files, or a dataset's one folder or Hub name. URLs are not looked up."""
 
 
 def check_source(source: HeldOutSource) -> None:
     """Refuses a path that gives no data, and keys that would do nothing. Draws nothing."""
     kind, _ = _BUILTIN.get(source.path) or locate(source.path)
-    for key in _KEYS_OF_KIND[Kind.DATASET]:
+    for key in (*_KEYS_OF_KIND[Kind.DATASET], *_KEYS_OF_KIND[Kind.SHARDS]):
         if getattr(source, key) and key not in _KEYS_OF_KIND[kind]:
             raise UserError(
                 f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
@@ -67,7 +76,10 @@ def locate(path: str) -> Located:
     if path.startswith("builtin:"):
         return _builtin(path)
     if "://" in path:
-        raise UserError(f"data.sources: {path} is a URL. Copy the shards to a local folder.")
+        if path.partition("?")[0].lower().endswith(_TABLES):
+            raise UserError(f"data.sources: {path} is a table. Only shards are read from URLs.")
+        expanded(path)
+        return Located(Kind.REMOTE_SHARDS, [])
     if may_be_on_hub(path):
         return Located(Kind.DATASET, [Path(path)])
     matches = _matches(path)
@@ -116,20 +128,35 @@ def _builtin(path: str) -> Located:
     return locate(str(pkgutil.resolve_name(f"ds_train.data.{_BUILTIN[path][1]}")()))
 
 
+def refuse_compressed(shard: object, tool: str) -> UserError:
+    name, problem = str(shard), "is compressed, so its samples cannot be read out of order"
+    if "://" in name:
+        return UserError(f"{name} {problem}. Download it, and repack it with {tool} -d.")
+    plain = re.sub(r"(\.tar\.\w+|\.tgz)$", ".tar", name, flags=re.IGNORECASE)
+    plain = name.removesuffix(".tar") + "-plain.tar" if plain == name else plain
+    return UserError(
+        f"{name} {problem}. To repack it, run: "
+        f"{tool} -dc {shlex.quote(name)} > {shlex.quote(plain)} && rm {shlex.quote(name)}"
+    )
+
+
 def _each_once(files: list[Path]) -> list[Path]:
     """Overlapping patterns, or links to one file, must not double its samples."""
     return list({file.resolve(): file.absolute() for file in files}.values())
 
 
+def expanded(path: str) -> list[str]:
+    try:
+        return list(braceexpand(path))
+    except ValueError:
+        raise UserError(f"data.sources: {path} has unbalanced braces.") from None
+
+
 def _matches(path: str) -> list[Path]:
     if (literal := Path(path).expanduser()).exists():  # its name may hold [ or {
         return [literal]
-    try:
-        patterns = [str(Path(pattern).expanduser()) for pattern in braceexpand(path)]
-    except ValueError:
-        raise UserError(f"data.sources: {path} has unbalanced braces.") from None
     matches: list[Path] = []
-    for pattern in patterns:
+    for pattern in (str(Path(pattern).expanduser()) for pattern in expanded(path)):
         found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
         if not found:
             raise UserError(f"data.sources: nothing matches {pattern} (looking from {Path.cwd()}).")
@@ -144,9 +171,7 @@ def _shards_at(path: Path) -> list[Path]:
         names = glob.glob("**/*.[tT]*", root_dir=path, recursive=True)  # noqa: PTH207
         files = [path / name for name in sorted(names)]
     for file in files:
-        if file.name.lower().endswith(_COMPRESSED):
-            raise UserError(
-                f"{file} is compressed, so its samples cannot be read out of order. "
-                "Decompress it to a plain .tar, for instance with gunzip."
-            )
+        for ending, tool in _COMPRESSED.items():
+            if file.name.lower().endswith(ending):
+                raise refuse_compressed(file, tool)
     return [file for file in files if file.suffix.lower() == ".tar"]

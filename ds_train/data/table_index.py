@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ds_train.data.caching import cache_file, file_identity, read_or_build
+from ds_train.data.caching import file_identity, read_or_build
 from ds_train.data.images import upright_size
 from ds_train.data.index import identity_of, write_index
 from ds_train.data.samples import Member
 from ds_train.data.tables import Picture, Table
 from ds_train.errors import SkipSample
+from ds_train.files import cache_file
 
 TABLE_INDEX_VERSION = 1
 STRETCH_ROWS = 5000  # part of the data order, so it must never change

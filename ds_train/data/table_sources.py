@@ -41,7 +41,7 @@ def _arrow_files(
     if located.kind is Kind.TABLE_FILES:
         for path in located.paths:
             if path.suffix.lower() != ".parquet":
-                yield path, path.parent, [as_arrow_file(path)]
+                yield path, path.parent, [as_arrow_file(path, source.encoding)]
                 continue
             with _datasets(str(path)) as datasets:
                 is_empty = not parquet.read_metadata(path).num_rows

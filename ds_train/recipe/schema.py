@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
+from ds_train.files import known_encoding
 from ds_train.recipe.validation import (
     Count,
     Fraction,
@@ -35,6 +36,12 @@ class RunSection(Section):
     """The run folder. By default `runs/` and the recipe's name."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and every draw made for a sample."""
+    max_minutes: Positive | None = None
+    """Save and exit once this start of the run has taken so long."""
+    silent_seconds: Annotated[float, Field(ge=2)] = 120
+    """A rank that gives no sign of life for so long ends the job."""
+    stuck_minutes: Positive | None = 20
+    """The job ends if no rank advances for so long, but for indexing and reading weights."""
 
     @property
     def path(self) -> Path:
@@ -72,6 +79,10 @@ class HeldOutSource(Section):
     """Where a table's image paths start. By default, beside the table."""
     limit: Count | None = None
     """Use only its first samples."""
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
+    """Of its shards' caption files, or of its CSV files. By default, UTF-8."""
+    allow_damaged: bool = False
+    """Use what a cut-off shard holds before the cut, and pass over an empty one."""
 
 
 class Source(HeldOutSource):
@@ -94,6 +105,10 @@ class DataSection(Section):
     """How many shards of a source have their samples shuffled together."""
     max_pixels: Count = 100_000_000
     """Larger images are skipped, without being decoded."""
+    max_skipped: Fraction = 0.5
+    """The run stops if more than this share of the samples is skipped."""
+    on_change: Literal["refuse", "restart"] = "refuse"
+    """With `restart`, a run whose data has changed goes on from the start of the new data."""
 
 
 class TrainSection(Section):
@@ -119,6 +134,12 @@ class TrainSection(Section):
     """Reduce and accumulate gradients in fp32 under bf16 and fp16."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    max_bad_steps: Count = 10
+    """The run stops after so many steps in a row whose loss or gradients are not finite."""
+    detect_anomaly: bool = False
+    """Stop at the first gradient that is not a number, and show the operation that made it."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits every time."""
 
     @model_validator(mode="after")
     def _length_and_batch_are_given_once(self) -> Self:
@@ -177,6 +198,12 @@ class EmaSection(Section):
 class CheckpointSection(Section):
     every: Whole = 1000
     """Steps between checkpoints. One is always written at the end; with 0, only then."""
+    every_epochs: Positive | None = None
+    """Also save each time that so many more epochs have passed."""
+    every_minutes: Positive | None = None
+    """Also save when the last checkpoint is so old."""
+    background: bool = True
+    """Write while training goes on, from a copy in the host's memory."""
     keep: Count | None = None
     """How many of the latest checkpoints to keep. By default, all."""
 

@@ -82,7 +82,7 @@ def test_a_cut_or_compressed_shard_is_refused(tmp_path, damage):
     shard = write_tar(tmp_path / "0.tar", {"a.txt": "x" * 400, "b.txt": "x" * 400})
     whole = shard.read_bytes()
     shard.write_bytes(gzip.compress(whole) if damage == "gzip" else whole[:damage])
-    with pytest.raises(UserError, match=r"0\.tar is not a complete, uncompressed tar"):
+    with pytest.raises(UserError, match=r"0\.tar is (not a complete tar|compressed)"):
         summarize(shard)
 
 
