@@ -76,10 +76,17 @@ def shards(
         Path | None, Option(help="Where a list's image paths start. By default, beside the list.")
     ] = None,
     shard_samples: Annotated[int, Option(min=1, help="The most samples in one shard.")] = 1000,
+    encoding: Annotated[str | None, Option(help="Of the .txt files. By default, UTF-8.")] = None,
 ) -> None:
     """Pack images and their captions into WebDataset shards."""
     report = pack(
-        source, out, root=root, lines=lines, caption_key=caption_key, shard_samples=shard_samples
+        source,
+        out,
+        root=root,
+        lines=lines,
+        caption_key=caption_key,
+        shard_samples=shard_samples,
+        encoding=encoding,
     )
     print(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
     if report.skipped:

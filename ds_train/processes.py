@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ds_train.errors import UserError
+from ds_train.launchers import STOP_SIGNALS
 
 GRACE_SECONDS = 30
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -46,24 +48,31 @@ def local_environments(num_ranks: int) -> list[dict[str, str]]:
 
 def run_ranks(num_ranks: int, arguments: Sequence[str]) -> int:
     """Returns the exit status of the first rank to fail, or 0. No rank is left running."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     command = [sys.executable, "-m", "ds_train.train", *arguments]
-    ranks = []
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, pass_on)
     try:
         for environment in local_environments(num_ranks):
             ranks.append(subprocess.Popen(command, env=os.environ | environment))
-        while True:
-            statuses = [rank.poll() for rank in ranks]
-            if failure := next(filter(None, statuses), 0):
-                return failure if failure > 0 else 128 - failure  # negative: ended by a signal
-            if None not in statuses:
-                return 0
+        while not any(statuses := [rank.poll() for rank in ranks]) and None in statuses:
             time.sleep(0.1)
+        failure = next(filter(None, statuses), 0)
+        if failure < 0:
+            cause = signal.strsignal(-failure)
+            print(f"Rank {statuses.index(failure)} was ended by a signal: {cause}", file=sys.stderr)
+            pass_on(signal.SIGTERM, None)  # for those that still wait to meet it
+        # The host's first rank names the cause. If it has died without a word, the next one does.
+        speaker = ranks[min(int(statuses[0] is not None and failure < 0), num_ranks - 1)]
+        with suppress(subprocess.TimeoutExpired):
+            speaker.wait(GRACE_SECONDS)
+        return failure if failure >= 0 else 128 - failure  # negative: ended by a signal
     finally:
         for rank in ranks:
-            rank.terminate()
-        for rank in ranks:
-            try:
-                rank.wait(GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                rank.kill()
+            rank.kill()
+            rank.wait()

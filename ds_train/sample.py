@@ -14,6 +14,7 @@ from torch import nn
 from ds_train.data.sources import may_be_on_hub
 from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.integrity import check_weights
 from ds_train.errors import UserError
 from ds_train.families import FAMILIES, load_family, recipe_type
 from ds_train.family import Family, Output, Prompt
@@ -35,6 +36,8 @@ def sample(
 ) -> None:
     """With `ema` None, the EMA is used if the checkpoint has one."""
     checkpoint = Checkpoint.find(run)
+    if checkpoint:
+        check_weights(checkpoint)
     origin = checkpoint.path if checkpoint else run
     values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run, overrides)
     has_ema = checkpoint.has_ema if checkpoint else any(run.glob("ema.safetensors*"))

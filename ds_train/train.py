@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from ds_train.errors import without_traceback
+from ds_train.launchers import find_launchers
 from ds_train.preflight import preflight
 from ds_train.processes import is_launched, local_environments
 from ds_train.recipe.schema import Recipe
@@ -14,6 +15,7 @@ from ds_train.recipe.zero import ZeroConfig
 def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
     if not is_launched():
         os.environ.update(local_environments(1)[0])
+    launchers = find_launchers()
 
     import torch
 
@@ -21,9 +23,12 @@ def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found no GPU
 
     from ds_train.engine.loop import train
+    from ds_train.engine.ranks import Ranks
     from ds_train.engine.session import Session
+    from ds_train.engine.watch import Watch
 
-    train(Session(recipe, zero))
+    with Watch(Ranks.from_environment(), recipe.run, launchers) as watch:
+        train(Session(recipe, zero, watch))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

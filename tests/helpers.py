@@ -80,16 +80,22 @@ def start_ranks(count, function, *arguments, log, gpu=False):
     return ranks
 
 
-def run_ranks(count, function, *arguments, gpu=False):
-    """Ends all ranks when one fails, as a launcher does, or at the timeout."""
+def run_ranks(count, function, *arguments, gpu=False, patient=False):
+    """Ends all ranks when one fails, as a launcher does, or at the timeout.
+
+    A `patient` launcher first lets the ranks that remain say why.
+    """
     with tempfile.NamedTemporaryFile("r") as log:
         ranks = start_ranks(count, function, *arguments, log=log.name, gpu=gpu)
         deadline = time.monotonic() + TIMEOUT
         try:
             while True:
                 statuses = [rank.exitcode for rank in ranks]
-                if any(statuses) or None not in statuses:
-                    return Outcome(next(filter(None, statuses), 0), log.read())
+                has_failed = any(statuses) and (
+                    not patient or "error: " in Path(log.name).read_text()
+                )
+                if has_failed or None not in statuses:
+                    return Outcome(max(filter(None, statuses), default=0), log.read())
                 assert time.monotonic() < deadline, f"the ranks hang:\n{log.read()}"
                 time.sleep(0.02)
         finally:

@@ -76,25 +76,45 @@ def is_alive(process):
         return False
 
 
-def test_no_rank_or_worker_outlives_the_command(tmp_path, small):
+def stop_once_training(commands, folder, number):
+    """Signals the first command. Returns their statuses, and the processes that they had."""
+    paths = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    parents = [
+        psutil.Popen(c, cwd=folder, env=os.environ | ON_CPU | {"PATH": paths}) for c in commands
+    ]
+    try:
+        metrics = folder / "runs/lumina-tiny/metrics.jsonl"
+        while not (metrics.exists() and metrics.stat().st_size):
+            assert all(parent.poll() is None for parent in parents)
+            time.sleep(0.1)
+    finally:
+        started = [child for parent in parents for child in parent.children(recursive=True)]
+        parents[0].send_signal(number)
+        deadline = time.monotonic() + 30
+        while (left := list(filter(is_alive, parents + started))) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for process in left:
+            process.kill()
+    stopped = Run(metrics.parent)
+    assert not left and stopped.checkpoint.manifest.progress.step == stopped.curve("step")[-1]
+    return [parent.wait() for parent in parents], started
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+def test_no_rank_or_worker_outlives_the_command(tmp_path, small, number, status):
     # Batches larger than a pipe holds, so that the workers are blocked when their rank ends.
     settings = ["train.steps=1e6", "data={workers: 1, resolutions: [64]}"]
     command = [*DS_TRAIN, "train", "lumina/tiny", *small, *settings, "--nproc", "2"]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ON_CPU) as parent:
-        try:
-            metrics = tmp_path / "runs/lumina-tiny/metrics.jsonl"
-            while not (metrics.exists() and metrics.stat().st_size):
-                assert parent.poll() is None
-                time.sleep(0.1)
-            started = psutil.Process(parent.pid).children(recursive=True)
-        finally:
-            parent.send_signal(signal.SIGTERM)
-    deadline = time.monotonic() + 15
-    while (left := list(filter(is_alive, started))) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    for process in left:
-        process.kill()
-    assert len(started) == 4 and not left
+    statuses, started = stop_once_training([command], tmp_path, number)
+    assert statuses == [status] and len(started) == 4
+
+
+def test_the_script_for_hosts_without_ssh_trains_and_stops(tmp_path, small):
+    (tmp_path / "hostfile").write_text("# both are here\n127.0.0.1 slots=1\n127.0.0.2 slots=1\n")
+    port = f"MASTER_PORT={local_environments(1)[0]['MASTER_PORT']}"
+    script = [ROOT / "launch/multinode.sh", "hostfile", "lumina/tiny", *small, "train.steps=1e6"]
+    commands = [["env", port, f"NODE_RANK={host}", *script] for host in (1, 0)]
+    assert stop_once_training(commands, tmp_path, signal.SIGUSR1)[0] == [0, 0]
 
 
 @pytest.mark.parametrize(

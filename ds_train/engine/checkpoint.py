@@ -2,27 +2,25 @@
 
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ds_train.engine.ranks import Ranks
-from ds_train.errors import UserError, first_line
-from ds_train.files import flush_to_disk, read_text
+from ds_train.errors import UserError
 from ds_train.weights import Chunk, LazyTensor, map_tensor
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
 MODEL_FILES = "model"
 Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
+
+
+class Damaged(UserError):
+    pass
 
 
 class Piece(NamedTuple):
@@ -93,15 +91,13 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        text = read_text(path / MANIFEST)
         try:
+            text = (path / MANIFEST).read_bytes()
             if (version := _Versioned.model_validate_json(text).version) > CHECKPOINT_VERSION:
                 raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
             return cls(path, Manifest.model_validate_json(text))
-        except ValidationError:
-            raise UserError(
-                f"{path / MANIFEST} is damaged. Move {path.name} away to use an earlier checkpoint."
-            ) from None
+        except (FileNotFoundError, ValidationError):
+            raise Damaged(f"{path / MANIFEST} is missing or damaged.") from None
 
     @classmethod
     def find(cls, path: Path) -> "Checkpoint | None":
@@ -133,63 +129,10 @@ class Checkpoint:
 
     def _tensor(self, kind: Kind, name: str) -> LazyTensor:
         chunks = [
-            Chunk(length, partial(map_tensor, self.path / _file_name(kind, rank), name))
+            Chunk(length, partial(map_tensor, self.path / file_name(kind, rank), name))
             for rank, _, length in self.manifest.slices.get(name, [])
         ]
         return LazyTensor(self.manifest.shapes[name], chunks)
-
-
-def write_checkpoint(
-    folder: Path,
-    manifest: Manifest,
-    pieces: Mapping[Kind, Mapping[str, Piece]],
-    ranks: Ranks,
-    save_files: Callable[[Path], None],
-) -> Path:
-    """Each rank writes its own pieces; once all have, one rename shows them. Collective."""
-    path = checkpoint_path(folder, manifest.progress.step)
-    scratch = hidden(path)
-    try:
-        scratch.mkdir(parents=True, exist_ok=True)
-        for kind, of_kind in pieces.items():
-            file = scratch / _file_name(kind, ranks.rank)
-            save_file({name: piece.values for name, piece in of_kind.items()}, file)
-            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors leaves it private
-            flush_to_disk(file)
-        if ranks.is_first:
-            _write_model_files(scratch / MODEL_FILES, save_files)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"cannot write {scratch}: {first_line(error)}. Earlier checkpoints are unharmed; "
-            "make room and start again."
-        ) from None
-
-    mine = {name: (piece.start, len(piece.values)) for name, piece in pieces["weights"].items()}
-    everyone = ranks.gather(mine)
-    if ranks.is_first:
-        slices = defaultdict(list)
-        for rank, of_rank in enumerate(everyone):
-            if not (scratch / _file_name("weights", rank)).exists():
-                raise UserError(f"run.dir: rank {rank} does not share {folder}. Use a shared disk.")
-            for name, (start, length) in of_rank.items():
-                slices[name].append((rank, start, length))
-        complete = manifest.model_copy(update={"slices": dict(slices)})
-        (scratch / MANIFEST).write_text(complete.model_dump_json(), encoding="utf-8")
-        flush_to_disk(scratch / MANIFEST)
-        flush_to_disk(scratch)
-        scratch.rename(path)
-        flush_to_disk(folder)
-    ranks.barrier()
-    return path
-
-
-def _write_model_files(folder: Path, save_files: Callable[[Path], None]) -> None:
-    folder.mkdir()
-    save_files(folder)
-    for path in [*folder.rglob("*"), folder]:
-        flush_to_disk(path)
-    if not any(folder.iterdir()):
-        folder.rmdir()
 
 
 def remove_partial_checkpoints(folder: Path) -> None:
@@ -210,5 +153,5 @@ def hidden(checkpoint: Path) -> Path:
     return checkpoint.with_name(f".{checkpoint.name}.partial")
 
 
-def _file_name(kind: Kind, rank: int) -> str:
+def file_name(kind: Kind, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"

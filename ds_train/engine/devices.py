@@ -1,5 +1,6 @@
 """What differs between devices: the default precision, the peak rate and the memory gauge."""
 
+import os
 import resource
 import sys
 import time
@@ -26,6 +27,13 @@ def default_precision(device: torch.device) -> Precision:
 
 def use_precision(precision: Precision) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
+
+
+def use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    # That would fill new memory with NaNs, and DeepSpeed sums the padding of its partitions.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def encoder_dtype(precision: Precision) -> torch.dtype:

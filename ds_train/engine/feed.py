@@ -16,12 +16,14 @@ from ds_train.errors import UserError
 from ds_train.family import Family
 
 SURVEYED_SAMPLES = 100_000
+JUDGED_SAMPLES = 500
 
 
 class Feed:
     def __init__(self, family: Family[Any], ranks: Ranks, say: Callable[[str], None]) -> None:
         self._family, self._ranks, self._say = family, ranks, say
         self._has_reported_skips = False
+        self._recently_skipped = self._recently_drawn = 0
         builders = Builders(ranks.cores, ranks.rank / ranks.count, say)
         self.sources = open_sources(family.recipe.data, builders, family)
         self.held_out = open_held_out(family.recipe, self.sources, builders, family)
@@ -29,6 +31,10 @@ class Feed:
         survey = self.planner.survey(SURVEYED_SAMPLES)
         if not survey.buckets:
             raise _nothing_usable(survey.skipped[0])
+        faulty = [skip for skip in survey.skipped if skip.is_faulty]
+        if problem := self._too_many(len(faulty), survey.buckets.total() + len(faulty)):
+            shard, key, reason = faulty[0]
+            raise UserError(f"{problem} The first is {key} in {shard}: {reason}.")
         for line in (*describe_data(self.sources, survey), *describe_held_out(self.held_out)):
             say(line)
 
@@ -37,9 +43,30 @@ class Feed:
         plans = islice(self.planner.steps(*progress.place), remaining)
         return load_steps(plans, self._family, ranks.rank, ranks.count, ranks.device.type == "cuda")
 
+    def epoch(self, progress: Progress) -> float:
+        return (sum(progress.cursors) - progress.mandatory_draws) / self.planner.epoch_size
+
+    def count_skips(self, samples: int, skipped: int) -> str | None:
+        """After each step. Returns why the run cannot go on, if too many were skipped of late."""
+        self._recently_skipped += skipped
+        self._recently_drawn += samples + skipped
+        if self._recently_drawn < JUDGED_SAMPLES:
+            return None
+        problem = self._too_many(self._recently_skipped, self._recently_drawn)
+        self._recently_skipped = self._recently_drawn = 0
+        return problem and f"{problem} skipped.jsonl names them."
+
+    def _too_many(self, skipped: int, drawn: int) -> str | None:
+        if skipped <= (limit := self._family.recipe.data.max_skipped) * drawn:
+            return None
+        return (
+            f"data.sources: {skipped:,} of {drawn:,} samples are skipped, more than "
+            f"data.max_skipped ({limit:g}). Mend the data, or raise that."
+        )
+
     def figures(self, progress: Progress) -> dict[str, float]:
         line = {
-            "epoch": (sum(progress.cursors) - progress.mandatory_draws) / self.planner.epoch_size,
+            "epoch": self.epoch(progress),
             "samples": progress.samples,
             "tokens": progress.tokens,
             "skipped": progress.skipped,

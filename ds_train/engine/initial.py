@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.integrity import check_weights
+from ds_train.engine.watch import Watch
 from ds_train.errors import UserError
 from ds_train.family import Family
 from ds_train.recipe.schema import Recipe
@@ -21,11 +23,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 _MAX_LISTED = 12
 
 
-def saved_files(recipe: Recipe) -> Path | None:
-    """The family's files in the checkpoint that the run resumes or starts from, if it does."""
-    checkpoint = Checkpoint.find(recipe.run.path / "checkpoints")
-    if checkpoint is None and recipe.model.init_from:
-        checkpoint = Checkpoint.find(Path(recipe.model.init_from))
+def saved_files(
+    recipe: Recipe, checkpoint: Checkpoint | None = None, watch: Watch | None = None
+) -> Path | None:
+    """The family's files in the checkpoint that the run resumes, or else starts from."""
+    location = recipe.model.init_from
+    if checkpoint is None and location and (checkpoint := Checkpoint.find(Path(location))):
+        check_weights(checkpoint, watch)
     return checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else None
 
 

@@ -3,6 +3,7 @@
 tests/engine/test_internals.py fails when a release moves one of them.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -83,6 +84,36 @@ def publish_masters(engine: Engine) -> None:
     for parameter in engine.module.parameters():
         if parameter.ds_secondary_tensor is not None:  # hybrid sharding's copy within the host
             parameter.ds_secondary_tensor = None
+
+
+def before_dropping_gradients(engine: Engine, look: Callable[[], None]) -> None:
+    """Calls `look` when DeepSpeed skips an update, while it still holds the step's gradients."""
+    zero = engine.optimizer
+    step, zero_grad = zero.step, zero.zero_grad
+
+    def looking_first(*arguments: Any, **keywords: Any) -> None:
+        if zero.overflow:
+            look()
+        zero_grad(*arguments, **keywords)
+
+    def watched_step(*arguments: Any, **keywords: Any) -> Any:
+        zero.zero_grad = looking_first
+        try:
+            return step(*arguments, **keywords)
+        finally:
+            zero.zero_grad = zero_grad
+
+    zero.step = watched_step
+
+
+def own_gradient(engine: Engine, parameter: Any) -> Tensor | None:
+    """This rank's part of a parameter's gradient, summed over the step."""
+    if not parameter.requires_grad:
+        return None
+    if is_partitioned(parameter):
+        return engine.optimizer.get_local_fp32_grad_for_param(parameter)
+    mapping = parameter._hp_mapping
+    return mapping and mapping.get_lp_grad_fragment(parameter._index_in_param_group)
 
 
 def loss_scaler_state(engine: Engine) -> dict[str, float]:

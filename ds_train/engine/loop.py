@@ -10,36 +10,40 @@ from ds_train.engine.session import Session
 
 def train(session: Session) -> None:
     recipe, progress, display = session.recipe, session.progress, session.display
-    if recipe.validation.at_start and progress.step == 0:
-        session.validate()
-    with display.bar(progress.step, session.last_step):
+    with session.running(), display.bar(progress.step, session.last_step):
+        if recipe.validation.at_start and progress.step == 0:
+            session.validate()
         for step in session.steps():
-            totals = StepTotals.of(step, session.ranks)
+            totals = StepTotals.of(step, session.stops.requests(), session.ranks)
+            if reason := totals.requests.reason_to_stop():
+                session.stop(reason)
+                break
             factor = rate_factor(recipe.schedule, progress.updates, session.last_step)
             was_applied = take_step(session, step, totals, factor)
 
+            epoch_before = session.feed.epoch(progress)
             totals.add_to(progress)
             progress.step += 1
             progress.updates += was_applied
             progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
-            display.advance(progress.step)
+            session.review(totals, factor, was_applied)
 
-            is_best = session.is_due(recipe.validation.every) and session.validate()
-            # A checkpoint's step is always logged first, as a resumed run will not repeat it.
-            saves = is_best or session.is_due(recipe.checkpoint.every)
-            if saves or session.is_due(recipe.log.every):
-                session.log(factor, was_applied)
-            if saves:
+            is_save_due = totals.requests.timed_save > 0 or session.is_save_due(epoch_before)
+            is_best = session.is_due(recipe.validation.every) and session.validate(is_save_due)
+            if is_best or is_save_due:
                 session.save()
+            elif session.is_due(recipe.log.every):
+                session.log()
             if recipe.sample.prompts and session.is_due(recipe.sample.every):
                 session.preview()
-    session.close()
 
 
 def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: float) -> bool:
     """Returns whether the weights were updated, which is the same on every rank."""
     engine, family, ranks = session.engine, session.family, session.ranks
     weights = family.loss_weights(totals.counts)
+    session.watch.enter(f"computing step {session.progress.step + 1:,}")
+    session.bad_steps.begin_step()
     session.meter.begin_step(session.progress.step + 1, step, totals, weights)
     for group in engine.basic_optimizer.param_groups:
         group["lr"] = session.recipe.optimizer.peak_lr(group["part"]) * rate_factor
@@ -55,13 +59,16 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
     for micro_batch in step.micro_batches:
         with torch.no_grad():
             inputs = family.prepare(to_device(micro_batch.batch, ranks.device))
-        losses = family.losses(engine, inputs)
-        loss = sum(scales[term] * total for term, total in losses.sums.items())
-        engine.backward(loss, scale_wrt_gas=False)
+        with session.bad_steps.tracing(micro_batch):
+            losses = family.losses(engine, inputs)
+            loss = sum(scales[term] * total for term, total in losses.sums.items())
+            engine.backward(
+                session.bad_steps.watched(loss, losses, micro_batch), scale_wrt_gas=False
+            )
         session.meter.add(losses, micro_batch.sources)
 
     engine.step()
     if not engine.was_step_applied():
-        return False  # the gradients were not finite
+        return False  # the loss or the gradients were not finite
     session.state.update_ema()
     return True

@@ -15,6 +15,7 @@ from ds_train.engine.by_source import SourceLosses, weighted_means
 from ds_train.engine.checkpoint import Progress
 from ds_train.engine.devices import peak_memory_bytes
 from ds_train.engine.ranks import Ranks
+from ds_train.engine.stops import Requests
 from ds_train.family import Losses
 
 
@@ -24,13 +25,15 @@ class StepTotals(NamedTuple):
     samples: int
     tokens: int
     skipped: int
+    faulty: int
     flops: float
     counts: dict[str, float]
     by_source: list[tuple[int, int]]
     """The samples and the tokens of each."""
+    requests: Requests
 
     @classmethod
-    def of(cls, step: Step, ranks: Ranks) -> "StepTotals":
+    def of(cls, step: Step, requests: Requests, ranks: Ranks) -> "StepTotals":
         """The step's one collective of our own."""
         names = list(step.micro_batches[0].counts)
         rows = [[micro.flops, *(micro.counts[n] for n in names)] for micro in step.micro_batches]
@@ -39,12 +42,16 @@ class StepTotals(NamedTuple):
             for source, length in zip(micro.sources, micro.tokens, strict=True):
                 sizes[2 * source] += 1
                 sizes[2 * source + 1] += length
-        local = [len(step.skipped), *map(sum, zip(*rows, strict=True)), *sizes]
-        skipped, flops, *others = ranks.sum(torch.tensor(local, dtype=torch.float64)).tolist()
+        faulty = sum(skip.is_faulty for skip in step.skipped)
+        local = [len(step.skipped), faulty, *map(sum, zip(*rows, strict=True)), *sizes]
+        summed = ranks.sum(torch.tensor([*requests, *local], dtype=torch.float64)).tolist()
+        requests = Requests(*summed[: len(requests)])
+        skipped, faulty, flops, *others = summed[len(requests) :]
         counts = dict(zip(names, others[: len(names)], strict=True))
         samples, tokens = ([int(n) for n in others[len(names) + k :: 2]] for k in (0, 1))
         by_source = list(zip(samples, tokens, strict=True))
-        return cls(sum(samples), sum(tokens), int(skipped), flops, counts, by_source)
+        skips = int(skipped), int(faulty)
+        return cls(sum(samples), sum(tokens), *skips, flops, counts, by_source, requests)
 
     def add_to(self, progress: Progress) -> None:
         if not progress.by_source:  # also in a checkpoint that has only the totals

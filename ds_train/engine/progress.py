@@ -1,5 +1,8 @@
 """What the user sees while a run goes on: a bar on a terminal, and plain lines elsewhere."""
 
+import os
+import signal
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -7,6 +10,8 @@ from datetime import timedelta
 
 from rich import progress
 from rich.console import Console
+
+from ds_train.errors import without_secrets
 
 
 class Display:
@@ -16,6 +21,7 @@ class Display:
         self._console = Console(
             quiet=not is_first_rank, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
+        self._console.on_broken_pipe = self._ask_to_stop  # type: ignore[method-assign]
         self._has_bar = is_first_rank and self._console.is_interactive
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
@@ -32,7 +38,7 @@ class Display:
         self._started = self._drawn = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        self._console.print(without_secrets(message))
 
     @contextmanager
     def bar(self, step: int, last_step: int) -> Iterator[None]:
@@ -57,6 +63,12 @@ class Display:
         self._draw()
         if not self._has_bar:
             self.say(f"step {self._step}/{self._last_step}  {self._status()}")
+
+    def _ask_to_stop(self) -> None:
+        """Under pdsh, a closed output is the only sign that the launcher has gone."""
+        self._console.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()

@@ -1,10 +1,14 @@
 """This process among the ranks of a run."""
 
+import ipaddress
 import os
+import socket
 import warnings
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -60,7 +64,12 @@ class Ranks:
             torch.set_num_threads(max(self.cores - loader_workers, self.cores // 2, 1))
         if self.device.type == "cpu":
             internals.prepare_cpu()
-        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+        if interface := _interface_toward(os.environ["MASTER_ADDR"]):
+            # Or gloo goes by the host's name, which often leads to its loopback, and hangs.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # A rank may read weights for long. It is the watch that tells slow from stuck.
+        timeout = timedelta(days=1)
+        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
 
     def disconnect(self) -> None:
         dist.barrier()
@@ -79,3 +88,13 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
+
+
+def _interface_toward(host: str) -> str | None:
+    """None if that is this host's loopback, which other hosts could not reach."""
+    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # sends nothing, and only chooses the route
+        own = probe.getsockname()[0]
+    found = (n for n, each in psutil.net_if_addrs().items() if any(a.address == own for a in each))
+    return None if ipaddress.ip_address(own).is_loopback else next(found, None)

@@ -1,8 +1,10 @@
 """Whether a checkpoint can be continued under today's recipe and data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -13,12 +15,18 @@ from ds_train.recipe.loading import settings
 from ds_train.recipe.schema import Recipe
 
 # Changing these would make the weights, or the place in the data, mean something else.
-_FIXED = ("family", "model.", "run.seed", "data.shuffle_shards")
+_OF_THE_MODEL, _OF_THE_ORDER = ("family", "model."), ("run.seed", "data.shuffle_shards")
 _IGNORED = ("model.init_", "run.dir")
-_WAY_OUT = (
+_NEW_DATA = " To go on from the start of this data, set data.on_change=restart."
+_NEW_RUN = (
     "To begin a new run, set run.dir to another folder; "
     "model.init_from={} then starts it from these weights."
 )
+
+
+class Changes(NamedTuple):
+    lines: list[str]
+    restarts_data: bool
 
 
 def source_records(sources: Sequence[IndexedSource]) -> list[SourceRecord]:
@@ -27,7 +35,7 @@ def source_records(sources: Sequence[IndexedSource]) -> list[SourceRecord]:
 
 def check_resume(
     checkpoint: Checkpoint, recipe: Recipe, sources: Sequence[IndexedSource]
-) -> list[str]:
+) -> Changes:
     """Returns the changes that will be applied, and refuses those that cannot be."""
     stored = completed = checkpoint.manifest.recipe
     with suppress(ValidationError):  # keys that are newer than the checkpoint had their defaults
@@ -41,16 +49,24 @@ def check_resume(
         for key in before | now
         if not _is_same(before.get(key), now.get(key)) and not key.startswith(_IGNORED)
     }
-    refused = [line for key, line in changes.items() if key.startswith(_FIXED) and key in written]
-    if (was := checkpoint.manifest.sources) != (found := source_records(sources)):
-        sizes = [" + ".join(f"{record.samples:,}" for record in each) for each in (was, found)]
-        refused.append(f"data.sources: other shards ({sizes[0]} samples then, {sizes[1]} now)")
-    if refused:
-        listing = "".join(f"  {line}\n" for line in refused)
-        raise UserError(
-            f"{recipe.run.dir} holds a different run:\n{listing}{_WAY_OUT.format(recipe.run.dir)}"
-        )
-    return list(changes.values())
+    fixed = {key: line for key, line in changes.items() if key in written}
+    refused = [line for key, line in fixed.items() if key.startswith(_OF_THE_MODEL)]
+    of_data = [line for key, line in fixed.items() if key in _OF_THE_ORDER]
+    of_data += _changed_sources(checkpoint, sources)
+    if refused or (of_data and recipe.data.on_change == "refuse"):
+        listing = "".join(f"  {line}\n" for line in (*refused, *of_data))
+        way_out = _NEW_RUN.format(recipe.run.dir) + ("" if refused else _NEW_DATA)
+        raise UserError(f"{recipe.run.dir} holds a different run:\n{listing}{way_out}")
+    return Changes(list(dict.fromkeys([*changes.values(), *of_data])), bool(of_data))
+
+
+def _changed_sources(checkpoint: Checkpoint, sources: Sequence[IndexedSource]) -> Iterator[str]:
+    pairs = zip_longest(checkpoint.manifest.sources, source_records(sources))
+    for number, (was, found) in enumerate(pairs):
+        if was != found:
+            then, now = (f"{each.samples:,}" if each else "no" for each in (was, found))
+            path = f" at {sources[number].path}" if found else ""
+            yield f"data.sources.{number}: other shards{path} ({then} samples then, {now} now)"
 
 
 def _is_same(before: object, now: object) -> bool:

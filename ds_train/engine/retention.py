@@ -12,6 +12,8 @@ class Retention:
     def __init__(self, folder: Path, keep: int | None, progress: Progress) -> None:
         self._folder, self._keep, self._progress = folder, keep, progress
         self._beaten: Best | None = None
+        if progress.best and not self._path(progress.best).exists():
+            progress.best = None  # it made way for one that has since been damaged
 
     def consider(self, result: Best) -> bool:
         """Returns whether it is the new best, whose checkpoint must then be written."""

@@ -5,7 +5,11 @@ import json
 import math
 import os
 import re
+import socket
+import time
+import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import remove_partial_checkpoints
+from ds_train.engine.watch import Watch
 from ds_train.errors import UserError
 from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing
@@ -26,7 +31,9 @@ from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
 _LOGS = ("metrics.jsonl", "skipped.jsonl")
-_VALIDATION = "validation.jsonl"
+_VALIDATION, BAD_STEPS = "validation.jsonl", "bad_steps.jsonl"
+_JOB = ".job"
+_SECONDS_TO_APPEAR = 30
 _PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
 _THUMBNAIL = 192
 _SPEED = ("_seconds", "_per_second", "mfu", "_gib")
@@ -46,7 +53,31 @@ def check_run_folder(path: Path) -> None:
         )
 
 
-def lock_run_folder(path: Path) -> None:
+def claim_run_folder(path: Path, watch: Watch) -> None:
+    """Locks the folder, and checks that every rank sees the same one. Collective."""
+    token, file = uuid.uuid4().hex, path / _JOB
+    if watch.ranks.is_first:
+        _lock(path)
+        with replacing(file) as scratch:
+            scratch.write_text(token)
+    token = watch.gather(token)[0]
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (is_shared := file.is_file() and file.read_text() == token):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+        for folder in reversed(file.absolute().parents):
+            with suppress(OSError):  # a network file system remembers a miss, until this
+                os.scandir(folder).close()
+    answers = enumerate(watch.gather(None if is_shared else socket.gethostname()))
+    if apart := [f"rank {rank} on {host}" for rank, host in answers if host]:
+        raise UserError(
+            f"run.dir: {apart[0]} does not share {path.absolute()} with rank 0. Put it on a disk "
+            "that every host sees."
+        )
+
+
+def _lock(path: Path) -> None:
     """Holds the folder until this process ends, however it ends. Forked workers do not hold it."""
     path.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
@@ -63,6 +94,7 @@ def lock_run_folder(path: Path) -> None:
 class RunFolder:
     def __init__(self, recipe: Recipe, resumed_step: int) -> None:
         self.path = recipe.run.path
+        self._token = (self.path / _JOB).read_text()
         resolved = yaml.safe_dump(
             recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
         )
@@ -70,18 +102,24 @@ class RunFolder:
             scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
         remove_partial_checkpoints(self.path / "checkpoints")
         first_step = resumed_step + 1 if resumed_step else 0  # validation may log a step 0
-        for name in (*_LOGS, _VALIDATION) if (self.path / _VALIDATION).exists() else _LOGS:
+        optional = [name for name in (_VALIDATION, BAD_STEPS) if (self.path / name).exists()]
+        for name in (*_LOGS, *optional):
             _rewind(self.path / name, first_step)
         self._board = SummaryWriter(self.path / "tensorboard", purge_step=first_step)
 
     def log(
         self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
     ) -> None:
+        if (self.path / _JOB).read_text() != self._token:  # the file system has no working locks
+            raise UserError(f"run.dir: another job has taken over {self.path}, so this one ends.")
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
         self._append("skipped.jsonl", [{"step": at} | skip._asdict() for at, skip in skipped])
         for name, value in line.items():
             self._board.add_scalar(_board_tag(name), value, step)
         self._board.flush()
+
+    def log_bad_step(self, step: int, record: Mapping[str, Any]) -> None:
+        self._append(BAD_STEPS, [{"step": step, **record}])
 
     def log_validation(
         self, step: int, line: Mapping[str, float], skipped: Sequence[Skipped]

@@ -4,25 +4,31 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 
 from ds_train.data.loader import Step
 from ds_train.engine import devices, internals
+from ds_train.engine.bad_steps import BadSteps
 from ds_train.engine.build import build_engine
 from ds_train.engine.by_source import SourceLosses
-from ds_train.engine.checkpoint import Best, Checkpoint, Manifest, Progress, write_checkpoint
+from ds_train.engine.checkpoint import Best, Manifest, oldest_first
 from ds_train.engine.feed import Feed
-from ds_train.engine.initial import initial_weights, open_init_from, saved_files, with_backbones
-from ds_train.engine.meter import Meter
+from ds_train.engine.initial import saved_files
+from ds_train.engine.integrity import latest_whole
+from ds_train.engine.meter import Meter, StepTotals
 from ds_train.engine.progress import Display
-from ds_train.engine.ranks import Ranks
-from ds_train.engine.resume import check_resume, source_records
+from ds_train.engine.resume import source_records
 from ds_train.engine.retention import Retention
-from ds_train.engine.run_folder import RunFolder, check_run_folder, lock_run_folder
+from ds_train.engine.run_folder import BAD_STEPS, RunFolder, check_run_folder, claim_run_folder
+from ds_train.engine.saving import Saver
+from ds_train.engine.start import Start
 from ds_train.engine.state import ShardedState
+from ds_train.engine.stops import Stops
 from ds_train.engine.summary import describe_training
 from ds_train.engine.validation import Validator
+from ds_train.engine.watch import Watch, is_lost_connection
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.prompts import preview_prompts
@@ -31,79 +37,134 @@ from ds_train.recipe.zero import ZeroConfig
 
 
 class Session:
-    def __init__(self, recipe: Recipe, zero: ZeroConfig) -> None:
-        self.recipe = recipe
-        self.ranks = ranks = Ranks.from_environment()
+    def __init__(self, recipe: Recipe, zero: ZeroConfig, watch: Watch) -> None:
+        self.recipe, self.watch = recipe, watch
+        self.ranks = ranks = watch.ranks
         self.display = Display(ranks.is_first)
-        self.run_dir = recipe.run.path
+        self.stops = Stops(recipe, ranks.is_first)
+        checkpoints, say = recipe.run.path / "checkpoints", self.display.say
         precision = zero.precision(devices.default_precision(ranks.device))
         config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
-        check_run_folder(self.run_dir)
+        check_run_folder(recipe.run.path)
 
-        # What can be refused, or may take long on one rank, comes before the ranks connect.
+        # A new run's folder is made only once its model and its prompts have been accepted.
+        watch.enter("checking the checkpoint and the model's files", is_timed=False)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
-        self.family = load_family(recipe, saved_files(recipe))
+        if is_resuming := any(watch.gather(bool(oldest_first(checkpoints)))):
+            claim_run_folder(recipe.run.path, watch)
+        checkpoint = latest_whole(checkpoints, watch, say)
+        self.family = load_family(recipe, saved_files(recipe, checkpoint, watch))
         self.prompts = preview_prompts(recipe.sample)
         for prompt in self.prompts:
             self.family.check_prompt(prompt)
-        self.feed = feed = Feed(self.family, ranks, self.display.say)
+        if not is_resuming:
+            claim_run_folder(recipe.run.path, watch)
+
+        watch.enter("indexing the data and loading the encoders", is_timed=False)
+        self.feed = feed = Feed(self.family, ranks, say)
         self.validator = Validator(self.family, feed.held_out, ranks) if feed.held_out else None
-        if ranks.is_first:
-            lock_run_folder(self.run_dir)
-        checkpoint = Checkpoint.find(self.run_dir / "checkpoints")
-        changes = check_resume(checkpoint, recipe, feed.sources) if checkpoint else []
-        given_weights = None if checkpoint else open_init_from(self.family)
-        backbones = {} if checkpoint or recipe.model.init_from else self.family.backbones()
-        self.progress = Progress(cursors=feed.planner.start)
-        if checkpoint:
-            self.progress = checkpoint.manifest.progress
-        self.retention = Retention(
-            self.run_dir / "checkpoints", recipe.checkpoint.keep, self.progress
-        )
-        cursors, step, mandatory_draws = self.progress.place
+        start = Start(self.family, feed, checkpoint)
+        self.progress = progress = start.progress
+        self.retention = Retention(checkpoints, recipe.checkpoint.keep, progress)
+        cursors, step, mandatory_draws = progress.place
         self.last_step = feed.planner.last_step(step, cursors, mandatory_draws)
         devices.use_precision(precision)
+        if recipe.train.deterministic:
+            devices.use_deterministic_kernels()
         self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
+        watch.gather(None)  # collectives have a timeout, and indexing has none
 
+        watch.enter("connecting and building the model")
         ranks.connect(recipe.data.workers)
-        if len(set(ranks.gather(self.progress.step))) > 1:
-            raise UserError(f"run.dir: the hosts do not share {self.run_dir}. Use a shared disk.")
         self.engine = build_engine(self.family, config)
+        self.engine.register_forward_pre_hook(watch.mark)
         self.state = ShardedState(self.engine, ranks, recipe.ema.decay)
         hardware = f"{ranks.count} x {devices.device_name(ranks.device)}"
         layout = f"ZeRO-{zero.stage} ({zero.path.name}) on {hardware}, {precision}"
         for line in describe_training(recipe, self.state, layout, self.last_step):
-            self.display.say(line)
-        if checkpoint:
-            self._restore(checkpoint, changes)
-        else:
-            parameters = dict(self.engine.module.named_parameters())
-            weights = initial_weights(
-                self.family, given_weights, self.state.shapes, parameters, self.display.say
-            )
-            self.state.load("weights", with_backbones(weights, backbones, self.display.say))
+            say(line)
+        watch.enter("reading the weights", is_timed=False)
+        start.load(self.engine, self.state, say)
+        if checkpoint and ranks.is_first:
+            self.retention.link_best()
 
         stated_peak = (recipe.log.peak_tflops or 0) * 1e12
         peak = stated_peak or devices.peak_flops(ranks.device, precision)
         by_source = SourceLosses([source.name for source in feed.sources], self.family.loss_weights)
         self.meter = Meter(ranks, peak, by_source)
-        self.folder = RunFolder(recipe, self.progress.step) if ranks.is_first else None
+        self.bad_steps = BadSteps(self.engine, ranks, recipe.train)
+        self.folder = RunFolder(recipe, progress.step) if ranks.is_first else None
+        self.saver = Saver(
+            checkpoints, ranks, recipe.checkpoint.background, self.family.save_files, self._saved
+        )
+        self._logged_step = self._saved_step = progress.step
+        self._rate_factor, self._was_applied = 0.0, False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside it, signals ask for a stop. Even a failure lets a checkpoint finish."""
+        with self.stops.listening():
+            try:
+                yield
+            except Exception as error:
+                if not is_lost_connection(error):
+                    self.saver.wait_until_shown(self.recipe.run.silent_seconds)
+                raise
+            self.close()
 
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
-        return self.meter.timing_waits(self.feed.steps(self.progress, self.last_step))
+        steps = self.meter.timing_waits(self.feed.steps(self.progress, self.last_step))
+        for number in range(self.progress.step + 1, self.last_step + 1):
+            self.watch.enter(f"loading the data of step {number:,}")
+            step = next(steps)
+            self.watch.enter(f"waiting for the other ranks' data of step {number:,}")
+            yield step
 
     def is_due(self, every: int) -> bool:
         step = self.progress.step
         return step == self.last_step or (every > 0 and step % every == 0)
 
-    def log(self, rate_factor: float, was_applied: bool) -> None:
+    def is_save_due(self, epoch_before: float) -> bool:
+        settings, epochs = self.recipe.checkpoint, (epoch_before, self.feed.epoch(self.progress))
+        # Rounded first, because 0.3 / 0.1 falls just short of 3.
+        laps = {int(round(epoch / (settings.every_epochs or math.inf), 9)) for epoch in epochs}
+        return len(laps) > 1 or self.is_due(settings.every)
+
+    def review(self, totals: StepTotals, rate_factor: float, was_applied: bool) -> None:
+        """After each step. A run that is going wrong is saved, its weights sound, and ends."""
+        step, limit = self.progress.step, self.recipe.train.max_bad_steps
+        self._rate_factor, self._was_applied = rate_factor, was_applied
+        self.display.advance(step)
+        self.saver.finish(timeout=0)
+        if (record := self.bad_steps.review(was_applied)) and self.folder:
+            self.folder.log_bad_step(step, record)
+            self.display.say(
+                f"Step {step:,} is skipped: {record['cause']} not finite ({BAD_STEPS})."
+            )
+        problem = self.feed.count_skips(totals.samples, totals.faulty)
+        if self.bad_steps.in_a_row >= limit:
+            problem = (
+                f"{limit} steps in a row had a loss or gradients that are not finite "
+                f"(train.max_bad_steps). {BAD_STEPS} names their samples and parameters."
+            )
+        if problem:
+            self._save_now()
+            raise UserError(problem)
+
+    def stop(self, reason: str) -> None:
+        self.display.say(f"Stopping after step {self.progress.step:,}, for {reason}.")
+        self._save_now()
+        self.stops.clear()
+
+    def log(self) -> None:
+        self._logged_step = self.progress.step
         engine, progress = self.engine, self.progress
         measured, skipped = self.meter.collect()
         line = {
             "loss": measured["loss"],
-            "grad_norm": float(engine.get_global_grad_norm()) if was_applied else math.nan,
-            "lr": self.recipe.optimizer.lr * rate_factor,
+            "grad_norm": float(engine.get_global_grad_norm()) if self._was_applied else math.nan,
+            "lr": self.recipe.optimizer.lr * self._rate_factor,
             "updates": progress.updates,
         } | self.feed.figures(progress)
         if self.recipe.optimizer.part_lr:
@@ -116,11 +177,12 @@ class Session:
         if skipped:
             self.feed.report_skip(skipped[0][1], progress, self.last_step)
 
-    def validate(self) -> bool:
+    def validate(self, is_save_due: bool = False) -> bool:
         """Returns whether these weights are the best so far."""
         if (validator := self.validator) is None:
             return False
         step, metric = self.progress.step, self.recipe.validation.metric
+        self.watch.enter(f"validating step {step:,}")
         with self._evaluating(validator.uses_ema):
             line, skipped = validator.measure(self.engine)
             questions = [prompt for prompt, _ in validator.examples]
@@ -133,8 +195,9 @@ class Session:
             if answers:
                 self.folder.add_answers(step, validator.examples, answers)
 
-        value, is_extra = line.get(metric, math.nan), not self.is_due(self.recipe.checkpoint.every)
-        result = Best(step=step, value=value, basis=validator.basis, is_extra=is_extra)
+        value = line.get(metric, math.nan)
+        result = Best(step=step, value=value, basis=validator.basis, is_extra=not is_save_due)
+        self.saver.finish()  # or tidying up after it could remove the best before the next is there
         is_best = step > 0 and self.retention.consider(result)
         skips = f", {len(skipped):,} skipped" if skipped else ""
         self.display.say(
@@ -144,7 +207,11 @@ class Session:
         return is_best
 
     def save(self) -> None:
-        state = self.state
+        """A checkpoint's step is always logged first, as a resumed run will not repeat it."""
+        state, self._saved_step = self.state, self.progress.step
+        self.watch.enter(f"saving step {self.progress.step:,}")
+        if self._logged_step < self.progress.step:
+            self.log()
         manifest = Manifest(
             progress=self.progress,
             recipe=self.recipe.model_dump(mode="json"),
@@ -157,14 +224,12 @@ class Session:
         )
         pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
         with self.meter.paused():
-            folder = self.run_dir / "checkpoints"
-            path = write_checkpoint(folder, manifest, pieces, self.ranks, self.family.save_files)
-            if self.ranks.is_first:
-                self.retention.tidy()
-        self.display.say(f"Saved {path}")
+            self.saver.save(manifest, pieces, state.frozen)
+        self.stops.note_save()
 
     def preview(self) -> None:
         """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
+        self.watch.enter(f"sampling at step {self.progress.step:,}")
         with self._evaluating(ema=True):
             outputs = self.family.generate(self.engine, self.prompts)
         if self.folder:
@@ -173,19 +238,37 @@ class Session:
 
     def close(self) -> None:
         progress = self.progress
+        self.watch.enter("finishing its last checkpoint")
+        self.saver.finish()
         skips = (
             f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
         )
-        self.display.say(
-            f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
-        )
+        if progress.step < self.last_step:
+            self.display.say("Start the same command again to resume.")
+        else:
+            self.display.say(
+                f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
+            )
         if idle := progress.step - progress.updates:
             self.display.say(
                 f"{idle:,} step(s) changed no weights: no data, or gradients not finite."
             )
         if self.folder:
             self.folder.close()
+        self.ranks.barrier()
+        self.watch.stop()
         self.ranks.disconnect()
+
+    def _save_now(self) -> None:
+        if self._saved_step < self.progress.step:
+            self.save()
+        self.saver.finish()
+        self.ranks.barrier()  # no rank ends the job before the first has shown the checkpoint
+
+    def _saved(self, path: Path) -> None:
+        if self.ranks.is_first:
+            self.retention.tidy()
+        self.display.say(f"Saved {path}")
 
     @contextmanager
     def _evaluating(self, ema: bool) -> Iterator[None]:
@@ -194,23 +277,3 @@ class Session:
             self.engine.eval()
             yield
             self.engine.train()
-
-    def _restore(self, checkpoint: Checkpoint, changes: list[str]) -> None:
-        manifest = checkpoint.manifest
-        if manifest.shapes != self.state.shapes:
-            name, _ = min(manifest.shapes.items() ^ self.state.shapes.items())
-            raise UserError(
-                f"{checkpoint.path} is of another model: {name} differs. Restore the recipe's "
-                "model and encoders, or set run.dir to another folder."
-            )
-        self.display.say(f"Resuming from {checkpoint.path}")
-        if self.recipe.model.init_from:
-            self.display.say("  model.init_from is not read again; it applies to a new run.dir")
-        for change in changes:
-            self.display.say(f"  changed {change}")
-        for kind in self.state.kinds:
-            self.state.load(kind, checkpoint.read(kind))
-        self.state.restore_adam_steps(manifest.adam_steps)
-        internals.restore_loss_scaler(self.engine, manifest.loss_scaler)
-        if self.ranks.is_first:
-            self.retention.link_best()

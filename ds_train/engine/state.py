@@ -27,6 +27,7 @@ class ShardedState:
         self._tensors = stored_tensors(engine.module)
         self.shapes = {name: internals.full_shape(value) for name, value in self._tensors.items()}
         self.trained = [name for name, value in self._tensors.items() if value.requires_grad]
+        self.frozen = dict(engine.module.named_parameters()).keys() - self.trained
 
         optimizer = engine.basic_optimizer
         self._parts = {

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from ds_train.engine import internals
+from ds_train.engine.ranks import Ranks
 from ds_train.engine.session import Session
+from ds_train.engine.watch import Watch
 from ds_train.preflight import preflight
 from tests.helpers import run_ranks
 
@@ -15,7 +17,8 @@ def check_internals(overrides):
     import deepspeed
     from deepspeed.utils import safe_get_full_fp32_param
 
-    session = Session(*preflight("lumina/tiny", overrides))
+    recipe, zero = preflight("lumina/tiny", overrides)
+    session = Session(recipe, zero, Watch(Ranks.from_environment(), recipe.run).__enter__())
     engine, stage = session.engine, session.engine.zero_optimization_stage()
     assert deepspeed.comm.comm.cdb.shm_comm_op is None, "the shared-memory operator was built"
     parameters = list(engine.module.parameters())

@@ -149,7 +149,7 @@ def test_damaged_and_newer_checkpoints_are_named(tmp_path, baseline, small):
     (checkpoint / "manifest.json").write_text(json.dumps({"version": 2}))
     assert "Upgrade ds_train" in refusal(path, *small)
     (checkpoint / "manifest.json").write_text("{")
-    assert "manifest.json is damaged" in refusal(path, *small)
+    assert "manifest.json is missing or damaged" in refusal(path, *small)
 
 
 def test_a_folder_with_someone_elses_files_is_refused(tmp_path, small):

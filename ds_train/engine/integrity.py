@@ -1,0 +1,83 @@
+"""Whether a checkpoint is as it was written, and which one a run resumes from."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ds_train.engine.checkpoint import MANIFEST, Checkpoint, Damaged, file_name, oldest_first
+from ds_train.engine.watch import Watch
+from ds_train.errors import UserError
+from ds_train.weights import open_weight_file
+
+CHECKSUMS = "checksums.json"
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def find_damage(path: Path, with_moments: bool = True, watch: Watch | None = None) -> str | None:
+    """Names a file that is missing or has changed. With `watch`, the ranks share the reading."""
+    try:
+        sums = _expected(path)
+    except Damaged as damage:
+        found: list[Any] = [str(damage)]
+    else:
+        names = [name for name in sums if with_moments or not name.startswith("exp_avg")]
+        mine = names[watch.ranks.rank :: watch.ranks.count] if watch else names
+        damaged = (name for name in mine if not _is_whole(path / name, sums[name]))
+        found = [f"{path / name} is missing or damaged." for name in itertools.islice(damaged, 1)]
+    return next(itertools.chain(*watch.gather(found)) if watch else iter(found), None)
+
+
+def check_weights(checkpoint: Checkpoint, watch: Watch | None = None) -> None:
+    if damage := find_damage(checkpoint.path, with_moments=False, watch=watch):
+        raise UserError(f"{damage} Copy it again, or name another checkpoint.")
+
+
+def latest_whole(folder: Path, watch: Watch, say: Callable[[str], None]) -> Checkpoint | None:
+    """Damaged ones after it are set aside, but only if there is one to go back to. Collective."""
+    damages = {}
+    for name in watch.gather([path.name for path in reversed(oldest_first(folder))])[0]:
+        if damage := find_damage(folder / name, watch=watch):
+            damages[name] = damage
+            continue
+        for damaged, damage in damages.items() if watch.ranks.is_first else ():
+            places = (folder / f"damaged-{number}-{damaged}" for number in itertools.count(1))
+            aside = (folder / damaged).rename(next(path for path in places if not path.exists()))
+            say(f"{damage} That checkpoint is now {aside.name}, and {name} is used.")
+        return Checkpoint.open(folder / name)
+    if damages:
+        raise UserError(
+            f"{next(iter(damages.values()))} No whole checkpoint is left. Restore one, or to begin "
+            f"again move {folder} away."
+        )
+    return None
+
+
+def _expected(path: Path) -> dict[str, str | None]:
+    """Each file's checksum. Where none were kept, its tensors can only be seen to be all there."""
+    manifest = Checkpoint.open(path).manifest
+    if not (path / CHECKSUMS).exists():
+        ranks = sorted({rank for slices in manifest.slices.values() for rank, _, _ in slices})
+        return dict.fromkeys(file_name(kind, rank) for kind in manifest.kinds for rank in ranks)
+    try:
+        sums = json.loads((path / CHECKSUMS).read_bytes())
+        return {MANIFEST: sums[MANIFEST], **sums}
+    except (ValueError, LookupError, TypeError):
+        raise Damaged(f"{path / CHECKSUMS} is damaged.") from None
+
+
+def _is_whole(file: Path, expected: str | None) -> bool:
+    try:
+        if expected is None:
+            open_weight_file(file)
+        return expected is None or checksum(file) == expected
+    except PermissionError:
+        raise
+    except (OSError, UserError):
+        return False

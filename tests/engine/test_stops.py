@@ -1,0 +1,93 @@
+"""A run stops when it is asked to, and ends when a rank is dead or stuck."""
+
+import re
+import signal
+import time
+
+import pytest
+
+from ds_train.engine.heartbeats import BEAT_SECONDS, Judge, Status
+from ds_train.recipe.schema import RunSection
+from tests import faults
+from tests.faults import train_with
+from tests.helpers import assert_same_state, train
+
+pytestmark = pytest.mark.timeout(200)
+
+
+def test_each_request_finishes_the_step_saves_and_resumes_exactly(tmp_path, baseline, small):
+    requests = [
+        (faults.signal_at, 0, 3, signal.SIGTERM),
+        (faults.signal_at, 0, 7, signal.SIGINT),
+        (faults.stop_file_at, 11),
+    ]
+    for fault, step in zip(requests, (3, 7, 11), strict=True):
+        status, run = train_with(fault, tmp_path, *small, "data.workers=1", ranks=1)
+        assert (status, run.checkpoint.manifest.progress.step) == (0, step), run.output
+        assert "Start the same command again" in run.output and "Traceback" not in run.output
+    assert "for run.max_minutes" in train(tmp_path, *small, "run.max_minutes=1e-6").output
+    assert_same_state(run := train(tmp_path, *small), baseline)
+    assert list(run.curve()) == list(baseline.curve())
+
+
+def test_a_signal_to_one_rank_stops_them_all(tmp_path, small):
+    fault = (faults.signal_at, 1, 4, signal.SIGUSR1)
+    status, run = train_with(fault, tmp_path, *small, "log.every=100")
+    assert (status, run.checkpoint.manifest.progress.step) == (0, 4), run.output
+    assert list(run.curve("step")) == [4]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            (faults.signal_at, 1, 3, signal.SIGKILL),
+            r"rank 1 on \S+ has been silent for 3 s. It was",
+        ),
+        ((faults.freeze_at, 0, 3), r"rank 0 on \S+ has been silent for 4 s. It was"),
+        (
+            (faults.hang_at, 1, 3),
+            r"rank 1 on \S+: stuck for 0.15 minutes while computing step 3, at",
+        ),
+    ],
+)
+def test_a_dead_or_stuck_rank_is_named(tmp_path, small, fault, message):
+    started = time.monotonic()
+    status, run = train_with(
+        fault, tmp_path, *small, "run={silent_seconds: 4, stuck_minutes: 0.15}"
+    )
+    assert status and re.search(f"error: {message}", run.output), run.output
+    assert "Traceback" not in run.output and time.monotonic() - started < 60
+
+
+def test_a_death_that_no_collective_notices_is_named_at_once(tmp_path, small):
+    _, run = train_with((faults.kill_while_indexing, 1), tmp_path, *small)
+    assert re.search(r"rank 1 on \S+ has been silent for 3 s. It was indexing", run.output)
+
+
+def test_a_defect_on_one_rank_keeps_its_traceback_and_the_checkpoint_under_way(tmp_path, small):
+    status, run = train_with((faults.defect_at, 1, 3), tmp_path, *small, "checkpoint.every=2")
+    assert status == 1 and run.output.count("Traceback") == 1
+    assert re.search(r"error: rank 1 on \S+, while .* step 3: KeyError: 'no such key'", run.output)
+    assert run.checkpoint.manifest.progress.step == 2
+
+
+def test_without_locks_the_earlier_of_two_jobs_gives_way(tmp_path, small):
+    status, run = train_with((faults.second_job_at, 3), tmp_path, *small, ranks=1)
+    assert status == 2 and "taken over" in run.output and list(run.curve("step")) == [1, 2]
+
+
+def test_slow_indexing_is_not_stuck(tmp_path, small):
+    limits = ["run={silent_seconds: 4, stuck_minutes: 0.15}", "train.steps=1"]
+    status, run = train_with((faults.slow_indexing, 1, 10), tmp_path, *small, *limits)
+    assert status == 0, run.output
+
+
+def test_the_rank_that_is_behind_and_not_waiting_is_the_stuck_one():
+    judge = Judge(RunSection(dir="a", stuck_minutes=1))
+    ranks = [("a", 8, True), ("b", 7, True), ("c", 7, False)]
+    verdicts = [
+        judge.consider([Status(n, beat, marks, "busy", True, "", w) for n, marks, w in ranks])
+        for beat in range(int(60 / BEAT_SECONDS))
+    ]
+    assert not any(verdicts[:-1]) and verdicts[-1].message.startswith("c: stuck for 1 minutes")

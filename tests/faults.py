@@ -1,0 +1,160 @@
+"""Starts runs in which one rank meets a fault at a chosen moment."""
+
+import os
+import resource
+import signal
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from tests.helpers import Run, run_ranks
+
+
+def train_with(fault, path, *overrides, ranks=2, recipe="lumina/tiny", patient=True):
+    """`fault` is one of the functions below and its arguments. Returns the status and the run."""
+    arguments = ["--recipe", str(recipe), *overrides, f"run.dir={path}"]
+    outcome = run_ranks(ranks, _main, fault, arguments, patient=patient)
+    return outcome.status, Run(Path(path), outcome.output)
+
+
+def _main(fault, arguments):
+    from ds_train.train import main
+
+    fault[0](*fault[1:])
+    main(arguments)
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **keywords):
+        action(*arguments)
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def _during_steps(rank, steps, action):
+    from ds_train.engine import loop
+
+    def act(session, *_):
+        if session.ranks.rank == rank and session.progress.step + 1 in steps:
+            action(session)
+
+    _before(loop, "take_step", act)
+
+
+def all_of(*faults):
+    for inject, *arguments in filter(None, faults):
+        inject(*arguments)
+
+
+def kill_soon(rank, step, seconds):
+    """At any instant of that step or of the next, which it does not get past."""
+    timer = threading.Timer(seconds, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    _during_steps(rank, [step], lambda _: timer.start())
+    _during_steps(rank, [step + 2], _for_ever)
+
+
+def signal_at(rank, step, number):
+    """As a scheduler sends it: to the rank and to its workers."""
+
+    def send(_):
+        import subprocess
+
+        import psutil
+
+        processes = [psutil.Process(), *psutil.Process().children()]
+        subprocess.run(["kill", f"-{int(number)}", *(str(each.pid) for each in processes)])
+
+    _during_steps(rank, [step], send)
+
+
+def stop_file_at(step):
+    _during_steps(0, [step], lambda session: (session.recipe.run.path / "STOP").touch())
+
+
+def freeze_at(rank, step):
+    """It gives no sign of life, and its connections stay open, as when its network is down."""
+    _during_steps(rank, [step], lambda _: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def hang_at(rank, step):
+    _during_steps(rank, [step], lambda session: _before(session.family, "prepare", _for_ever))
+
+
+def defect_at(rank, step):
+    """While the first rank is slow to write the checkpoint before it."""
+    from ds_train.engine import saving
+
+    _before(saving, "save_file", lambda *_: time.sleep(0.8 * (os.environ["RANK"] == "0")))
+    _during_steps(rank, [step], lambda _: {}["no such key"])
+
+
+def kill_while_indexing(rank):
+    from ds_train.engine.feed import Feed
+
+    if os.environ["RANK"] == str(rank):
+        _before(Feed, "__init__", lambda *_: time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL))
+
+
+def second_job_at(step):
+    """As it starts where locks do nothing."""
+    _during_steps(0, [step], lambda session: (session.recipe.run.path / ".job").write_text("new"))
+
+
+def _for_ever(*_):
+    time.sleep(1000)
+
+
+def slow_indexing(rank, seconds):
+    from ds_train.engine.feed import Feed
+
+    _before(Feed, "__init__", lambda *_: time.sleep(seconds * (os.environ["RANK"] == str(rank))))
+
+
+def full_disk_at(rank, step):
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    _during_steps(rank, [step], limit)
+
+
+def kill_while_saving(rank, step):
+    from ds_train.engine import saving
+
+    def kill(_, file):
+        is_now = os.environ["RANK"] == str(rank) and f"{step:08d}" in str(file)
+        if is_now and "exp_avg_sq" in file.name:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(saving, "save_file", kill)
+
+
+def bad_numbers_at(rank, steps, where):
+    """In the first sample's loss, as an infinite loss with finite gradients, or in one gradient."""
+
+    def spoil(session):
+        family, original = session.family, type(session.family).losses
+
+        def losses(model, inputs):
+            del family.losses
+            if where == "sample":
+                inputs.noise[0] = torch.nan
+            if where == "gradient":
+                layer = model.module.final_layer.linear
+                handle = layer.register_forward_hook(lambda *call: hooked(handle, *call))
+            result = original(family, model, inputs)
+            if where == "loss":
+                result.sums.update({term: total + torch.inf for term, total in result.sums.items()})
+            return result
+
+        def hooked(handle, layer, _, output):
+            handle.remove()
+            return output + (0 * layer.bias.sum()).sqrt() * 0
+
+        family.losses = losses
+
+    _during_steps(rank, steps, spoil)
