@@ -75,7 +75,12 @@ def attempt(work: Path, method: str, fault: str | None) -> bool:
         for host in hosts:
             host.switch_off()
     said = re.findall(r"(?:error: |Stopping after).*", log.read_text())
-    print(f"{method}, {fault}: no process is left after {seconds:.0f} s", *said, sep="\n  ", flush=True)
+    print(
+        f"{method}, {fault}: no process is left after {seconds:.0f} s",
+        *said,
+        sep="\n  ",
+        flush=True,
+    )
     is_output_gone = method != "no_ssh" and "first" in fault
     is_output_gone |= method == "deepspeed" and "launcher" in fault
     return (bool(said) or is_output_gone) and logged_steps(run) < goal + STEPS_BEFORE_A_FAULT
