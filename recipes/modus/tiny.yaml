@@ -83,6 +83,7 @@ sample:
   max_tokens: 60
   prompts:
     - {image: "builtin:modalities/5000", targets: [depth, caption]}
-    - {image: "builtin:modalities/5001", targets: [edges, rgb]}
-    - {image: "builtin:modalities/5002", targets: [objects, mosaic]}
-    - {text: a red circle on white, targets: [rgb, depth]}
+    - {image: "builtin:modalities/5001", targets: [edges]}
+    - {image: "builtin:modalities/5002", targets: [objects]}
+    - {image: "builtin:modalities/5002", targets: [mosaic]}
+    - {text: a red circle on white, targets: [rgb]}
