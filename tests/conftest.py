@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +19,17 @@ def pytest_addoption(parser):
         default=REFERENCE_DIR,
         help="a folder with a folder of reference cases for each family",
     )
+
+
+def pytest_configure():
+    """Ranks outnumber the cores, so a thread that spins holds up the one that it waits for."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Or gloo's poller, on waking, preempts the holder of the lock that it then spins on.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that later collections skip the imported libraries
 
 
 def pytest_runtest_setup(item):

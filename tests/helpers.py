@@ -196,8 +196,9 @@ def assert_same_state(first, second, kinds=("weights", "ema", "exp_avg", "exp_av
     import torch
 
     for kind in kinds:
-        assert first.tensors(kind)
-        torch.testing.assert_close(first.tensors(kind), second.tensors(kind), rtol=0, atol=atol)
+        tensors = first.tensors(kind)
+        assert tensors
+        torch.testing.assert_close(tensors, second.tensors(kind), rtol=0, atol=atol)
 
 
 def build_family(*overrides, recipe="lumina/tiny"):
