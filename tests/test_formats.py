@@ -103,7 +103,8 @@ def test_version_1_of_the_sorting_table_is_still_written():
 def test_a_version_1_unified_run_continues_as_it_would_have(tmp_path, family):
     """It stopped after two steps; the expected figures are of four unbroken steps."""
     path = shutil.copytree(V1 / "unified" / family, tmp_path / "run")
-    run = train(path, "train.steps=4", recipe=path / "recipe.yaml")
+    briefly = ["validation.generated=1"] * (family == "modus")
+    run = train(path, "train.steps=4", *briefly, recipe=path / "recipe.yaml")
     expected = json.loads((V1 / "unified/expected.json").read_text())[family]
     assert "Resuming from" in run.output and list(run.curve()) == pytest.approx(expected, rel=1e-4)
 

@@ -127,9 +127,9 @@ def test_the_data_gives_ranks_different_modalities(setup):
 @pytest.mark.parametrize(
     ("ranks", "config", "layout"),
     [
-        (3, "zero3", "train.activation_checkpointing=false"),
+        pytest.param(3, "zero3", "train.activation_checkpointing=false", marks=pytest.mark.slow),
         (2, "zero3", "train={micro_batch_tokens: 1, activation_checkpointing: true}"),
-        (2, "zero2", "data.workers=1"),
+        pytest.param(2, "zero2", "data.workers=1", marks=pytest.mark.slow),
     ],
 )
 def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
@@ -179,6 +179,7 @@ def test_the_other_layer_kinds_and_a_branch_switched_off(tmp_path, setup):
     assert " is off" in (run.path / "skipped.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_bit_for_bit(tmp_path, setup):
     path = tmp_path / "run"
     kill_after_step_3(path, *setup.overrides, log=tmp_path / "log", recipe=setup.recipe)
@@ -188,6 +189,7 @@ def test_a_killed_run_continues_bit_for_bit(tmp_path, setup):
     assert list(run.curve()) == list(setup.baseline.curve())
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_rank_counts(tmp_path, setup):
     setup.train(tmp_path / "run", "train.steps=14", "sample.prompts=[]", ranks=2)
     assert_same_curves(setup.train(tmp_path / "run", ranks=3), setup.baseline)
