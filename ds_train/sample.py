@@ -67,7 +67,7 @@ def sample(
         family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))
     weights = (
-        checkpoint.model_weights(use_ema)
+        checkpoint.merged_weights(use_ema)
         if checkpoint
         else family.published_weights(str(run), use_ema)
     )

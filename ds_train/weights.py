@@ -140,8 +140,21 @@ def renamed(weights: Weights, replacements: Mapping[str, str]) -> dict[str, Lazy
     return result
 
 
+def stored_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Tied ones once. A layer that peft has wrapped keeps the names that it had."""
+    return {
+        re.sub(r"(\.lora_[AB])\.default(?=\.weight$)", r"\1", _unwrapped(model, name)): parameter
+        for name, parameter in model.named_parameters()
+    }
+
+
+def _unwrapped(model: nn.Module, name: str) -> str:
+    layer, wrapper, rest = name.rpartition(".base_layer.")
+    return f"{layer}.{rest}" if wrapper and hasattr(model.get_submodule(layer), "lora_A") else name
+
+
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """A model's parameters, tied ones once, and the buffers that belong in a checkpoint."""
     persistent = model.state_dict(keep_vars=True)
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return dict(model.named_parameters()) | buffers
+    return {**stored_parameters(model), **buffers}

@@ -15,6 +15,7 @@ from ds_train.engine.internals import Engine
 from ds_train.engine.ranks import Ranks
 from ds_train.family import Losses
 from ds_train.recipe.schema import TrainSection
+from ds_train.weights import stored_parameters
 
 
 class BadSteps:
@@ -83,7 +84,7 @@ class BadSteps:
     def _note_parameters(self) -> None:
         self._parameters = self._parameters or [
             name
-            for name, parameter in self._engine.module.named_parameters()
+            for name, parameter in stored_parameters(self._engine.module).items()
             if (gradient := internals.own_gradient(self._engine, parameter)) is not None
             and not gradient.isfinite().all()
         ]

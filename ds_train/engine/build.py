@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ds_train.engine.internals import Engine
-from ds_train.errors import UserError
+from ds_train.engine.trainable import build_trainable
 from ds_train.family import Family
 
 
@@ -19,18 +19,7 @@ def build_engine(family: Family[Any], config: dict[str, Any]) -> Engine:
     is_stage_3 = config["zero_optimization"]["stage"] == 3
     torch.manual_seed(recipe.run.seed)  # buffers are not broadcast, so ranks must build alike
     with deepspeed.zero.Init(config_dict_or_path=config, enabled=is_stage_3):
-        model = family.build_model()
-
-    trained: dict[str, list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        part = family.part_of(name)
-        if parameter.requires_grad and recipe.optimizer.peak_lr(part):
-            trained.setdefault(part, []).append(parameter)
-        else:
-            parameter.requires_grad_(False)
-    if not trained:
-        raise UserError("optimizer.part_lr freezes every parameter. Give one part a rate above 0.")
-
+        model, trained = build_trainable(family)
     for module in model.modules():
         if isinstance(module, family.blocks):
             _adapt_block(module, is_stage_3, recipe.train.activation_checkpointing)

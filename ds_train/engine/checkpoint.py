@@ -11,12 +11,15 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from ds_train.errors import UserError
+from ds_train.lora import merged
+from ds_train.recipe.option_schema import LoraSection
 from ds_train.weights import Chunk, LazyTensor, map_tensor
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 MANIFEST = "manifest.json"
 MODEL_FILES = "model"
 Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
+FileKind = Kind | Literal["base"]
 
 
 class Damaged(UserError):
@@ -67,7 +70,8 @@ class SourceRecord(BaseModel):
 
 
 class _Versioned(BaseModel):
-    version: int = CHECKPOINT_VERSION
+    version: int = 1
+    """Only a checkpoint with `base` tensors needs the second."""
 
 
 class Manifest(_Versioned):
@@ -80,6 +84,8 @@ class Manifest(_Versioned):
     trained: list[str]
     """The tensors that have moments, and an EMA if `kinds` lists one."""
     kinds: list[Kind]
+    base: list[str] = []
+    """Frozen tensors that lie in files of their own, which a run's checkpoints share."""
     slices: dict[str, list[tuple[int, int, int]]] = {}
     """For each tensor: the rank, start and length of its slices, in order."""
 
@@ -111,6 +117,11 @@ class Checkpoint:
     def has_ema(self) -> bool:
         return "ema" in self.manifest.kinds
 
+    @property
+    def lora(self) -> LoraSection | None:
+        settings = self.manifest.recipe.get("lora")
+        return None if settings is None else LoraSection.model_validate(settings)
+
     def files_for(self, *families: str) -> Path | None:
         """What the family saved beside the weights, unless another family wrote the checkpoint."""
         folder = self.path / MODEL_FILES
@@ -121,13 +132,19 @@ class Checkpoint:
         if kind not in self.manifest.kinds:
             return {}
         names = self.manifest.shapes if kind == "weights" else self.manifest.trained
-        return {name: self._tensor(kind, name) for name in names}
+        base = set(self.manifest.base)
+        return {name: self._tensor("base" if name in base else kind, name) for name in names}
 
     def model_weights(self, ema: bool) -> dict[str, LazyTensor]:
         """A whole model: frozen tensors are their own average."""
         return self.read("weights") | (self.read("ema") if ema else {})
 
-    def _tensor(self, kind: Kind, name: str) -> LazyTensor:
+    def merged_weights(self, ema: bool) -> dict[str, LazyTensor]:
+        """The same, for a model without adapters."""
+        weights = self.model_weights(ema)
+        return merged(weights, self.lora) if self.lora else weights
+
+    def _tensor(self, kind: FileKind, name: str) -> LazyTensor:
         chunks = [
             Chunk(length, partial(map_tensor, self.path / file_name(kind, rank), name))
             for rank, _, length in self.manifest.slices.get(name, [])
@@ -153,5 +170,5 @@ def hidden(checkpoint: Path) -> Path:
     return checkpoint.with_name(f".{checkpoint.name}.partial")
 
 
-def file_name(kind: Kind, rank: int) -> str:
+def file_name(kind: FileKind, rank: int) -> str:
     return f"{kind}-{rank:05d}.safetensors"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_train import lora
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.integrity import check_weights
 from ds_train.engine.watch import Watch
@@ -42,7 +43,10 @@ def open_init_from(family: Family[Any]) -> Weights | None:
         return family.adapted(family.published_weights(settings.init_from, settings.init_ema))
     if settings.init_ema and not checkpoint.has_ema:
         raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
-    return family.adapted(checkpoint.model_weights(settings.init_ema))
+    weights = checkpoint.model_weights(settings.init_ema)
+    # The same adapters go on learning. Any others become a part of the frozen weights.
+    is_continued = checkpoint.lora == family.recipe.lora
+    return family.adapted(weights if is_continued else checkpoint.merged_weights(settings.init_ema))
 
 
 def initial_weights(
@@ -60,6 +64,7 @@ def initial_weights(
         return drawn
 
     settings = family.recipe.model
+    shapes = {n: shape for n, shape in shapes.items() if n in given or not lora.is_adapter(n)}
     differences = _differences(given, shapes)
     refused = [
         f"  {name}: {difference}"
@@ -88,7 +93,7 @@ def with_backbones(
     """A backbone must fill its whole module. What else it holds, such as a head, is unused."""
     weights = dict(drawn)
     for prefix, stored in backbones.items():
-        names = [name for name in drawn if name.startswith(prefix)]
+        names = [name for name in drawn if name.startswith(prefix) and not lora.is_adapter(name)]
         for name in names:
             given, shape = stored.get(name.removeprefix(prefix)), drawn[name].shape
             if not given or given.shape[1:] != shape[1:] or given.shape[0] > shape[0]:
@@ -125,4 +130,5 @@ def _draw(family: Family[Any], name: str, shape: tuple[int, ...]) -> Tensor:
     # A generator per tensor, so that no value depends on which tensors a rank happens to hold.
     digest = hashlib.sha256(f"{family.recipe.run.seed}/{name}".encode()).digest()
     rng = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
-    return family.initial_value(name, shape, rng)
+    is_adapter = family.recipe.lora and lora.is_adapter(name)
+    return (lora.initial_value if is_adapter else family.initial_value)(name, shape, rng)

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ds_train.engine.checkpoint import MANIFEST, Checkpoint, Damaged, file_name, oldest_first
+from ds_train.engine.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    FileKind,
+    file_name,
+    oldest_first,
+)
 from ds_train.engine.watch import Watch
 from ds_train.errors import UserError
 from ds_train.weights import open_weight_file
@@ -64,7 +71,8 @@ def _expected(path: Path) -> dict[str, str | None]:
     manifest = Checkpoint.open(path).manifest
     if not (path / CHECKSUMS).exists():
         ranks = sorted({rank for slices in manifest.slices.values() for rank, _, _ in slices})
-        return dict.fromkeys(file_name(kind, rank) for kind in manifest.kinds for rank in ranks)
+        kinds: list[FileKind] = [*manifest.kinds, "base"] if manifest.base else [*manifest.kinds]
+        return dict.fromkeys(file_name(kind, rank) for kind in kinds for rank in ranks)
     try:
         sums = json.loads((path / CHECKSUMS).read_bytes())
         return {MANIFEST: sums[MANIFEST], **sums}

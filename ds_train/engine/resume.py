@@ -15,7 +15,7 @@ from ds_train.recipe.loading import settings
 from ds_train.recipe.schema import Recipe
 
 # Changing these would make the weights, or the place in the data, mean something else.
-_OF_THE_MODEL, _OF_THE_ORDER = ("family", "model."), ("run.seed", "data.shuffle_shards")
+_OF_THE_MODEL, _OF_THE_ORDER = ("family", "model.", "lora."), ("run.seed", "data.shuffle_shards")
 _IGNORED = ("model.init_", "run.dir")
 _NEW_DATA = " To go on from the start of this data, set data.on_change=restart."
 _NEW_RUN = (

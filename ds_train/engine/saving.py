@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ds_train.engine import checkpoint
-from ds_train.engine.checkpoint import MANIFEST, MODEL_FILES, Kind, Manifest, Piece
+from ds_train.engine.checkpoint import MANIFEST, MODEL_FILES, FileKind, Kind, Manifest, Piece
 from ds_train.engine.integrity import CHECKSUMS, checksum
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError, first_line
@@ -39,6 +39,7 @@ class Saver:
         self._save_files, self._on_saved = save_files, on_saved
         self._pending: tuple[Path, threading.Thread] | None = None
         self._error: BaseException | None = None
+        self._base: tuple[Path, str] | None = None  # the latest such file, and its checksum
 
     def save(self, manifest: Manifest, pieces: Pieces, frozen: Set[str]) -> None:
         """Frozen parameters need no copy, as training leaves them alone. Collective."""
@@ -53,7 +54,13 @@ class Saver:
                 self._save_files(scratch / MODEL_FILES)
                 if not any((scratch / MODEL_FILES).iterdir()):
                     (scratch / MODEL_FILES).rmdir()
-        held = {kind: {name: p.values for name, p in own.items()} for kind, own in pieces.items()}
+        held: dict[FileKind, dict[str, Tensor]] = {
+            kind: {name: piece.values for name, piece in own.items()}
+            for kind, own in pieces.items()
+        }
+        if manifest.base:
+            weights = held["weights"]
+            held["base"] = {name: weights.pop(name) for name in manifest.base if name in weights}
         for tensors in held.values() if self._in_background else ():
             changing = tensors.keys() - frozen
             tensors |= {name: tensors[name].to("cpu", copy=True) for name in changing}
@@ -91,23 +98,31 @@ class Saver:
                 slices[name].append((rank, start, length))
         return manifest.model_copy(update={"slices": dict(slices)}).model_dump_json()
 
-    def _write(self, path: Path, tensors: dict[Kind, dict[str, Tensor]]) -> None:
+    def _write(self, path: Path, tensors: dict[FileKind, dict[str, Tensor]]) -> None:
         scratch, rank = checkpoint.hidden(path), self._ranks.rank
         try:
             with _writing(scratch, rank):
                 sums = {}
                 for kind in list(tensors):
                     file = scratch / checkpoint.file_name(kind, rank)
-                    save_file(tensors.pop(kind), file)
-                    file.chmod(scratch.stat().st_mode & 0o666)  # safetensors leaves it private
-                    flush_to_disk(file)
-                    sums[file.name] = checksum(file)
+                    linked = self._link_base(file) if kind == "base" else None
+                    sums[file.name] = linked or _write_tensors(tensors.pop(kind), file)
+                    if kind == "base":
+                        self._base = path / file.name, sums[file.name]
                 with replacing(_receipt(scratch, rank)) as receipt:
                     receipt.write_text(json.dumps(sums))
                 if self._ranks.is_first:
                     self._commit(scratch, path)
         except Exception as error:
             self._error = error
+
+    def _link_base(self, file: Path) -> str | None:
+        """Returns its checksum, unless it has to be written."""
+        if self._base:
+            with suppress(OSError):  # the earlier one has gone, or the file system has no links
+                file.hardlink_to(self._base[0])
+                return self._base[1]
+        return None
 
     def _commit(self, scratch: Path, path: Path) -> None:
         sums = {}
@@ -128,6 +143,13 @@ class Saver:
         flush_to_disk(self._folder)
 
 
+def _write_tensors(tensors: dict[str, Tensor], file: Path) -> str:
+    save_file(tensors, file)
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it private
+    flush_to_disk(file)
+    return checksum(file)
+
+
 def _receipt(scratch: Path, rank: int) -> Path:
     return scratch / f".done-{rank}.json"
 
@@ -137,7 +159,7 @@ def _writing(scratch: Path, rank: int) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        for kind in get_args(Kind):  # to give a full disk some room; the others may still write
+        for kind in (*get_args(Kind), "base"):  # to give a full disk room; others may still write
             with suppress(OSError):
                 (scratch / checkpoint.file_name(kind, rank)).unlink()
         raise UserError(

@@ -212,7 +212,10 @@ class Session:
         self.watch.enter(f"saving step {self.progress.step:,}")
         if self._logged_step < self.progress.step:
             self.log()
+        base = sorted(state.frozen) if self.recipe.lora else []
         manifest = Manifest(
+            version=2 if base else 1,
+            base=base,
             progress=self.progress,
             recipe=self.recipe.model_dump(mode="json"),
             sources=source_records(self.feed.sources),

@@ -12,6 +12,7 @@ from ds_train.engine.resume import check_resume
 from ds_train.engine.state import ShardedState
 from ds_train.errors import UserError
 from ds_train.family import Family
+from ds_train.weights import stored_parameters
 
 Say = Callable[[str], None]
 
@@ -36,9 +37,16 @@ class Start:
         if self._checkpoint:
             self._restore(self._checkpoint, engine, state, say)
             return
-        parameters = dict(engine.module.named_parameters())
+        parameters = stored_parameters(engine.module)
         weights = initial_weights(self._family, self._given, state.shapes, parameters, say)
         state.load("weights", with_backbones(weights, self._backbones, say))
+        if self._family.recipe.lora and self._given is None:
+            untrained = [n for n in state.frozen if not n.startswith(tuple(self._backbones))]
+            if untrained:
+                say(
+                    f"Warning: {len(untrained)} frozen tensor(s), such as {min(untrained)}, keep "
+                    "their first values. Set model.init_from, or lora.full_parts."
+                )
 
     def _restore(
         self, checkpoint: Checkpoint, engine: Engine, state: ShardedState, say: Say

@@ -15,7 +15,7 @@ from ds_train.engine import internals
 from ds_train.engine.checkpoint import Kind, Piece
 from ds_train.engine.internals import Engine
 from ds_train.engine.ranks import Ranks
-from ds_train.weights import Weights, stored_tensors
+from ds_train.weights import Weights, stored_parameters, stored_tensors
 
 MOMENTS: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
 
@@ -27,7 +27,7 @@ class ShardedState:
         self._tensors = stored_tensors(engine.module)
         self.shapes = {name: internals.full_shape(value) for name, value in self._tensors.items()}
         self.trained = [name for name, value in self._tensors.items() if value.requires_grad]
-        self.frozen = dict(engine.module.named_parameters()).keys() - self.trained
+        self.frozen = stored_parameters(engine.module).keys() - self.trained
 
         optimizer = engine.basic_optimizer
         self._parts = {

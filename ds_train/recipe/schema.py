@@ -8,6 +8,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
 from ds_train.files import known_encoding
+from ds_train.recipe.option_schema import (
+    EvaluationSection,
+    ExportSection,
+    LoraSection,
+    ProfileSection,
+    WandbSection,
+)
 from ds_train.recipe.validation import (
     Count,
     Fraction,
@@ -213,6 +220,8 @@ class LogSection(Section):
     """Steps between logged lines."""
     peak_tflops: Positive | None = None
     """One device's peak rate, for MFU. By default it is looked up or measured."""
+    wandb: WandbSection | None = None
+    """Also log to Weights & Biases."""
 
 
 class ValidationSection(Section):
@@ -281,6 +290,14 @@ class Recipe(Section):
     log: LogSection = LogSection()
     validation: ValidationSection = ValidationSection()
     sample: SampleSection = SampleSection()
+    lora: LoraSection | None = None
+    """Train low-rank adapters, and freeze the model's own weights."""
+    export: ExportSection | None = None
+    """Export the last checkpoint when the run has finished."""
+    evaluation: EvaluationSection | None = None
+    """Start a command in the background for each saved checkpoint."""
+    profile: ProfileSection | None = None
+    """Trace some steps with PyTorch's profiler."""
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:
@@ -316,19 +333,26 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _validated_weights_exist(self) -> Self:
+    def _chosen_weights_exist(self) -> Self:
         if self.validation.weights == "ema" and self.ema.decay is None:
             raise ValueError("validation.weights is ema, but none is kept. Set ema.decay.")
+        if self.export and self.export.ema and self.ema.decay is None:
+            raise ValueError("export.ema is on, but none is kept. Set ema.decay.")
+        if self.export and self.export.adapter and self.lora is None:
+            raise ValueError("export.adapter is on, but there are no adapters. Set lora.rank.")
         return self
 
     @model_validator(mode="after")
     def _parts_exist_and_one_trains(self) -> Self:
-        for part in self.optimizer.part_lr:
+        named = dict.fromkeys(self.optimizer.part_lr, "optimizer.part_lr")
+        named |= dict.fromkeys(self.lora.full_parts if self.lora else (), "lora.full_parts")
+        for part, key in named.items():
             if part not in self.parts:
                 raise ValueError(
-                    f"optimizer.part_lr: the model has no part '{part}'. "
-                    + suggest(part, self.parts)
+                    f"{key}: the model has no part '{part}'. {suggest(part, self.parts)}"
                 )
+            if key == "lora.full_parts" and not self.optimizer.peak_lr(part):
+                raise ValueError(f"{key}: '{part}' is frozen. Give it a rate, or leave it out.")
         if not any(self.optimizer.peak_lr(part) for part in self.parts):
             raise ValueError("every part is frozen. Set optimizer.lr above 0.")
         return self

@@ -1,0 +1,80 @@
+"""The sections that a recipe of any family may add: LoRA, export, evaluation and inspection."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ds_train.errors import suggest
+from ds_train.recipe.validation import Count, Name, NonNegative, Positive, Section, Whole
+
+ExportFormat = Literal["upstream", "diffusers", "transformers"]
+ExportType = Literal["fp32", "bf16", "fp16"]
+PLACEHOLDERS = ("checkpoint", "step", "results", "run")
+PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")  # ${name} is left to the command
+
+
+class LoraSection(Section):
+    rank: Annotated[Count, Field(le=4096)] = 16
+    """Of each adapter."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by `alpha / rank`. By default it equals the rank."""
+    targets: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    """Linear layers, each by the end of its name or a pattern. By default, all in the blocks."""
+    full_parts: tuple[Name, ...] = ()
+    """Parts of the model that are trained whole, without adapters."""
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
+class ExportSection(Section):
+    format: ExportFormat = "upstream"
+    """The published code's layout, or that of a library."""
+    ema: bool = False
+    """Write the EMA instead of the raw weights."""
+    adapter: bool = False
+    """Write a LoRA run's adapters alone, instead of merging them."""
+    dtype: ExportType = "fp32"
+    """The type of the written weights."""
+    push: Annotated[str, Field(pattern=r"^\w[\w.-]*/[\w.-]+$")] | None = None
+    """A repository on the Hugging Face Hub to upload to, as `owner/name`."""
+    public: bool = False
+    """Whether a repository that has to be made is public."""
+
+
+class EvaluationSection(Section):
+    command: Annotated[tuple[str, ...], Field(min_length=1)]
+    """A program and its arguments, with `{checkpoint}`, `{step}`, `{results}` and `{run}`."""
+    wait_minutes: NonNegative = 30
+    """How long a finished run waits for the commands that are still running."""
+
+    @model_validator(mode="after")
+    def _placeholders_exist(self) -> Self:
+        for name in (name for word in self.command for name in PLACEHOLDER.findall(word)):
+            if name not in PLACEHOLDERS:
+                raise ValueError(f"command: there is no {{{name}}}. {suggest(name, PLACEHOLDERS)}")
+        return self
+
+
+class ProfileSection(Section):
+    start: Count = 3
+    """The first step in the trace."""
+    steps: Annotated[Count, Field(le=100)] = 2
+    """How many steps it holds."""
+    ranks: Annotated[tuple[Whole, ...], Field(min_length=1)] = (0,)
+    """Each of these writes a trace."""
+    details: bool = False
+    """Also record shapes, allocations and Python's stacks, which slows the steps."""
+
+
+class WandbSection(Section):
+    project: Name
+    """The Weights & Biases project."""
+    entity: Name | None = None
+    """Its team or user. By default, that of your login."""
+    name: Name | None = None
+    """The run's name there. By default, the run folder's."""
+    offline: bool = False
+    """Write to the run folder only, for `wandb sync` to upload later."""
