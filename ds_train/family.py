@@ -32,6 +32,7 @@ __all__ = [
     "Prompt",
     "Recipe",
     "Sample",
+    "Shown",
     "SkipSample",
     "UserError",
     "Visit",
@@ -72,6 +73,17 @@ class Assessment:
     """Validation logs each one's mean over the samples that have it."""
     shown: Mapping[str, Image | str]
     """By caption."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A piece of an encoded sample, for the page of `ds-train check`. Texts in a row are joined."""
+
+    content: Image | str
+    has_loss: bool = False
+    is_masked: bool = False
+    """The model gets mask tokens in its place."""
+    note: str = ""
 
 
 class Family(ABC, Generic[RecipeT]):
@@ -127,6 +139,10 @@ class Family(ABC, Generic[RecipeT]):
         May raise `SkipSample`.
         """
 
+    def show(self, sample: Sample, encoded: Any) -> Sequence[Shown] | None:
+        """What the model will see of it, in order. With None, its files are shown as they are."""
+        return None
+
     @abstractmethod
     def collate(self, samples: Sequence[Any]) -> Any:
         """Joins any number of encoded samples, even none, into a batch.
@@ -173,6 +189,13 @@ class Family(ABC, Generic[RecipeT]):
 
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         """Loads the frozen encoders, which stay outside the engine and out of checkpoints."""
+
+    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        """`load_encoders` on the meta device and from configs alone, for `ds-train check`.
+
+        Returns them by name.
+        """
+        return {}
 
     def prepare(self, batch: Any) -> Any:
         """Runs the frozen encoders, without gradients."""

@@ -12,11 +12,12 @@ from ds_train.data.loader import to_device
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.families import backbones
+from ds_train.families.llada2 import showing
 from ds_train.families.llada2.architecture import describe
 from ds_train.families.llada2.batches import Batch, BatchMaker, Example
 from ds_train.families.llada2.published import open_published
 from ds_train.families.llada2.recipe import Llada2Recipe
-from ds_train.family import Family, Losses, Prompt
+from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
 from ds_train.nn.attention import Segments
 from ds_train.nn.decoder import Decoder, DecoderShape, Pack
@@ -78,6 +79,9 @@ class Llada2(Family[Llada2Recipe]):
 
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
+
+    def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
+        return showing.show(self.chat.tokenizer, encoded)
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)

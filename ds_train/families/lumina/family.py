@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
+from ds_train.families.lumina import showing
 from ds_train.families.lumina.batches import Batch, BatchMaker, Example
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
@@ -17,7 +18,7 @@ from ds_train.families.lumina.published import open_published
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe
 from ds_train.families.lumina.sampler import draw_pictures
 from ds_train.families.lumina.text import open_text_encoder
-from ds_train.family import Family, Losses, Prompt
+from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn.patches import patchify
 from ds_train.nn.vae import ImageCodec, Pixels, Vae
 from ds_train.objectives import flow
@@ -63,6 +64,9 @@ class Lumina(Family[LuminaRecipe]):
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
 
+    def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
+        return showing.show(self, sample, encoded)
+
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)
 
@@ -88,6 +92,9 @@ class Lumina(Family[LuminaRecipe]):
         self.text_encoder.load(device, dtype)
         if (settings := self.recipe.encoders.vae) is not None:
             self.codec = Vae.load(settings, device, dtype)
+
+    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return showing.sketch_encoders(self, dtype)
 
     def prepare(self, batch: Batch) -> Inputs:
         latents = [

@@ -15,14 +15,14 @@ from ds_train.data.loader import to_device
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.nanovlm import published
+from ds_train.families.nanovlm import published, showing
 from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, Architecture, from_recipe
 from ds_train.families.nanovlm.batches import Batch, BatchMaker, Example
 from ds_train.families.nanovlm.formats import Format, NanoVlmFormat, SmolVlmFormat
 from ds_train.families.nanovlm.model import Tiles, VisionLanguageModel, in_range, tile_flops
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.families.siglip import open_siglip
-from ds_train.family import Family, Losses, Prompt
+from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape, Pack
 from ds_train.objectives.next_token import write
@@ -77,6 +77,9 @@ class NanoVlm(Family[NanoVlmRecipe]):
 
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
+
+    def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
+        return showing.show(self.batches, encoded)
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)

@@ -18,7 +18,7 @@ from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.unified import assembly, published, towers
+from ds_train.families.unified import assembly, published, showing, towers
 from ds_train.families.unified.answers import Answers
 from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
 from ds_train.families.unified.context import Runner
@@ -43,7 +43,7 @@ from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, Unif
 from ds_train.families.unified.segments import Grid, Segment
 from ds_train.families.unified.vit import VitLayer, vit_flops
 from ds_train.families.unified.vocabulary import Vocabulary
-from ds_train.family import Family, Losses, Output, Prompt
+from ds_train.family import Family, Losses, Output, Prompt, Shown
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.patches import unpatchify
 from ds_train.nn.vae import ImageCodec, Pixels, Vae, to_pictures
@@ -124,6 +124,9 @@ class Unified(Family[RecipeT]):
     def encode(self, sample: Sample) -> list[Segment]:
         return self.maker.encode(sample)
 
+    def show(self, sample: Sample, encoded: list[Segment]) -> Sequence[Shown]:
+        return showing.show(self.vocabulary, encoded)
+
     def collate(self, samples: Sequence[Sequence[Segment]]) -> Batch:
         return self.packer.pack(samples)
 
@@ -192,6 +195,9 @@ class Unified(Family[RecipeT]):
         alignment = self.recipe.alignment_settings()
         if alignment and (self.is_training or self._edits_with_class_token):
             self.teacher = Teacher.load(alignment.teacher, device, dtype)
+
+    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return showing.sketch_encoders(self, dtype)
 
     def prepare(self, batch: Batch) -> tuple[Batch, Clean]:
         patches = batch.patches._replace(pixels=batch.patches.pixels / 127.5 - 1)

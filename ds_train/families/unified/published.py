@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ds_train.errors import UserError
 from ds_train.families.siglip import vision_config
+from ds_train.families.sketches import shapes_on_hub
 from ds_train.families.unified.architecture import (
     LATENT_PATCH,
     VIT_GRID,
@@ -30,21 +31,30 @@ _VIT = "vit_model.vision_model."
 
 def open_release(location: str, ema: bool) -> dict[str, LazyTensor]:
     """A release may hold its EMA alone."""
-    names = ["ema.safetensors"] if ema else ["model.safetensors", "ema.safetensors"]
-    stored = open_model_weights(KEY, location, names)
+    stored = open_model_weights(KEY, location, _file_names(ema))
     return {name: tensor for name, tensor in stored.items() if not name.startswith("repa_model.")}
+
+
+def _file_names(ema: bool) -> list[str]:
+    return ["ema.safetensors"] if ema else ["model.safetensors", "ema.safetensors"]
+
+
+def _stored_shapes(location: str, ema: bool) -> dict[str, tuple[int, ...]]:
+    return shapes_on_hub(location, _file_names(ema)) or {
+        name: tensor.shape for name, tensor in open_release(location, ema).items()
+    }
 
 
 def read_architecture(model: UnifiedModel, location: str) -> Architecture:
     language = language_config(KEY, location, read_config(KEY, location, "llm_config.json"))
     vision = vision_config(**read_config(KEY, location, "vit_config.json"))
-    stored = open_release(location, model.init_ema)
+    stored = _stored_shapes(location, model.init_ema)
     if EMBEDDINGS not in stored:
         raise UserError(
             f"{KEY}: {location} is not a BAGEL or LLaDA-o checkpoint. A pretrained tower goes in "
             "model.vision.path or model.language.path."
         )
-    language.vocab_size = stored[EMBEDDINGS].shape[0]
+    language.vocab_size = stored[EMBEDDINGS][0]
     vision.num_hidden_layers = sum(fnmatchcase(name, f"{_VIT}*.mlp.fc1.bias") for name in stored)
     if model.understanding and not vision.num_hidden_layers:
         raise UserError(f"{KEY}: {location} has no ViT. Set model.understanding=false.")
@@ -53,7 +63,7 @@ def read_architecture(model: UnifiedModel, location: str) -> Architecture:
         experts = "mot"
 
     def grid_of(name: str) -> int | None:
-        return math.isqrt(stored[name].shape[0]) if name in stored else None
+        return math.isqrt(stored[name][0]) if name in stored else None
 
     learned_grid = grid_of(f"{_VIT}embeddings.position_embedding.weight")
     folder = str(Path(location).parent) if Path(location).is_file() else location
@@ -68,7 +78,7 @@ def read_architecture(model: UnifiedModel, location: str) -> Architecture:
         latent_patch=model.latents.patch_size or LATENT_PATCH,
         interpolate_positions=False,
         vae=f"{folder}/ae.safetensors",
-        reg_width=stored[_REG].shape[0] if _REG in stored else 0,
+        reg_width=stored[_REG][0] if _REG in stored else 0,
     )
 
 

@@ -1,0 +1,58 @@
+"""The unified families for `ds-train check`: a sample's segments, and the encoders' shapes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from ds_train.families.showing import token_runs
+from ds_train.families.sketches import sketch_transformer, sketch_vae
+from ds_train.families.unified.encoders import Teacher
+from ds_train.families.unified.segments import Latents, Seen, Segment, Text
+from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.family import Shown
+
+if TYPE_CHECKING:
+    from ds_train.families.unified.family import Unified
+
+
+def show(vocabulary: Vocabulary, segments: Sequence[Segment]) -> list[Shown]:
+    shown = []
+    for segment in segments:
+        if isinstance(segment, Text):
+            shown += _text(vocabulary, segment)
+        elif isinstance(segment, Seen):
+            shown.append(Shown(Image.fromarray(segment.pixels), note="ViT"))
+        elif isinstance(segment, Latents):
+            assert segment.canvas is not None
+            is_target = segment.noise is not None
+            note = f"{segment.t:.0%} noise" if is_target else "clean latents"
+            shown.append(Shown(Image.fromarray(segment.canvas.pixels), is_target, note=note))
+        else:
+            shown.append(Shown("", note="picture dropped"))
+    if not any(isinstance(segment, Text) for segment in segments):
+        shown.insert(0, Shown("", note="text dropped"))
+    return shown
+
+
+def _text(vocabulary: Vocabulary, text: Text) -> list[Shown]:
+    is_causal = text.mode == "causal"
+    targets = text.loss_at + is_causal  # a causal token is scored on the one that follows it
+    ids, has_loss = text.ids.copy(), np.zeros(len(text.ids), bool)
+    ids[targets], has_loss[targets] = text.labels, True
+    return token_runs(vocabulary.tokenizer, ids, has_loss, None if is_causal else has_loss)
+
+
+def sketch_encoders(family: "Unified[Any]", dtype: torch.dtype) -> dict[str, nn.Module]:
+    recipe, found = family.recipe, {}
+    if recipe.encoders.vae and recipe.model.generation:
+        settings = recipe.encoders.vae.model_copy(update={"path": family.architecture.vae})
+        family.codec = vae = sketch_vae(settings, dtype)
+        found["VAE"] = vae.model
+    if alignment := recipe.alignment_settings():
+        found["teacher"] = sketch_transformer("alignment.teacher", alignment.teacher, dtype)
+        family.teacher = Teacher(found["teacher"])
+    return found
