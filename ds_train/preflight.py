@@ -1,11 +1,14 @@
 """Everything that can be checked before a model or a rank starts. Imports no torch."""
 
+import shutil
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 from ds_train.data.sources import check_source, may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
+from ds_train.recipe.option_schema import PLACEHOLDER
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig, load_zero_config
 
@@ -24,4 +27,22 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
     if location and not (is_resuming or Path(location).exists() or may_be_on_hub(location)):
         raise UserError(f"model.init_from: {location} does not exist (looking from {Path.cwd()}).")
+    if recipe.evaluation:
+        _check_program(recipe.evaluation.filled(run=recipe.run.path.absolute())[0])
+    # By its metadata, as any folder named wandb can be imported, and it leaves such folders.
+    if recipe.log.wandb and not any(metadata.distributions(name="wandb")):
+        raise UserError("log.wandb: Weights & Biases is not installed. Run: pip install wandb")
     return recipe, zero
+
+
+def _check_program(program: str) -> None:
+    if shutil.which(program) or PLACEHOLDER.search(program):
+        return
+    if Path(program).is_file():
+        fix = "Give a path to it, such as ./NAME, and make it executable"
+        fix += ", or put its interpreter before it."
+    elif " " in program:
+        fix = "No shell reads the command, so give each word as an item: [python, score.py]."
+    else:
+        fix = f"It is neither on the PATH nor a file (looking from {Path.cwd()})."
+    raise UserError(f"evaluation.command: '{program}' cannot be run. {fix}")

@@ -5,7 +5,6 @@ import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ds_train.engine.checkpoint import (
     MANIFEST,
@@ -27,22 +26,23 @@ def checksum(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def find_damage(path: Path, with_moments: bool = True, watch: Watch | None = None) -> str | None:
+def find_damage(
+    checkpoint: Checkpoint, with_moments: bool = True, watch: Watch | None = None
+) -> str | None:
     """Names a file that is missing or has changed. With `watch`, the ranks share the reading."""
     try:
-        sums = _expected(path)
+        sums = _expected(checkpoint)
     except Damaged as damage:
-        found: list[Any] = [str(damage)]
-    else:
-        names = [name for name in sums if with_moments or not name.startswith("exp_avg")]
-        mine = names[watch.ranks.rank :: watch.ranks.count] if watch else names
-        damaged = (name for name in mine if not _is_whole(path / name, sums[name]))
-        found = [f"{path / name} is missing or damaged." for name in itertools.islice(damaged, 1)]
-    return next(itertools.chain(*watch.gather(found)) if watch else iter(found), None)
+        return _first(str(damage), watch)
+    names = [name for name in sums if with_moments or not name.startswith("exp_avg")]
+    mine = names[watch.ranks.rank :: watch.ranks.count] if watch else names
+    path = checkpoint.path
+    damaged = next((path / name for name in mine if not _is_whole(path / name, sums[name])), None)
+    return _first(f"{damaged} is missing or damaged." if damaged else None, watch)
 
 
 def check_weights(checkpoint: Checkpoint, watch: Watch | None = None) -> None:
-    if damage := find_damage(checkpoint.path, with_moments=False, watch=watch):
+    if damage := find_damage(checkpoint, with_moments=False, watch=watch):
         raise UserError(f"{damage} Copy it again, or name another checkpoint.")
 
 
@@ -50,14 +50,20 @@ def latest_whole(folder: Path, watch: Watch, say: Callable[[str], None]) -> Chec
     """Damaged ones after it are set aside, but only if there is one to go back to. Collective."""
     damages = {}
     for name in watch.gather([path.name for path in reversed(oldest_first(folder))])[0]:
-        if damage := find_damage(folder / name, watch=watch):
+        try:
+            checkpoint = Checkpoint.open(folder / name)
+        except Damaged as error:
+            damage = _first(str(error), watch)
+        else:
+            damage = find_damage(checkpoint, watch=watch)
+        if damage:
             damages[name] = damage
             continue
         for damaged, damage in damages.items() if watch.ranks.is_first else ():
             places = (folder / f"damaged-{number}-{damaged}" for number in itertools.count(1))
             aside = (folder / damaged).rename(next(path for path in places if not path.exists()))
             say(f"{damage} That checkpoint is now {aside.name}, and {name} is used.")
-        return Checkpoint.open(folder / name)
+        return checkpoint
     if damages:
         raise UserError(
             f"{next(iter(damages.values()))} No whole checkpoint is left. Restore one, or to begin "
@@ -66,9 +72,14 @@ def latest_whole(folder: Path, watch: Watch, say: Callable[[str], None]) -> Chec
     return None
 
 
-def _expected(path: Path) -> dict[str, str | None]:
+def _first(damage: str | None, watch: Watch | None) -> str | None:
+    """That any rank has found."""
+    return next(filter(None, watch.gather(damage)), None) if watch else damage
+
+
+def _expected(checkpoint: Checkpoint) -> dict[str, str | None]:
     """Each file's checksum. Where none were kept, its tensors can only be seen to be all there."""
-    manifest = Checkpoint.open(path).manifest
+    path, manifest = checkpoint.path, checkpoint.manifest
     if not (path / CHECKSUMS).exists():
         ranks = sorted({rank for slices in manifest.slices.values() for rank, _, _ in slices})
         kinds: list[FileKind] = [*manifest.kinds, "base"] if manifest.base else [*manifest.kinds]

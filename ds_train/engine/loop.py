@@ -3,45 +3,55 @@
 import torch
 
 from ds_train.data.loader import Step, to_device
+from ds_train.engine.between_steps import preview, validate
+from ds_train.engine.ending import end_run
 from ds_train.engine.meter import StepTotals
 from ds_train.engine.schedule import rate_factor
 from ds_train.engine.session import Session
+from ds_train.engine.stages import WAIT
 
 
 def train(session: Session) -> None:
-    recipe, progress, display = session.recipe, session.progress, session.display
-    with session.running(), display.bar(progress.step, session.last_step):
-        if recipe.validation.at_start and progress.step == 0:
-            session.validate()
-        for step in session.steps():
+    with session.running():
+        with session.display.bar(session.progress.step, session.last_step):
+            take_steps(session)
+        end_run(session)
+
+
+def take_steps(session: Session) -> None:
+    recipe, progress = session.recipe, session.progress
+    if recipe.validation.at_start and progress.step == 0:
+        validate(session)
+    for step in session.steps():
+        with session.meter.stage(WAIT):
             totals = StepTotals.of(step, session.stops.requests(), session.ranks)
-            if reason := totals.requests.reason_to_stop():
-                session.stop(reason)
-                break
-            factor = rate_factor(recipe.schedule, progress.updates, session.last_step)
-            was_applied = take_step(session, step, totals, factor)
+        if reason := totals.requests.reason_to_stop():
+            session.stop(reason)
+            break
+        factor = rate_factor(recipe.schedule, progress.updates, session.last_step)
+        was_applied = take_step(session, step, totals, factor)
 
-            epoch_before = session.feed.epoch(progress)
-            totals.add_to(progress)
-            progress.step += 1
-            progress.updates += was_applied
-            progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
-            session.review(totals, factor, was_applied)
+        epoch_before = session.feed.epoch(progress)
+        totals.add_to(progress)
+        progress.step += 1
+        progress.updates += was_applied
+        progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
+        session.review(totals, factor, was_applied)
 
-            is_save_due = totals.requests.timed_save > 0 or session.is_save_due(epoch_before)
-            is_best = session.is_due(recipe.validation.every) and session.validate(is_save_due)
-            if is_best or is_save_due:
-                session.save()
-            elif session.is_due(recipe.log.every):
-                session.log()
-            if recipe.sample.prompts and session.is_due(recipe.sample.every):
-                session.preview()
+        is_save_due = totals.requests.timed_save > 0 or session.is_save_due(epoch_before)
+        is_best = session.is_due(recipe.validation.every) and validate(session, is_save_due)
+        if is_best or is_save_due:
+            session.save()
+        elif session.is_due(recipe.log.every):
+            session.log()
+        if recipe.sample.prompts and session.is_due(recipe.sample.every):
+            preview(session)
 
 
 def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: float) -> bool:
     """Returns whether the weights were updated, which is the same on every rank."""
     engine, family, ranks = session.engine, session.family, session.ranks
-    weights = family.loss_weights(totals.counts)
+    weights, stage = family.loss_weights(totals.counts), session.meter.stage
     session.watch.enter(f"computing step {session.progress.step + 1:,}")
     session.bad_steps.begin_step()
     session.meter.begin_step(session.progress.step + 1, step, totals, weights)
@@ -57,18 +67,21 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
         for term, count in totals.counts.items()
     }
     for micro_batch in step.micro_batches:
-        with torch.no_grad():
+        with stage("encoders"), torch.no_grad():
             inputs = family.prepare(to_device(micro_batch.batch, ranks.device))
         with session.bad_steps.tracing(micro_batch):
-            losses = family.losses(engine, inputs)
-            loss = sum(scales[term] * total for term, total in losses.sums.items())
-            engine.backward(
-                session.bad_steps.watched(loss, losses, micro_batch), scale_wrt_gas=False
-            )
+            with stage("forward"):
+                losses = family.losses(engine, inputs)
+                loss = sum(scales[term] * total for term, total in losses.sums.items())
+                loss = session.bad_steps.watched(loss, losses, micro_batch)
+            with stage("backward"):
+                engine.backward(loss, scale_wrt_gas=False)
         session.meter.add(losses, micro_batch.sources)
 
-    engine.step()
+    with stage("optimizer"):
+        engine.step()
     if not engine.was_step_applied():
         return False  # the loss or the gradients were not finite
-    session.state.update_ema()
+    with stage("ema"):
+        session.state.update_ema()
     return True

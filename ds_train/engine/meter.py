@@ -1,5 +1,6 @@
 """Keeps a step's figures on the device, and turns them into a logged line now and then."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,15 +9,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from ds_train.data.loader import Step
 from ds_train.data.samples import Skipped
 from ds_train.engine.by_source import SourceLosses, weighted_means
 from ds_train.engine.checkpoint import Progress
-from ds_train.engine.devices import peak_memory_bytes
+from ds_train.engine.devices import peak_flops, peak_memory_bytes
 from ds_train.engine.ranks import Ranks
+from ds_train.engine.stages import Load, StageClock, load_figures
+from ds_train.engine.state import ShardedState
 from ds_train.engine.stops import Requests
 from ds_train.family import Losses
+from ds_train.recipe.schema import Precision, Recipe
 
 
 class StepTotals(NamedTuple):
@@ -74,16 +79,35 @@ class _Window:
     tokens: int = 0
     flops: float = 0.0
     data_wait: float = 0.0
+    own_tokens: list[int] = field(default_factory=list)
+    own_flops: list[float] = field(default_factory=list)
     binned: dict[str, Tensor] = field(default_factory=dict)
     skipped: list[tuple[int, Skipped]] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
 
+def _flops_share(recipe: Recipe, state: ShardedState) -> float:
+    """A third of what a family counts is the weights' gradients, most of which LoRA leaves out."""
+    sizes = {name: math.prod(shape) for name, shape in state.shapes.items()}
+    trained = sum(sizes[name] for name in state.trained) / sum(sizes.values())
+    return (2 + trained) / 3 if recipe.lora else 1.0
+
+
 class Meter:
-    def __init__(self, ranks: Ranks, peak_flops: float, by_source: SourceLosses) -> None:
-        self._ranks = ranks
+    def __init__(
+        self,
+        recipe: Recipe,
+        state: ShardedState,
+        ranks: Ranks,
+        precision: Precision,
+        by_source: SourceLosses,
+    ) -> None:
+        self._ranks, self._flops_share = ranks, _flops_share(recipe, state)
+        self._clock = StageClock(ranks.device)
+        self.stage = self._clock.stage
         self._by_source = by_source
-        self._peak_flops = peak_flops * ranks.count
+        stated_peak = (recipe.log.peak_tflops or 0) * 1e12
+        self._peak_flops = (stated_peak or peak_flops(ranks.device, precision)) * ranks.count
         self._window = _Window()
         self._sums: dict[str, Tensor] = {}
         self._counts: Mapping[str, float] = {}
@@ -97,10 +121,11 @@ class Meter:
             asked = time.perf_counter()
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, name: str) -> Iterator[None]:
         """Leaves the time of checkpoints, validation and previews out of the throughput."""
         started = time.perf_counter()
-        yield
+        with record_function(name):
+            yield
         self._window.started += time.perf_counter() - started
 
     def begin_step(
@@ -110,7 +135,9 @@ class Meter:
         self._window.steps += 1
         self._window.samples += totals.samples
         self._window.tokens += totals.tokens
-        self._window.flops += totals.flops
+        self._window.flops += totals.flops * self._flops_share
+        self._window.own_tokens.append(sum(sum(micro.tokens) for micro in step.micro_batches))
+        self._window.own_flops.append(sum(micro.flops for micro in step.micro_batches))
         self._window.skipped += [(number, skip) for skip in step.skipped]
 
     def add(self, losses: Losses, sources: Sequence[int]) -> None:
@@ -130,8 +157,9 @@ class Meter:
                 if count:
                     line[f"{name}/{number:02d}"] = total / count
 
-        mine = (window.data_wait, peak_memory_bytes(ranks.device), window.skipped)
-        waits, memory, skipped = zip(*ranks.gather(mine), strict=True)
+        load = Load(self._clock.collect(), window.own_tokens, window.own_flops)
+        mine = (window.data_wait, peak_memory_bytes(ranks.device), window.skipped, load)
+        waits, memory, skipped, loads = zip(*ranks.gather(mine), strict=True)
         seconds = time.perf_counter() - window.started
         line |= {
             "step_seconds": seconds / window.steps,
@@ -140,6 +168,6 @@ class Meter:
             "tokens_per_second": window.tokens / seconds,
             "mfu": window.flops / seconds / self._peak_flops,
             "peak_memory_gib": max(memory) / 2**30,
-        }
+        } | load_figures(loads)
         self._window = _Window()
         return line, sorted(skip for of_rank in skipped for skip in of_rank)

@@ -1,7 +1,8 @@
-"""Which checkpoints stay: the latest ones, and the best in validation."""
+"""Which checkpoints stay: the latest ones, the best in validation, and those under evaluation."""
 
 import math
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ds_train.engine.checkpoint import Best, Progress, checkpoint_path, hidden, 
 class Retention:
     def __init__(self, folder: Path, keep: int | None, progress: Progress) -> None:
         self._folder, self._keep, self._progress = folder, keep, progress
-        self._beaten: Best | None = None
+        self._beaten: list[Best] = []
         if progress.best and not self._path(progress.best).exists():
             progress.best = None  # it made way for one that has since been damaged
 
@@ -21,17 +22,20 @@ class Retention:
         rival = best if best and best.basis == result.basis else None
         if not result.value < (rival.value if rival else math.inf):  # nor if it is not a number
             return False
-        self._beaten, self._progress.best = rival, result
+        self._beaten += [rival] if rival else []
+        self._progress.best = result
         return True
 
-    def tidy(self) -> None:
+    def tidy(self, steps_in_use: Collection[int]) -> None:
         """After a checkpoint has been written. For one rank only."""
         self.link_best()
-        best, beaten = self._progress.best, self._beaten
-        extras = [self._path(each) for each in (best, beaten) if each and each.is_extra]
+        best = self._progress.best
+        extras = [self._path(each) for each in (best, *self._beaten) if each and each.is_extra]
+        spared = {checkpoint_path(self._folder, step) for step in steps_in_use}
+        spared |= {self._path(best)} if best else set()
         regular = [path for path in oldest_first(self._folder) if path not in extras]
         for path in extras + (regular[: -self._keep] if self._keep else []):
-            if path.exists() and not (best and path == self._path(best)):
+            if path.exists() and path not in spared:
                 shutil.rmtree(path.rename(hidden(path)))  # a kill must not leave half in view
 
     def link_best(self) -> None:

@@ -8,18 +8,16 @@ import re
 import socket
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from PIL import ImageOps
-from PIL.Image import Image
-from torch.utils.tensorboard import SummaryWriter
 
 from ds_train.data.samples import Skipped
+from ds_train.engine.boards import Boards
 from ds_train.engine.checkpoint import remove_partial_checkpoints
 from ds_train.engine.watch import Watch
 from ds_train.errors import UserError
@@ -31,7 +29,8 @@ from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
 _LOGS = ("metrics.jsonl", "skipped.jsonl")
-_VALIDATION, BAD_STEPS = "validation.jsonl", "bad_steps.jsonl"
+_VALIDATION, _EVALUATION, BAD_STEPS = "validation.jsonl", "evaluation.jsonl", "bad_steps.jsonl"
+_EVALUATED = "lmms_eval/"
 _JOB = ".job"
 _SECONDS_TO_APPEAR = 30
 _PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
@@ -45,7 +44,8 @@ def check_run_folder(path: Path) -> None:
     version = re.match(rf"{_HEADER} (\d+)", read_text(recipe)) if recipe.is_file() else None
     if version and int(version[1]) > RUN_FOLDER_VERSION:
         raise UserError(f"run.dir: {path} has run folder format {version[1]}. Upgrade ds_train.")
-    taken = [name for name in (recipe.name, *_LOGS, _VALIDATION) if (path / name).exists()]
+    names = (recipe.name, *_LOGS, _VALIDATION, _EVALUATION)
+    taken = [name for name in names if (path / name).exists()]
     if taken and not version and not any(path.glob("checkpoints/step-*/manifest.json")):
         raise UserError(
             f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
@@ -92,7 +92,7 @@ def _lock(path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, recipe: Recipe, resumed_step: int) -> None:
+    def __init__(self, recipe: Recipe, resumed_step: int, say: Callable[[str], None]) -> None:
         self.path = recipe.run.path
         self._token = (self.path / _JOB).read_text()
         resolved = yaml.safe_dump(
@@ -102,10 +102,14 @@ class RunFolder:
             scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
         remove_partial_checkpoints(self.path / "checkpoints")
         first_step = resumed_step + 1 if resumed_step else 0  # validation may log a step 0
-        optional = [name for name in (_VALIDATION, BAD_STEPS) if (self.path / name).exists()]
-        for name in (*_LOGS, *optional):
-            _rewind(self.path / name, first_step)
-        self._board = SummaryWriter(self.path / "tensorboard", purge_step=first_step)
+        for name in (*_LOGS, _VALIDATION, _EVALUATION, BAD_STEPS):
+            if name in _LOGS or (self.path / name).exists():
+                _rewind(self.path / name, first_step)
+        self._evaluated: dict[int, dict[str, float]] = {}
+        if (self.path / _EVALUATION).exists():
+            for row in map(json.loads, read_text(self.path / _EVALUATION).splitlines()):
+                self._evaluated.setdefault(row.pop("step"), {}).update(row)
+        self._boards = Boards(recipe, first_step, say)
 
     def log(
         self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
@@ -114,9 +118,7 @@ class RunFolder:
             raise UserError(f"run.dir: another job has taken over {self.path}, so this one ends.")
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
         self._append("skipped.jsonl", [{"step": at} | skip._asdict() for at, skip in skipped])
-        for name, value in line.items():
-            self._board.add_scalar(_board_tag(name), value, step)
-        self._board.flush()
+        self._boards.add_figures(step, {_board_tag(name): value for name, value in line.items()})
 
     def log_bad_step(self, step: int, record: Mapping[str, Any]) -> None:
         self._append(BAD_STEPS, [{"step": step, **record}])
@@ -126,9 +128,22 @@ class RunFolder:
     ) -> None:
         self._append(_VALIDATION, [{"step": step} | _finite(line)])
         self._append("skipped.jsonl", [{"step": step} | skip._asdict() for skip in skipped])
-        for name, value in line.items():
-            self._board.add_scalar(f"validation/{name}", value, step)
-        self._board.flush()
+        self._boards.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
+
+    def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:
+        """Logs those that no start of this run has logged, and returns them."""
+        known = self._evaluated.setdefault(step, {})
+        new = {name: v for name, v in results.items() if known.get(_EVALUATED + name) != v}
+        if line := {_EVALUATED + name: value for name, value in new.items()}:
+            known |= line
+            self._boards.add_figures(step, line)
+            for later, its_line in sorted(self._evaluated.items()):
+                if later > step:
+                    self._boards.restore_figures(
+                        later, {t: its_line[t] for t in line if t in its_line}
+                    )
+            self._append(_EVALUATION, [{"step": step, **line}])
+        return new
 
     def add_answers(
         self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Output]
@@ -146,7 +161,7 @@ class RunFolder:
         sheet = contact_sheet(captions, pictures) if pictures else None
         if sheet:
             sheet.save(path.with_suffix(".png"))
-        self._show("validation/answers", step, sheet, text)
+        self._boards.show("validation/answers", step, sheet, text)
 
     def add_generated(self, step: int, source: str, shown: Sequence[Captioned]) -> None:
         """What the model made of a held-out source, beside what it should have."""
@@ -154,23 +169,16 @@ class RunFolder:
         sheet, text = save_sheet(
             self.path / "samples" / f"generated-{step:08d}-{source}.png", shown
         )
-        self._show(f"validation/generated/{source}", step, sheet, text)
+        self._boards.show(f"validation/generated/{source}", step, sheet, text)
 
     def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
         path = self.path / "samples" / f"step-{step:08d}"
         sheet, text = save_sheet(path, captioned(prompts, outputs))
-        self._show("samples", step, sheet, text)
+        self._boards.show("samples", step, sheet, text)
         return path.with_suffix(".png" if sheet else ".txt")
 
     def close(self) -> None:
-        self._board.close()
-
-    def _show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
-        if sheet:
-            self._board.add_image(tag, np.asarray(sheet), step, dataformats="HWC")
-        if text:  # indented, so that TensorBoard shows it as text and not as Markdown
-            self._board.add_text(tag, "".join(f"    {line}\n" for line in text.splitlines()), step)
-        self._board.flush()
+        self._boards.close()
 
     def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:

@@ -1,19 +1,18 @@
-"""Sets a run up, and does its periodic work: logs, validation, checkpoints, previews."""
+"""Sets a run up, and does its periodic work: logs and checkpoints."""
 
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-
-import torch
 
 from ds_train.data.loader import Step
 from ds_train.engine import devices, internals
 from ds_train.engine.bad_steps import BadSteps
 from ds_train.engine.build import build_engine
 from ds_train.engine.by_source import SourceLosses
-from ds_train.engine.checkpoint import Best, Manifest, oldest_first
+from ds_train.engine.checkpoint import Manifest, oldest_first
+from ds_train.engine.evaluation import Evaluation
 from ds_train.engine.feed import Feed
 from ds_train.engine.initial import saved_files
 from ds_train.engine.integrity import latest_whole
@@ -27,6 +26,7 @@ from ds_train.engine.start import Start
 from ds_train.engine.state import ShardedState
 from ds_train.engine.stops import Stops
 from ds_train.engine.summary import describe_training
+from ds_train.engine.tracing import Tracer, check_traced_ranks
 from ds_train.engine.validation import Validator
 from ds_train.engine.watch import Watch, is_lost_connection
 from ds_train.errors import UserError
@@ -46,6 +46,7 @@ class Session:
         precision = zero.precision(devices.default_precision(ranks.device))
         config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
         check_run_folder(recipe.run.path)
+        check_traced_ranks(recipe, ranks.count)
 
         # A new run's folder is made only once its model and its prompts have been accepted.
         watch.enter("checking the checkpoint and the model's files", is_timed=False)
@@ -57,6 +58,10 @@ class Session:
         self.prompts = preview_prompts(recipe.sample)
         for prompt in self.prompts:
             self.family.check_prompt(prompt)
+        if recipe.export:
+            from ds_train.export.command import check_export
+
+            check_export(self.family)
         if not is_resuming:
             claim_run_folder(recipe.run.path, watch)
 
@@ -88,12 +93,16 @@ class Session:
         if checkpoint and ranks.is_first:
             self.retention.link_best()
 
-        stated_peak = (recipe.log.peak_tflops or 0) * 1e12
-        peak = stated_peak or devices.peak_flops(ranks.device, precision)
         by_source = SourceLosses([source.name for source in feed.sources], self.family.loss_weights)
-        self.meter = Meter(ranks, peak, by_source)
+        self.meter = Meter(recipe, self.state, ranks, precision, by_source)
+        self._to_run = range(progress.step + 1, self.last_step + 1)
+        self.tracer = Tracer(recipe, self._to_run, watch, self.meter, say)
         self.bad_steps = BadSteps(self.engine, ranks, recipe.train)
-        self.folder = RunFolder(recipe, progress.step) if ranks.is_first else None
+        self.folder = RunFolder(recipe, progress.step, say) if ranks.is_first else None
+        self.evaluation = None
+        if self.folder and recipe.evaluation:
+            self.evaluation = Evaluation(recipe.evaluation, self.folder, progress.step, say)
+        watch.gather(None)  # a logger may take long to connect
         self.saver = Saver(
             checkpoints, ranks, recipe.checkpoint.background, self.family.save_files, self._saved
         )
@@ -115,9 +124,13 @@ class Session:
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
         steps = self.meter.timing_waits(self.feed.steps(self.progress, self.last_step))
-        for number in range(self.progress.step + 1, self.last_step + 1):
+        for number in self._to_run:
+            if number > self._to_run[0]:  # the loader forks in the first, and must not be traced
+                self.tracer.begin_step(number)
             self.watch.enter(f"loading the data of step {number:,}")
-            step = next(steps)
+            with self.meter.stage("data"):
+                step = next(steps)
+            self.tracer.begin_step(number)
             self.watch.enter(f"waiting for the other ranks' data of step {number:,}")
             yield step
 
@@ -137,6 +150,8 @@ class Session:
         self._rate_factor, self._was_applied = rate_factor, was_applied
         self.display.advance(step)
         self.saver.finish(timeout=0)
+        if self.evaluation:
+            self.evaluation.poll()
         if (record := self.bad_steps.review(was_applied)) and self.folder:
             self.folder.log_bad_step(step, record)
             self.display.say(
@@ -177,35 +192,6 @@ class Session:
         if skipped:
             self.feed.report_skip(skipped[0][1], progress, self.last_step)
 
-    def validate(self, is_save_due: bool = False) -> bool:
-        """Returns whether these weights are the best so far."""
-        if (validator := self.validator) is None:
-            return False
-        step, metric = self.progress.step, self.recipe.validation.metric
-        self.watch.enter(f"validating step {step:,}")
-        with self._evaluating(validator.uses_ema):
-            line, skipped = validator.measure(self.engine)
-            questions = [prompt for prompt, _ in validator.examples]
-            answers = self.family.generate(self.engine, questions) if questions else []
-            figures, generated = validator.assess(self.engine)
-        if self.folder:
-            self.folder.log_validation(step, line | figures, skipped)
-            for source, shown in generated.items():
-                self.folder.add_generated(step, source, shown)
-            if answers:
-                self.folder.add_answers(step, validator.examples, answers)
-
-        value = line.get(metric, math.nan)
-        result = Best(step=step, value=value, basis=validator.basis, is_extra=not is_save_due)
-        self.saver.finish()  # or tidying up after it could remove the best before the next is there
-        is_best = step > 0 and self.retention.consider(result)
-        skips = f", {len(skipped):,} skipped" if skipped else ""
-        self.display.say(
-            f"Validation at step {step:,}: {metric} {value:.4f} on {line['samples']:,} samples"
-            f"{skips}{', the best checkpoint so far' if is_best else ''}"
-        )
-        return is_best
-
     def save(self) -> None:
         """A checkpoint's step is always logged first, as a resumed run will not repeat it."""
         state, self._saved_step = self.state, self.progress.step
@@ -226,38 +212,20 @@ class Session:
             kinds=list(state.kinds),
         )
         pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
-        with self.meter.paused():
+        with self.meter.paused("checkpoint"):
             self.saver.save(manifest, pieces, state.frozen)
         self.stops.note_save()
 
-    def preview(self) -> None:
-        """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
-        self.watch.enter(f"sampling at step {self.progress.step:,}")
-        with self._evaluating(ema=True):
-            outputs = self.family.generate(self.engine, self.prompts)
-        if self.folder:
-            path = self.folder.add_preview(self.progress.step, self.prompts, outputs)
-            self.display.say(f"{'Drew' if path.suffix == '.png' else 'Wrote'} {path}")
+    def tidy(self) -> None:
+        """While no checkpoint is being written."""
+        if self.ranks.is_first:
+            self.retention.tidy(self.evaluation.unfinished if self.evaluation else ())
 
     def close(self) -> None:
-        progress = self.progress
-        self.watch.enter("finishing its last checkpoint")
-        self.saver.finish()
-        skips = (
-            f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
-        )
-        if progress.step < self.last_step:
-            self.display.say("Start the same command again to resume.")
-        else:
-            self.display.say(
-                f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
-            )
-        if idle := progress.step - progress.updates:
-            self.display.say(
-                f"{idle:,} step(s) changed no weights: no data, or gradients not finite."
-            )
+        self.watch.enter("closing its logs", is_timed=False)  # which may be uploading
         if self.folder:
             self.folder.close()
+        self.watch.gather(None)
         self.ranks.barrier()
         self.watch.stop()
         self.ranks.disconnect()
@@ -269,14 +237,7 @@ class Session:
         self.ranks.barrier()  # no rank ends the job before the first has shown the checkpoint
 
     def _saved(self, path: Path) -> None:
-        if self.ranks.is_first:
-            self.retention.tidy()
         self.display.say(f"Saved {path}")
-
-    @contextmanager
-    def _evaluating(self, ema: bool) -> Iterator[None]:
-        weights = self.state.ema_weights() if ema else nullcontext()
-        with self.meter.paused(), weights, torch.no_grad():
-            self.engine.eval()
-            yield
-            self.engine.train()
+        if self.evaluation:
+            self.evaluation.add(int(path.name.removeprefix("step-")))
+        self.tidy()

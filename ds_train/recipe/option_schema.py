@@ -1,9 +1,10 @@
 """The sections that a recipe of any family may add: LoRA, export, evaluation and inspection."""
 
+import os
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
 from ds_train.recipe.validation import Count, Name, NonNegative, Positive, Section, Whole
@@ -44,11 +45,26 @@ class ExportSection(Section):
     """Whether a repository that has to be made is public."""
 
 
+def _unquoted_placeholder(word: Any) -> Any:
+    """YAML reads a bare {step} as a mapping."""
+    is_bare = isinstance(word, dict) and list(word.values()) == [None]
+    return f"{{{next(iter(word))}}}" if is_bare else word
+
+
 class EvaluationSection(Section):
-    command: Annotated[tuple[str, ...], Field(min_length=1)]
+    command: Annotated[
+        tuple[Annotated[str, BeforeValidator(_unquoted_placeholder)], ...], Field(min_length=1)
+    ]
     """A program and its arguments, with `{checkpoint}`, `{step}`, `{results}` and `{run}`."""
+    at_once: Count = 4
+    """The most commands that run at the same time. Later checkpoints wait their turn."""
     wait_minutes: NonNegative = 30
-    """How long a finished run waits for the commands that are still running."""
+    """How long a finished run waits for the commands that have not ended."""
+
+    def filled(self, **values: object) -> list[str]:
+        """The command, with those placeholders filled that `values` has."""
+        words = [os.path.expanduser(word) for word in self.command]  # noqa: PTH111 (keeps ./)
+        return [PLACEHOLDER.sub(lambda m: str(values.get(m[1], m[0])), word) for word in words]
 
     @model_validator(mode="after")
     def _placeholders_exist(self) -> Self:
@@ -60,7 +76,7 @@ class EvaluationSection(Section):
 
 class ProfileSection(Section):
     start: Count = 3
-    """The first step in the trace."""
+    """The first step in the trace, counted from the start of the run."""
     steps: Annotated[Count, Field(le=100)] = 2
     """How many steps it holds."""
     ranks: Annotated[tuple[Whole, ...], Field(min_length=1)] = (0,)

@@ -1,0 +1,149 @@
+"""Where a run's figures, pictures and texts are shown: TensorBoard, and Weights & Biases."""
+
+import html
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from PIL.Image import Image
+from torch.utils.tensorboard import SummaryWriter
+
+from ds_train.errors import first_line, without_secrets
+from ds_train.files import read_text, replacing
+from ds_train.recipe.option_schema import WandbSection
+from ds_train.recipe.schema import Recipe
+
+Say = Callable[[str], None]
+_SECONDS_TO_LOG_IN = 60
+
+
+class Boards:
+    def __init__(self, recipe: Recipe, first_step: int, say: Say) -> None:
+        """What TensorBoard holds from `first_step` on is dropped, as those steps run again."""
+        settings, path = _shareable(recipe.model_dump(mode="json")), recipe.run.path
+        self._writer = SummaryWriter(path / "tensorboard", purge_step=first_step)
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        self._writer.add_text("recipe", _verbatim(text), first_step)
+        self._writer.flush()
+        self._wandb = None
+        if recipe.log.wandb:
+            self._wandb = WandbRun(recipe.log.wandb, path, settings, first_step > 0, say)
+
+    def add_figures(self, step: int, figures: Mapping[str, float]) -> None:
+        self.restore_figures(step, figures)
+        if self._wandb:
+            self._wandb.add_figures(step, figures)
+
+    def restore_figures(self, step: int, figures: Mapping[str, float]) -> None:
+        """For TensorBoard alone, which drops a chart's later points when it gets an earlier one."""
+        for tag, value in figures.items():
+            self._writer.add_scalar(tag, value, step)
+        self._writer.flush()
+
+    def show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
+        if sheet:
+            self._writer.add_image(tag, np.asarray(sheet), step, dataformats="HWC")
+        if text:
+            self._writer.add_text(tag, _verbatim(text), step)
+        self._writer.flush()
+        if self._wandb:
+            self._wandb.show(tag, step, sheet, text)
+
+    def close(self) -> None:
+        self._writer.close()
+        if self._wandb:
+            self._wandb.close()
+
+
+class WandbRun:
+    """Training outlives it: a failure here is reported once, and ends only this log."""
+
+    def __init__(
+        self, settings: WandbSection, path: Path, recipe: Any, is_resuming: bool, say: Say
+    ) -> None:
+        if settings.offline:
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._wandb, self._say = wandb, say
+        self._run: Any = None
+        arguments: dict[str, Any] = {
+            "project": settings.project,
+            "entity": settings.entity,
+            "name": settings.name or path.resolve().name,
+            "id": _run_id(path / "wandb" / "run-id", is_resuming),
+            "dir": path,
+            "config": recipe,
+            "allow_val_change": True,
+            # Capturing the console would take the terminal from the progress bar.
+            "settings": {"console": "off", "quiet": True, "login_timeout": _SECONDS_TO_LOG_IN},
+        }
+        with self._surviving():
+            self._run = None if settings.offline else self._connect(arguments)
+            self._run = self._run or wandb.init(mode="offline", **arguments)
+            # Its own step may only rise, which a resumed run's and a late result's do not.
+            self._run.define_metric("step", hidden=True)
+            self._run.define_metric("*", step_metric="step")
+
+    def add_figures(self, step: int, figures: Mapping[str, float]) -> None:
+        self._log(step, lambda: figures)
+
+    def show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
+        if sheet:
+            self._log(step, lambda: {tag: self._wandb.Image(sheet)})
+        if text:
+            page = f"<pre>{html.escape(text)}</pre>"
+            self._log(step, lambda: {f"{tag}/text": self._wandb.Html(page)})
+
+    def close(self) -> None:
+        if self._run:
+            with self._surviving():
+                self._run.finish()
+
+    def _connect(self, arguments: dict[str, Any]) -> Any:
+        try:
+            return self._wandb.init(resume="allow", **arguments)
+        except self._wandb.Error as error:
+            self._say(
+                f"Weights & Biases logs offline, for 'wandb sync' to upload: {first_line(error)}"
+            )
+            return None
+
+    def _log(self, step: int, values: Callable[[], Mapping[str, Any]]) -> None:
+        if self._run:
+            with self._surviving():
+                self._run.log({**values(), "step": step})
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # its service is another process, which may have been killed
+            self._run = None
+            self._say(f"Training goes on without Weights & Biases: {first_line(error)}")
+
+
+def _run_id(file: Path, is_resuming: bool) -> str:
+    if not (is_resuming and file.is_file()):
+        with replacing(file) as scratch:
+            scratch.write_text(f"{uuid.uuid4().hex[:12]}\n")
+    return read_text(file).strip()
+
+
+def _shareable(value: Any) -> Any:
+    """More people see a board than the run folder, so URLs lose their credentials."""
+    if isinstance(value, dict):
+        return {key: _shareable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_shareable, value))
+    return without_secrets(value) if isinstance(value, str) else value
+
+
+def _verbatim(text: str) -> str:
+    """Indented, so that TensorBoard shows it as text and not as Markdown."""
+    return "".join(f"    {line}\n" for line in text.splitlines())
