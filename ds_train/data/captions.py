@@ -17,6 +17,10 @@ DEFAULT_FIELDS = (
 )
 
 
+class NoCaption(SkipSample):
+    """None of the fields is there, not even a blank one."""
+
+
 def file_of(field: str) -> str:
     return "json" if field.startswith("json.") else field
 
@@ -39,7 +43,7 @@ def find_captions(files: Mapping[str, bytes], fields: Sequence[str]) -> tuple[st
             return field, captions
         blank_field = blank_field or field
     if blank_field is None:
-        raise SkipSample(f"no caption in {', '.join(fields)}")
+        raise NoCaption(f"no caption in {', '.join(fields)}")
     return blank_field, [""]
 
 

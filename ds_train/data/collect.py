@@ -1,89 +1,149 @@
-"""Finds the images, and their captions, in a folder or a JSON list."""
+"""Finds the samples of a folder, in each of its layouts, or of a list of records."""
 
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.images import is_image
-from ds_train.errors import UserError
+from ds_train.data.entries import Entry, entry_of_record, field_of
+from ds_train.data.folders import TEXTS, Folder
+from ds_train.data.meta_files import MetaList
+from ds_train.data.pairs import AFTER, BEFORE, WORDS, is_pair
+from ds_train.data.record_files import is_csv, parse_records, read_rows
+from ds_train.data.row_pictures import Splitter, column_named
+from ds_train.errors import UserError, suggest
 from ds_train.files import read_text
+from ds_train.recipe.schema import Layout
 
-IMAGE_KEYS = ("image_path", "path", "image", "file_name")
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    """How messages and the sample's key refer to it."""
-    image: Path | None
-    """None for a caption or a record that has no image."""
-    caption_file: Path | None = None
-    record: Path | dict[str, Any] | None = None
+Record = tuple[str, Any]  # what follows the file's name where a message names it, and its content
 
 
-def collect(source: Path, root: Path | None) -> list[Entry]:
-    if source.is_dir():
-        if root is not None:
-            raise UserError("--root applies to a JSON or JSONL list, not to a folder.")
-        entries = list(_in_folder(source, source, ()))
-    elif source.suffix.lower() in (".json", ".jsonl"):
-        entries = [_from_record(*row, root or source.parent) for row in _records(source)]
-    elif source.exists():
-        raise UserError(f"{source} is not a folder, a .json file or a .jsonl file.")
-    else:
-        raise UserError(f"{source} does not exist.")
-    if not entries:
-        raise UserError(f"{source} holds no images.")
-    return entries
+def in_folder(
+    folder: Folder, layout: Layout, splitter: Splitter, encoding: str | None
+) -> list[Entry]:
+    if layout == "metadata":
+        return _with_metadata(folder, splitter, encoding)
+    finders = {"files": _with_caption_files, "folders": _with_folder_names, "pairs": _as_pairs}
+    return list(finders[layout](folder))
 
 
-def _in_folder(folder: Path, top: Path, parents: tuple[Path, ...]) -> Iterator[Entry]:
-    if folder.resolve() in parents:  # a link back up the tree
-        return
-    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    beside = {(path.stem, path.suffix.lower()): path for path in paths}
-    pictured = {name for path in paths if is_image(path.suffix) for name in (path.stem, path.name)}
-    for path in paths:
-        if path.is_dir():
-            yield from _in_folder(path, top, (*parents, folder.resolve()))
-        elif is_image(path.suffix):
-            text, record = (  # photo.txt, or photo.jpg.txt
-                beside.get((path.name, suffix)) or beside.get((path.stem, suffix))
-                for suffix in (".txt", ".json")
+def in_list(path: Path, splitter: Splitter, encoding: str | None, label: str) -> list[Entry]:
+    return _entries(path, list(_records(path, encoding)), splitter, label)
+
+
+def in_meta_list(listed: MetaList, splitter: Splitter, encoding: str | None) -> list[Entry]:
+    records = listed.kept(list(_records(listed.path, encoding)))
+    return _entries(listed.path, records, replace(splitter, root=listed.root), listed.path.name)
+
+
+def _with_caption_files(folder: Folder) -> Iterator[Entry]:
+    pictures, texts = set(folder.pictures), set(folder.ending_in(".txt"))
+    pictured = pictures | {posixpath.splitext(name)[0] for name in pictures}
+    for name in folder.names:
+        if name in pictures:
+            text, record = folder.beside(name, *TEXTS), folder.beside(name, ".json")
+            problem = "no caption lies beside it, as a .txt or .json file of the same name"
+            yield Entry(
+                name,
+                _picture(folder, name),
+                folder.path / text if text else None,
+                folder.path / record if record else None,
+                "" if text or record else problem,
             )
-            yield Entry(os.path.relpath(path, top), path, text, record)
-        elif path.suffix.lower() == ".txt" and path.stem not in pictured:
-            yield Entry(os.path.relpath(path, top), None, path)
+        elif name in texts and posixpath.splitext(name)[0] not in pictured:
+            yield _stray(name, "no image of a supported format lies beside this caption")
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def _with_folder_names(folder: Folder) -> Iterator[Entry]:
+    own_name = Path(os.path.abspath(folder.path)).name  # noqa: PTH100 (a link keeps its name)
+    for name in folder.pictures:
+        parent = posixpath.basename(posixpath.dirname(name)) or own_name
+        # The number in 10_my_dog or 001.Albatross is a count of repeats, or a class's index.
+        caption = re.sub(r"^[0-9]+[_.](?=[^\W\d])", "", parent).replace("_", " ")
+        yield Entry(name, _picture(folder, name), record={"caption": caption})
+
+
+def _as_pairs(folder: Folder) -> Iterator[Entry]:
+    unmatched = dict.fromkeys(folder.pictures)
+    for group in folder.pairs:
+        names = [*group.get(AFTER, ()), *group.get(BEFORE, ())]
+        for name in names:
+            del unmatched[name]
+        if not is_pair(group):
+            problem = f"it is one of {len(names)} pictures for one edit: {', '.join(names)}"
+            yield Entry(
+                names[0], problem=problem if names[1:] else "it has no picture to pair with"
+            )
+            continue
+        pictures = _picture(folder, names[1], f"{BEFORE}.") | _picture(
+            folder, names[0], f"{AFTER}."
+        )
+        files = [folder.path / name for name in group[WORDS]]
+        text = next((file for file in files if file.suffix.lower() in TEXTS), None)
+        record = next((file for file in files if file.suffix.lower() == ".json"), None)
+        yield Entry(names[0], pictures, text, record)
+    yield from (_stray(name, "its name marks it as no side of an edit") for name in unmatched)
+
+
+def _with_metadata(folder: Folder, splitter: Splitter, encoding: str | None) -> list[Entry]:
+    entries: list[Entry] = []
+    seen: dict[str, str] = {}
+    for name in folder.metadata:
+        path, parent = folder.path / name, posixpath.dirname(name)
+        if seen.setdefault(parent, name) != name:
+            raise UserError(
+                f"{folder.path} has both {seen[parent]} and {name}. Remove one, or give the other "
+                "as the source."
+            )
+        own = in_list(path, replace(splitter, root=path.parent), encoding, path.name)
+        entries += [replace(entry, name=posixpath.join(parent, entry.name)) for entry in own]
+    named = {os.path.normpath(each) for entry in entries for each in entry.pictures.values()}
+    unnamed = [
+        name for name in folder.pictures if os.path.normpath(folder.path / name) not in named
+    ]
+    return entries + [_stray(name, "no metadata file names it") for name in unnamed]
+
+
+def _picture(folder: Folder, name: str, prefix: str = "") -> dict[str, Path]:
+    path = folder.path / name
+    return {field_of(path, prefix): path}
+
+
+def _stray(name: str, problem: str) -> Entry:
+    return Entry(name, problem=problem, is_stray=True)
+
+
+def _records(path: Path, encoding: str | None) -> Iterator[Record]:
+    if is_csv(path):
+        for place, row in read_rows(path, encoding):
+            yield place.replace("line ", ":"), json.loads(row)
+        return
     text = read_text(path)
     if text.lstrip().startswith("["):
         for number, record in enumerate(parse_records(text, path, 1), start=1):
-            yield f"{path}, record {number}", record
+            yield f", record {number}", record
     else:
         for number, line in enumerate(text.split("\n"), start=1):
             if line.strip():
-                yield f"{path}:{number}", parse_records(line, path, number)
+                yield f":{number}", parse_records(line, path, number)
 
 
-def parse_records(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}:{first_line + error.lineno - 1}: cannot read this line: {error.msg}. "
-            "The file should hold one list of records, or one record on each line."
-        ) from None
-
-
-def _from_record(place: str, record: Any, root: Path) -> Entry:
-    if not isinstance(record, dict):
-        raise UserError(f'{place}: a record looks like {{"image": "a.jpg", "caption": "..."}}.')
-    name = next((record[key] for key in IMAGE_KEYS if isinstance(record.get(key), str)), None)
-    if not name:
-        return Entry(place, None)
-    return Entry(name, root / name.replace("\\", "/"), record=record)
+def _entries(path: Path, records: Sequence[Record], splitter: Splitter, label: str) -> list[Entry]:
+    found: dict[str, Any] = {}
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise UserError(
+                f'{path}{place}: a record looks like {{"image": "a.jpg", "caption": "..."}}.'
+            )
+        found |= record
+    for ours, theirs in splitter.columns:
+        if records and column_named(theirs, found) is None:
+            raise UserError(
+                f"data.sources: columns.{ours}: {path} has no column '{theirs}'. "
+                + suggest(theirs, found)
+            )
+    return [entry_of_record(label + place, record, splitter) for place, record in records]

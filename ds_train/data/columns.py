@@ -14,8 +14,12 @@ ANSWERS = ("answer", "completion", "response", "output")
 CAPTIONS = tuple(field.removeprefix("json.") for field in DEFAULT_FIELDS if field != "txt")
 PROMPT_LENGTHS = ("prompt_lengths", "prompt_length")
 ANSWER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
+NAMED_PICTURES = ("image_list", "image_bytes", "src_img", "edited_img", "video")
 
 _WHOLE_CONVERSATIONS = ("input_ids", "texts", *MESSAGE_LISTS)
+# With one of these, a record teaches something even if it has no caption.
+OF_TASKS = (*_WHOLE_CONVERSATIONS, *ANSWERS, "instruction_list", "record")
 OF_CONVERSATIONS = (
     *(*IMAGES, *_WHOLE_CONVERSATIONS, *QUESTIONS, *PASSAGES, *ANSWERS, *CAPTIONS),
     *("system", "history", "labels", "attention_mask", *PROMPT_LENGTHS, *ANSWER_MASKS),

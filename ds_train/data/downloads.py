@@ -30,12 +30,17 @@ def open_download(identity: str, download: Callable[[IO[bytes]], None]) -> IO[by
     return opened
 
 
+def limit_in_bytes() -> float:
+    given = os.environ.get(LIMIT_VARIABLE, "").strip() or DEFAULT_GB
+    with suppress(ValueError):
+        if (gigabytes := float(given)) >= 0:
+            return 1e9 * gigabytes
+    raise UserError(f"{LIMIT_VARIABLE} should be a number of gigabytes, not '{given}'.")
+
+
 def _evict(folder: Path, kept: Path) -> None:
     """The least recently used go first."""
-    try:
-        room = 1e9 * float(os.environ.get(LIMIT_VARIABLE, DEFAULT_GB))
-    except ValueError:
-        raise UserError(f"{LIMIT_VARIABLE} should be a number of gigabytes.") from None
+    room = limit_in_bytes()
     with suppress(FileNotFoundError):  # another process is at it
         files = [(path.stat(), path) for path in folder.glob("[!.]*.tar")]
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):

@@ -40,6 +40,16 @@ def is_image(field: str) -> bool:
     return field.rpartition(".")[2].lower() in EXTENSIONS
 
 
+def extension_of(content: bytes) -> str:
+    """For a picture that has no name. What is none is found out when it is measured."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            kind = str(image.format).lower()
+    except Exception:  # decoders report damage with every kind of error
+        return "png"
+    return "jpg" if kind in ("jpeg", "mpo") else kind
+
+
 def upright_size(file: IO[bytes]) -> Size:
     """The size after EXIF rotation, from the header alone; (0, 0) if it is not an image."""
     try:

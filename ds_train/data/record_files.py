@@ -8,14 +8,14 @@ import codecs
 import csv
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock
 
 from ds_train.data.caching import file_identity, read_or_build
-from ds_train.data.collect import parse_records
 from ds_train.errors import UserError
 from ds_train.files import cache_file, read_text, replacing
 
@@ -29,22 +29,39 @@ Row = tuple[str, bytes]  # where a person finds it, such as "line 7", and its JS
 def as_arrow_file(path: Path, encoding: str | None = None) -> Path:
     identity = "\n".join(filter(None, [file_identity(path), encoding]))
     file = cache_file(f"records-v{RECORDS_VERSION}", identity, ".arrow")
+    return written_once(file, lambda: write_rows(file, read_rows(path, encoding)))
+
+
+def written_once(file: Path, write: Callable[[], None]) -> Path:
     file.parent.mkdir(exist_ok=True)
     # One rank copies and the others wait: a second copy would outdate the index of the first.
     with FileLock(file.with_suffix(".lock")):
-        read_or_build(
-            lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(),
-            lambda: _copy(path, file, encoding),
-        )
+        read_or_build(lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(), write)
     return file
 
 
-def _copy(path: Path, file: Path, encoding: str | None) -> None:
-    is_csv = path.suffix.lower() in (".csv", ".tsv")
-    rows = _csv_rows(path, encoding) if is_csv else _json_rows(path)
-    with replacing(file) as scratch, pa.ipc.new_stream(str(scratch), SCHEMA) as writer:
+def write_rows(file: Path, rows: Iterator[Row], schema: pa.Schema = SCHEMA) -> None:
+    with replacing(file) as scratch, pa.ipc.new_stream(str(scratch), schema) as writer:
         while batch := list(itertools.islice(rows, 1000)):
-            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
+            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
+
+
+def is_csv(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    return _csv_rows(path, encoding) if is_csv(path) else _json_rows(path)
+
+
+def parse_records(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}:{first_line + error.lineno - 1}: cannot read this line: {error.msg}. "
+            "The file should hold one list of records, or one record on each line."
+        ) from None
 
 
 def _json_rows(path: Path) -> Iterator[Row]:

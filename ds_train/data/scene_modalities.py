@@ -1,7 +1,6 @@
 """`builtin:modalities`: one or two shapes, with their exact depth, edges, masks and boxes.
 
-The records have the layout of MODUS's published data. Runs resume on these shards, so what a
-version draws must never change.
+Runs resume on these shards, so what a version draws must never change.
 """
 
 import io

@@ -12,6 +12,7 @@ import numpy as np
 from ds_train.data.caching import Builders, read_or_build
 from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.data.listings import open_listings
 from ds_train.data.remote import Url, look_up, matching
 from ds_train.data.samples import Sample, Visit
 from ds_train.data.sources import Kind, expanded, locate
@@ -83,7 +84,7 @@ class OpenShard:
 
 
 def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None) -> list[Shard]:
-    located = locate(source.path)
+    located = locate(source.path, source.layout)
     measurer = reader.measurer_for(source) if reader else None
     if located.kind is Kind.SHARDS:
         shards = _tar_shards(located.paths, source, builders)
@@ -92,7 +93,11 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
         look_up(urls if source.limit is None else [])
         shards = _tar_shards(urls, source, builders)
     else:
-        tables = open_tables(source, located, measurer.picture_columns if measurer else ())
+        named = measurer.picture_columns if measurer else ()
+        if located.kind in (Kind.FOLDER, Kind.META):
+            tables: Iterable[Table] = open_listings(source, located, named, builders.announce)
+        else:
+            tables = open_tables(source, located, named)
         shards = _table_shards(tables, source.limit, builders)
     shards = [replace(shard, settings=source) for shard in shards]
     if measurer is None or (key := measurer.measure_key()) is None:

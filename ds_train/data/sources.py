@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
+from ds_train.data.downloads import limit_in_bytes
+from ds_train.data.folders import Folder, holds_samples
 from ds_train.errors import UserError, suggest
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.schema import HeldOutSource, Layout
 
-_TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+META_FILES = (".yaml", ".yml")
 _SPLIT = r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])"
 _COMPRESSED = {
     ".tar.gz": "gzip",
@@ -30,6 +33,8 @@ class Kind(Enum):
     TABLE_FILES = "table files"
     SAVED_DATASET = "a folder from save_to_disk"
     DATASET = "a dataset"
+    FOLDER = "a folder of pictures"
+    META = "a META file"
 
 
 _KEYS_OF_KIND = {
@@ -38,6 +43,14 @@ _KEYS_OF_KIND = {
     Kind.TABLE_FILES: ("columns", "root", "encoding"),
     Kind.SAVED_DATASET: ("columns", "root", "split"),
     Kind.DATASET: ("columns", "root", "split", "config"),
+    Kind.FOLDER: ("columns", "encoding", "layout", "lines"),
+    Kind.META: ("columns", "root", "encoding"),
+}
+_IDLE_KEYS = {  # of a folder, by its layout
+    "files": ("columns",),
+    "metadata": ("lines",),
+    "folders": ("columns", "encoding", "lines"),
+    "pairs": ("columns",),
 }
 _BUILTIN = {  # each with the function that writes it
     "builtin:scenes": (Kind.SHARDS, "scenes:scene_shards"),
@@ -51,60 +64,83 @@ _BUILTIN = {  # each with the function that writes it
 class Located(NamedTuple):
     kind: Kind
     paths: list[Path]
-    """The files, or a dataset's one folder or Hub name. URLs are not looked up."""
+    """The files or folders, or a dataset's one folder or Hub name. URLs are not looked up."""
 
 
 def check_source(source: HeldOutSource) -> None:
     """Refuses a path that gives no data, and keys that would do nothing. Draws nothing."""
-    kind, _ = _BUILTIN.get(source.path) or locate(source.path)
-    for key in (*_KEYS_OF_KIND[Kind.DATASET], *_KEYS_OF_KIND[Kind.SHARDS]):
-        if getattr(source, key) and key not in _KEYS_OF_KIND[kind]:
+    is_builtin = source.path in _BUILTIN
+    kind, paths = (
+        (_BUILTIN[source.path][0], []) if is_builtin else locate(source.path, source.layout)
+    )
+    for key in source.model_dump(exclude_defaults=True):
+        if key not in _KEYS_OF_KIND[kind] and any(key in own for own in _KEYS_OF_KIND.values()):
             raise UserError(
                 f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
             )
     if source.root and not Path(source.root).is_dir():
         raise UserError(f"data.sources: root: {source.root} is not a folder.")
+    if kind is Kind.REMOTE_SHARDS:
+        limit_in_bytes()
+    for path in paths if kind is Kind.FOLDER else ():
+        layout = Folder(path).layout_to_train(source.layout)
+        for key in _IDLE_KEYS[layout]:
+            if key in source.model_dump(exclude_defaults=True):
+                raise UserError(
+                    f"data.sources: '{key}' does not apply to {path}, whose layout is {layout}."
+                )
 
 
 def may_be_on_hub(location: str) -> bool:
     is_owner_and_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location)
-    is_file_name = location.lower().endswith((".tar", *_TABLES))
+    is_file_name = location.lower().endswith((".tar", *TABLES, *META_FILES))
     return bool(is_owner_and_name) and not is_file_name and not Path(location).parent.is_dir()
 
 
-def locate(path: str) -> Located:
+def locate(path: str, layout: Layout = "auto") -> Located:
+    """A stated `layout` makes a folder one of pictures, whatever else it holds."""
     if path.startswith("builtin:"):
         return _builtin(path)
     if "://" in path:
-        if path.partition("?")[0].lower().endswith(_TABLES):
+        if path.partition("?")[0].lower().endswith(TABLES):
             raise UserError(f"data.sources: {path} is a table. Only shards are read from URLs.")
         expanded(path)
         return Located(Kind.REMOTE_SHARDS, [])
     if may_be_on_hub(path):
         return Located(Kind.DATASET, [Path(path)])
     matches = _matches(path)
+    are_folders = all(match.is_dir() for match in matches)
+    if are_folders and layout != "auto":
+        return Located(Kind.FOLDER, _outermost(matches))
     if shards := [shard for match in matches for shard in _shards_at(match)]:
         return Located(Kind.SHARDS, _each_once(shards))
     if tables := [match for match in matches if _is_table(match)]:
         return Located(Kind.TABLE_FILES, _each_once(tables))
-    if len(matches) == 1 and (located := _dataset_in(matches[0].absolute())):
+    if len(matches) == 1 and (located := dataset_in(matches[0].absolute())):
         return located
+    if all(match.is_file() and match.suffix.lower() in META_FILES for match in matches):
+        return Located(Kind.META, _each_once(matches))
+    if are_folders and any(map(holds_samples, matches)):
+        return Located(Kind.FOLDER, _outermost(matches))
     raise UserError(
-        f"data.sources: {path} has no .tar shards, and is not a dataset's folder. For a table, "
-        f"name its {', '.join(_TABLES)} files. To pack a folder of images, run: "
-        "ds-train shards SOURCE OUT"
+        f"data.sources: {path} has no .tar shards, and is not a folder of pictures or a dataset's "
+        f"folder. For pictures, name their folder; for a table, its {', '.join(TABLES)} files."
     )
 
 
+def _outermost(folders: list[Path]) -> list[Path]:
+    """A folder brings those below it, which a pattern may match as well."""
+    real = {folder.resolve() for folder in folders}
+    return _each_once([each for each in folders if real.isdisjoint(each.resolve().parents)])
+
+
 def _is_table(path: Path) -> bool:
-    if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") and path.stem.lower().endswith(
-        _TABLES
-    ):
+    if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") and path.stem.lower().endswith(TABLES):
         raise UserError(f"data.sources: {path} is compressed. Decompress it.")
-    return path.is_file() and path.suffix.lower() in _TABLES
+    return path.is_file() and path.suffix.lower() in TABLES
 
 
-def _dataset_in(folder: Path) -> Located | None:
+def dataset_in(folder: Path) -> Located | None:
     if any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
         return Located(Kind.SAVED_DATASET, [folder])
     card = folder / "README.md"

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ds_train.data.caching import file_identity, read_or_build
-from ds_train.data.images import upright_size
+from ds_train.data.images import is_image, upright_size
 from ds_train.data.index import identity_of, write_index
+from ds_train.data.row_pictures import Picture
 from ds_train.data.samples import Member
-from ds_train.data.tables import Picture, Table
+from ds_train.data.tables import Table
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
 
@@ -71,29 +72,31 @@ def summarize_stretch(stretch: Stretch) -> StretchSummary:
 
 def _index(stretch: Stretch, file: Path) -> None:
     table = stretch.table
-    samples, identities, problems, missing = [], [], [], []
+    samples, hashes, identities, problems, missing = [], [], [], [], []
     for row in stretch.rows:
         members: dict[str, Member] = {}
         content, problem = b"", ""
         try:
             stored = table.stored_record(row)
             content = json.dumps(stored, sort_keys=True, default=_stand_in).encode()
-            record, pictures = table.split_record(stored)
-            members["json"] = Member(0, len(record), 0, 0)
-            for field, picture in pictures.items():
-                members[field] = _member(picture)
+            for field, held in table.files_of(stored).items():
+                if isinstance(held, bytes) and not is_image(field):
+                    members[field] = Member(0, len(held), 0, 0)
+                    continue
+                members[field] = _member(held)
                 if not members[field].width:
-                    missing += [str(picture)] if isinstance(picture, Path) else []
-                    raise SkipSample(_why_unusable(picture))
+                    missing += [str(held)] if isinstance(held, Path) else []
+                    raise SkipSample(_why_unusable(held))
         except SkipSample as reason:
             problem = str(reason)
         samples.append((table.key(row), members))
-        identities.append(identity_of(content))
+        hashes.append(identity_of(content))
+        identities.append(identity_of(table.holdout_basis(row, content)))
         problems.append(problem)
     write_index(
         file,
         samples,
-        hashlib.sha256(np.array(identities, "<f8").tobytes()).hexdigest(),
+        hashlib.sha256(np.array(hashes, "<f8").tobytes()).hexdigest(),
         identities=np.array(identities),
         problems=np.array(problems),
         missing=np.array(missing, str),

@@ -1,8 +1,6 @@
 """A table's row as a sample like a shard's: a `json` file, and a file for each picture."""
 
 import json
-import os
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,13 +9,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ds_train.data import columns
 from ds_train.data.captions import parse_record
-from ds_train.data.images import in_numeric_order, is_image
 from ds_train.data.record_files import SCHEMA
-from ds_train.errors import SkipSample, UserError
-
-Picture = bytes | Path
+from ds_train.data.row_pictures import Picture, Splitter, read_picture
+from ds_train.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -28,18 +23,20 @@ class Table:
     """In Arrow's stream format, as `datasets` keeps its tables."""
     root: Path
     columns: tuple[tuple[str, str], ...] = ()
-    """Pairs of our name and the table's."""
     first_row: int = 0
     """How many rows the earlier files of its dataset hold."""
     picture_columns: tuple[str, ...] = ()
-    """Those whose pictures keep the column's name, as in `depth.png` or `video.0.png`."""
+
+    @property
+    def rows(self) -> pa.Table:
+        return _open(self.file).rows
 
     @property
     def num_rows(self) -> int:
-        return _open(self.file).rows.num_rows
+        return self.rows.num_rows
 
     def key(self, row: int) -> str:
-        rows = _open(self.file).rows
+        rows = self.rows
         return (
             rows["place"][row].as_py() if rows.schema == SCHEMA else f"row {self.first_row + row}"
         )
@@ -51,52 +48,21 @@ class Table:
             return parse_record(record["record"])
         return _decoded(record, features)
 
-    def split_record(self, stored: dict[str, Any]) -> tuple[bytes, dict[str, Picture]]:
-        """The record under our names, as JSON, and its pictures by field."""
-        origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
-        replaced = {*origins.values(), *columns.rivals(origins)}
-        record = {name: value for name, value in stored.items() if name not in replaced}
-        record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        own = filter(None, (column_named(name, record) for name in self.picture_columns))
-        named = {name: record.pop(name) for name in own}
-        image_columns = self._image_columns(record, has_others=any(named.values()))
-        given = [record.pop(column, None) for column in image_columns]
-        values = _as_list(next(filter(None, given), [])) or _inline_images(record)
-        pictures = _by_field([self._picture(value) for value in values if value])
-        for name, value in named.items():
-            listed = [self._picture(item) for item in _as_list(value) if item]
-            pictures |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
-        as_text = _as_text_or_ascii if self.picture_columns else _as_text
-        return json.dumps(record, default=as_text).encode(), pictures
-
-    def _image_columns(self, record: dict[str, Any], has_others: bool) -> list[str]:
-        if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
-            return mapped
-        if named := [name for name in columns.IMAGES if name in record]:
-            return named
+    @property
+    def splitter(self) -> Splitter:
         features = _open(self.file).features
-        declared = [name for name, kind in features.items() if _kind(_item(kind)) == "Image"]
-        declared = [name for name in declared if name not in self.picture_columns]
-        if has_others:  # it needs no main picture, so only one that is beyond doubt is taken
-            exists = os.path.isfile(self.root / str(record.get("file_name")))  # noqa: PTH113
-            return declared if len(declared) == 1 else ["file_name"] * exists
-        if len(declared) > 1:
-            raise UserError(
-                f"data.sources: {self.name} has several image columns ({', '.join(declared)}). "
-                f"Choose one, as in columns: {{image: {declared[0]}}}."
-            )
-        return declared or ["file_name"] * is_image(str(record.get("file_name")))
+        declared = tuple(name for name, kind in features.items() if _kind(_item(kind)) == "Image")
+        return Splitter(self.name, self.root, self.columns, self.picture_columns, declared)
 
-    def _picture(self, value: Any) -> Picture:
-        if isinstance(value, dict):  # how `datasets` stores one
-            value = value.get("bytes") or value.get("path") or value.get("url")
-        if isinstance(value, bytes):
-            return value
-        if not isinstance(value, str) or "\0" in value:
-            raise SkipSample("its image is neither a picture nor a path")
-        if "://" in value or value.startswith("data:"):
-            raise SkipSample("its image is a URL; download it, and give its path")
-        return self.root / value.replace("\\", "/")
+    def files_of(self, stored: dict[str, Any]) -> dict[str, Picture]:
+        """By field. A picture may still be a path."""
+        splitter = self.splitter
+        record, pictures = splitter.split(splitter.renamed(stored))
+        return {"json": record, **pictures}
+
+    def holdout_basis(self, row: int, content: bytes) -> bytes:
+        """What decides the row's side of a holdout."""
+        return content
 
 
 class Row(NamedTuple):
@@ -104,36 +70,8 @@ class Row(NamedTuple):
     number: int
 
     def read(self, fields: Collection[str]) -> dict[str, bytes]:
-        record, pictures = self.table.split_record(self.table.stored_record(self.number))
-        wanted = {field: picture for field, picture in pictures.items() if field in fields}
-        return {"json": record} | {field: read_picture(each) for field, each in wanted.items()}
-
-
-def _by_field(pictures: list[Picture], prefix: str = "") -> dict[str, Picture]:
-    """Pictures are decoded by their content, so one extension serves for all."""
-    if len(pictures) == 1:
-        return {f"{prefix}png": pictures[0]}
-    return {f"{prefix}{number}.png": picture for number, picture in enumerate(pictures)}
-
-
-def _frames(picture: Picture) -> list[Picture]:
-    """A folder stands for the pictures in it."""
-    if isinstance(picture, bytes) or not os.path.isdir(picture):  # noqa: PTH112 (never raises)
-        return [picture]
-    names = [path.name for path in picture.glob("[!.]*") if is_image(path.name)]
-    return [picture / name for name in in_numeric_order(sorted(names))] or [picture]
-
-
-def read_picture(picture: Picture) -> bytes:
-    try:
-        return picture if isinstance(picture, bytes) else picture.read_bytes()
-    except OSError as error:
-        raise SkipSample(f"its image {picture!s} cannot be read: {error.strerror}") from None
-
-
-def column_named(name: str, columns: Collection[str]) -> str | None:
-    """A CSV file's columns are read in lower case."""
-    return next((spelling for spelling in (name, name.lower()) if spelling in columns), None)
+        files = self.table.files_of(self.table.stored_record(self.number))
+        return {f: read_picture(each) for f, each in files.items() if f in fields or f == "json"}
 
 
 class _Opened(NamedTuple):
@@ -174,34 +112,3 @@ def _decoded(value: Any, feature: Any) -> Any:
     if _kind(feature) == "ClassLabel" and isinstance(value, int):
         return feature["names"][value] if 0 <= value < len(feature["names"]) else None
     return json.loads(value) if _kind(feature) == "Json" and value else value
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and re.match(r'\[\s*["\]]', value):  # in a CSV cell
-        try:
-            return json.loads(value)
-        except json.JSONDecodeError:
-            raise SkipSample("its list of images is not valid JSON") from None
-    return value if isinstance(value, list) else [value]
-
-
-def _inline_images(record: dict[str, Any]) -> list[Any]:
-    """Pictures named inside messages, as in {"type": "image", "image": "cat.jpg"}."""
-    messages = record.get("messages")
-    return [
-        next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
-        for message in (messages if isinstance(messages, list) else [])
-        if isinstance(message, dict) and isinstance(message.get("content"), list)
-        for part in message["content"]
-        if isinstance(part, dict) and part.get("type") in ("image", "image_url")
-    ]
-
-
-def _as_text_or_ascii(value: Any) -> str | None:
-    """COCO's masks are ASCII, but often stored as bytes."""
-    return value.decode() if isinstance(value, bytes) and value.isascii() else _as_text(value)
-
-
-def _as_text(value: Any) -> str | None:
-    """For what JSON lacks: dates and decimals become text, and binary columns are left out."""
-    return None if isinstance(value, bytes) else str(value)

@@ -28,6 +28,7 @@ from ds_train.recipe.validation import (
 )
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Layout = Literal["auto", "files", "metadata", "folders", "pairs"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 # Two ways to say one thing. Setting either drops an inherited value of the other.
@@ -73,7 +74,7 @@ def as_list(value: Any) -> Any:
 
 class HeldOutSource(Section):
     path: Name
-    """Tar shards, tables, a dataset's folder or Hub name, or a built-in source."""
+    """A folder of pictures, tar shards, tables, a META file, a dataset, or a built-in source."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """What the logs call it. By default, the end of its path."""
     config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
@@ -87,7 +88,11 @@ class HeldOutSource(Section):
     limit: Count | None = None
     """Use only its first samples."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
-    """Of its shards' caption files, or of its CSV files. By default, UTF-8."""
+    """Of its caption files and its CSV files. By default, UTF-8."""
+    layout: Layout = "auto"
+    """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs."""
+    lines: Literal["whole", "first", "each"] = "whole"
+    """A folder's caption file is one caption, has it on its first line, or has one on each."""
     allow_damaged: bool = False
     """Use what a cut-off shard holds before the cut, and pass over an empty one."""
 

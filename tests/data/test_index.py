@@ -107,7 +107,7 @@ def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
         ("{000..002}.tar", "nothing matches .*002.tar"),
         ("*.zip", "nothing matches"),
         ("{000.tar", "unbalanced braces"),
-        ("pictures", "ds-train shards SOURCE OUT"),
+        ("pictures", "not a folder of pictures"),
         ("packed", "is compressed"),
     ],
 )

@@ -1,0 +1,68 @@
+"""Matches each picture before an edit with the one after it, and with its instruction, by name."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ds_train.data.images import is_image
+
+BEFORE, AFTER, WORDS = "src_img", "edited_img", "instruction"
+_WORDS_OF_ROLE = {
+    BEFORE: "source|src|before|input|original|control",
+    AFTER: "target|tgt|after|output|edited",
+    WORDS: "instruction|prompt|caption",
+}
+_ROLE = "(?:{})s?(?:[_ -]?(?:image|img)s?)?".format(
+    "|".join(f"(?P<{role}>{words})" for role, words in _WORDS_OF_ROLE.items())
+)
+_FOLDER = re.compile(rf"(?:^|(?<=/)){_ROLE}/", re.IGNORECASE)
+_ENDING = re.compile(rf"(?:^|(?<=/)|[._ -]){_ROLE}$", re.IGNORECASE)
+_BEGINNING = re.compile(rf"(?:^|(?<=/)){_ROLE}[._ -](?=[^/]+$)", re.IGNORECASE)
+_COLUMN = re.compile(rf"{_ROLE}(?:_path|_file_name)?", re.IGNORECASE)
+
+Group = dict[str, list[str]]  # file names by role
+
+
+def match_pairs(pictures: list[str], texts: list[str]) -> list[Group]:
+    """By whichever way of naming gives the most pairs. A group may lack a role, or repeat one."""
+    ways = [pattern.search for pattern in (_FOLDER, _ENDING, _BEGINNING)]
+    search = max(ways, key=lambda way: sum(map(is_pair, _grouped(pictures, way).values())))
+    groups, wordings = _grouped(pictures, search), _grouped(texts, search)
+    for key, group in groups.items():
+        beside = wordings.get(key, {})
+        group[WORDS] = [name for role in (WORDS, AFTER, BEFORE) for name in beside.get(role, [])]
+    return [group for group in groups.values() if BEFORE in group or AFTER in group]
+
+
+def is_pair(group: Group) -> bool:
+    return len(group.get(BEFORE, ())) == len(group.get(AFTER, ())) == 1
+
+
+def with_pair_columns(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames such columns as `source` and `target`, if they are one of each and hold pictures."""
+    roles = {
+        name: str(match.lastgroup)
+        for name, value in record.items()
+        if (match := _COLUMN.fullmatch(name)) and match.lastgroup != WORDS
+        if isinstance(value, dict | bytes) or (isinstance(value, str) and is_image(value))
+    }
+    if sorted(roles.values()) != sorted((BEFORE, AFTER)):
+        return dict(record)
+    return {roles.get(name, name): value for name, value in record.items()}
+
+
+def _grouped(
+    names: Iterable[str], search: Callable[[str], re.Match[str] | None]
+) -> dict[str, Group]:
+    """By what remains of a name without its role and its extension."""
+    groups: dict[str, Group] = defaultdict(dict)
+    for name in names:
+        stem = posixpath.splitext(name)[0]
+        if not is_image(name) and is_image(posixpath.splitext(stem)[1]):  # photo.jpg.txt
+            stem = posixpath.splitext(stem)[0]
+        match = search(stem)
+        key = stem[: match.start()] + stem[match.end() :] if match else stem
+        groups[key].setdefault(str(match.lastgroup) if match else WORDS, []).append(name)
+    return groups
