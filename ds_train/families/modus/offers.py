@@ -18,8 +18,8 @@ from ds_train.data.captions import (
 )
 from ds_train.data.conversations import without_missing
 from ds_train.data.images import checked_image, is_image
+from ds_train.data.row_pictures import column_named
 from ds_train.data.samples import Sample
-from ds_train.data.tables import column_named
 from ds_train.errors import SkipSample
 from ds_train.families.modus.masks import Masks
 from ds_train.families.modus.registry import DETECT, RGB, TEXT, Slot
