@@ -1,0 +1,1 @@
+"""`ds-train check`: what a recipe would do, found out without weights."""

@@ -1,0 +1,83 @@
+"""Gathers the report, prints it, and writes the page."""
+
+import os
+from pathlib import Path
+
+from ds_train.check.advice import remedies
+from ds_train.check.data import Data
+from ds_train.check.memory import Estimator, Gpus
+from ds_train.check.page import write_page
+from ds_train.check.report import Report, printable
+from ds_train.check.samples import first_cards
+from ds_train.data.samples import Skipped
+from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.run_folder import check_run_folder
+from ds_train.errors import UserError
+from ds_train.families import load_family
+from ds_train.prompts import preview_prompts
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.zero import ZeroConfig
+
+
+def check(
+    recipe: Recipe,
+    zero: ZeroConfig,
+    gpus: int | None,
+    gpu_memory: float | None,
+    samples: int,
+    decode: int,
+    out: Path | None,
+) -> Report:
+    """Data that training would refuse ends it with an error, once the page is written."""
+    out = out.expanduser() if out else recipe.run.path / "check.html"
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"--out takes the name of an .html file, such as check.html, not {out}.")
+    hardware = Gpus.chosen(gpus, gpu_memory)
+    check_run_folder(recipe.run.path)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
+    family = load_family(recipe, _saved_files(recipe))
+    for prompt in preview_prompts(recipe.sample):
+        family.check_prompt(prompt)
+
+    data = Data(family, print)
+    if not data.plans:
+        raise _refusal("every sample is skipped.", data.survey.skipped[0])
+    num_read, broken = data.read_in_full(decode)
+    cards = first_cards(family, data, samples)
+    estimator = Estimator(family, zero, data, hardware)
+    need = estimator.need()
+    advice = [] if need.fits else remedies(estimator, need)
+    report = Report(data, num_read, broken, need, estimator.precision, estimator.encoders, advice)
+    for line in report.lines():
+        print(printable(line))
+    write_page(out, report, cards)
+    print(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
+    _refuse_too_many_skips(report, recipe.data.max_skipped)
+    return report
+
+
+def _saved_files(recipe: Recipe) -> Path | None:
+    """As training finds them, but without reading the checkpoint's weights to verify them."""
+    is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
+    location = recipe.run.path if is_resuming else recipe.model.init_from
+    checkpoint = Checkpoint.find(Path(location)) if location else None
+    return checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else None
+
+
+def _refuse_too_many_skips(report: Report, limit: float) -> None:
+    survey = report.data.survey
+    by_index = [skip for skip in survey.skipped if skip.is_faulty]
+    by_reading = [skip for skip in report.broken if skip.is_faulty]
+    usable = survey.buckets.total() / (survey.buckets.total() + len(by_index))
+    share = 1 - usable * (1 - len(by_reading) / max(report.num_read, 1))
+    if round(share, 9) > limit:
+        raise _refusal(
+            f"{share:.0%} of the samples are skipped, more than data.max_skipped ({limit:g}), so "
+            "training would stop. Mend the data, or raise that.",
+            [*by_index, *by_reading][0],
+        )
+
+
+def _refusal(problem: str, first: Skipped) -> UserError:
+    shard, key, reason = first
+    return UserError(printable(f"data.sources: {problem} The first is {key} in {shard}: {reason}."))

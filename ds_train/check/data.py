@@ -1,0 +1,141 @@
+"""A run's data, from its indexes and a limited number of its samples."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.progress import track
+from torch.utils.data import DataLoader
+
+from ds_train.data.caching import Builders
+from ds_train.data.dataset import open_held_out, open_sources
+from ds_train.data.deal import deal
+from ds_train.data.plan import Planner, StepPlan
+from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.engine.feed import SURVEYED_SAMPLES
+from ds_train.errors import SkipSample, UserError
+from ds_train.family import Family
+from ds_train.launchers import end_with_parent
+from ds_train.processes import usable_cores
+from ds_train.recipe.schema import TrainSection
+
+PACKED_STEPS, PACKED_SAMPLES = 100, 10_000
+_SAMPLES_PER_WORKER = 100  # fewer are not worth a process
+
+
+class Planned(NamedTuple):
+    step: int
+    visit: Visit
+    cost: Cost
+
+
+class Steps(NamedTuple):
+    count: int
+    is_exact: bool
+
+
+@dataclass(frozen=True)
+class Packing:
+    micro_batches: float
+    """Per GPU and step."""
+    fill: float
+    """The mean share of `train.micro_batch_tokens` that they hold."""
+    empty: float
+    """The share of them that hold nothing."""
+    largest: list[Planned]
+
+
+class Data:
+    def __init__(self, family: Family[Any], say: Callable[[str], None]) -> None:
+        self._family, recipe = family, family.recipe
+        builders = Builders(usable_cores(), announce=say)
+        self.sources = open_sources(recipe.data, builders, family)
+        self.held_out = open_held_out(recipe, self.sources, builders, family)
+        self.planner = Planner(recipe, self.sources, family.cost)
+        self.survey = self.planner.survey(SURVEYED_SAMPLES)
+        self.plans = list(self._full_steps()) if self.survey.buckets else []
+        """The first steps, each with the batch that follows any warm-up."""
+
+    def steps_per_epoch(self) -> Steps:
+        train, size = self._family.recipe.train, self.planner.epoch_size
+        last = self.plans[-1]
+        if train.batch_size and not last.mandatory_draws:
+            return Steps(math.ceil(size / train.batch_size), not train.batch_warmup_steps)
+        drawn = max(sum(last.cursors) - last.mandatory_draws, 1)
+        return Steps(math.ceil(size * len(self.plans) / drawn), False)
+
+    def length(self) -> Steps:
+        train, planner = self._family.recipe.train, self.planner
+        is_even = train.batch_size and not self.plans[-1].mandatory_draws
+        if not train.epochs or is_even or train.epochs * planner.epoch_size <= SURVEYED_SAMPLES:
+            return Steps(planner.last_step(0, planner.start), True)
+        at_full_size = train.epochs * self.steps_per_epoch().count
+        return Steps(math.ceil(at_full_size + train.batch_warmup_steps / 2), False)
+
+    def packing(self, train: TrainSection, gpus: int) -> Packing:
+        limit = train.micro_batch_tokens
+        batches = [
+            [Planned(step, plan.visits[n], plan.costs[n]) for n in batch]
+            for step, plan in enumerate(self.plans, start=1)
+            for rank in deal(plan.costs, gpus, limit, train.micro_batch_tiles)
+            for batch in rank
+        ]
+        tokens = [sum(each.cost.tokens for each in batch) for batch in batches]
+        return Packing(
+            micro_batches=len(batches) / gpus / len(self.plans),
+            fill=sum(min(count, limit) for count in tokens) / limit / len(batches),
+            empty=batches.count([]) / len(batches),
+            largest=max(batches, key=lambda batch: sum(each.cost.work for each in batch)),
+        )
+
+    def in_order(self) -> Iterator[Planned]:
+        """The first epoch's samples, as training takes them."""
+        if not self.plans:
+            return
+        for step, plan in enumerate(self.planner.steps(self.planner.start), start=1):
+            yield from map(Planned, itertools.repeat(step), plan.visits, plan.costs)
+            if sum(plan.cursors) - plan.mandatory_draws >= self.planner.epoch_size:
+                return
+
+    def read_in_full(self, limit: int) -> tuple[int, list[Skipped]]:
+        """How many samples were read, and those that could not be used."""
+        first = itertools.islice(self.in_order(), limit)
+        visits = list({(v.source, v.shard, v.key): v for _, v, _ in first}.values())
+        return len(visits), _unusable(self._family, visits)
+
+    def _full_steps(self) -> Iterator[StepPlan]:
+        train = self._family.recipe.train
+        steps = self.planner.steps(self.planner.start, train.batch_warmup_steps)
+        for plan in itertools.islice(steps, min(train.steps or PACKED_STEPS, PACKED_STEPS)):
+            yield plan
+            if sum(plan.cursors) >= PACKED_SAMPLES:
+                return
+
+
+def _unusable(family: Family[Any], visits: Sequence[Visit]) -> list[Skipped]:
+    def problem(number: Any) -> Skipped | UserError | None:
+        try:
+            family.encode(visits[number].read())
+        except SkipSample as reason:
+            return Skipped.of(visits[number], reason)
+        except UserError as error:
+            return error  # if raised here, the DataLoader would put a traceback in its message
+        return None
+
+    workers = min(family.recipe.data.workers, usable_cores(), len(visits) // _SAMPLES_PER_WORKER)
+    numbers: Any = range(len(visits))
+    loader = DataLoader(
+        numbers, None, collate_fn=problem, num_workers=workers, worker_init_fn=end_with_parent
+    )
+    results, skipped = iter(loader), []  # the workers fork before the bar starts its thread
+    bar = {"console": Console(stderr=True), "transient": True, "disable": not sys.stderr.isatty()}
+    for result in track(results, "Reading samples", len(visits), **bar):  # type: ignore[arg-type]
+        if isinstance(result, UserError):
+            raise result
+        if result:
+            skipped.append(result)
+    return skipped

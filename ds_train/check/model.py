@@ -1,0 +1,50 @@
+"""The model as shapes alone, on the meta device."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ds_train.engine.trainable import build_trainable, part_of
+from ds_train.family import Family
+from ds_train.weights import stored_parameters
+
+META = torch.device("meta")
+
+
+class Weight(NamedTuple):
+    numel: int
+    part: str
+    is_trained: bool
+    unit: str
+    """What ZeRO-3 gathers it with: its block, or else its layer."""
+
+
+@dataclass(frozen=True)
+class Sketch:
+    model: nn.Module
+    weights: list[Weight]
+
+    @classmethod
+    def of(cls, family: Family[Any], dtype: torch.dtype) -> "Sketch":
+        with META:
+            model, _ = build_trainable(family)
+        units = {}
+        for name, module in model.named_modules():  # a block comes before its layers
+            for parameter in module.parameters(recurse=isinstance(module, family.blocks)):
+                units.setdefault(parameter, name)
+        weights = [
+            Weight(each.numel(), part_of(family, name), each.requires_grad, units[each])
+            for name, each in stored_parameters(model).items()
+        ]
+        for parameter in model.parameters():  # DeepSpeed leaves the buffers as they are
+            parameter.data = parameter.data.to(dtype)
+        return cls(model, weights)
+
+    def count(self, is_trained: bool, part: str | None = None) -> int:
+        return sum(
+            each.numel
+            for each in self.weights
+            if each.is_trained == is_trained and part in (None, each.part)
+        )

@@ -1,0 +1,34 @@
+"""The report and the first samples, as one HTML file that needs nothing else."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from ds_train.check.report import Report, in_bytes, in_steps, printable
+from ds_train.check.samples import Card
+from ds_train.check.template import PAGE, STYLE
+from ds_train.files import replacing
+
+
+def write_page(path: Path, report: Report, cards: Sequence[Card]) -> None:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "bytes": in_bytes,
+        "steps": in_steps,
+        "name": printable,
+        "number": "{:,}".format,
+        "percent": "{:.1%}".format,
+    }
+    groups: dict[str, Counter[str]] = {}
+    for (group, bucket), count in report.data.survey.buckets.most_common():
+        if group or bucket:
+            groups.setdefault(group, Counter())[bucket] = count
+    html = environment.from_string(PAGE).render(
+        style=STYLE, report=report, need=report.need, data=report.data, groups=groups, cards=cards
+    )
+    with replacing(path) as scratch:
+        scratch.write_text(html, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,178 @@
+"""What the check has found, in the words that the terminal and the page share."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import yaml
+
+from ds_train.check.advice import Remedy
+from ds_train.check.data import Data, Steps
+from ds_train.check.memory import GIB, USABLE, Need
+from ds_train.check.samples import by_reason
+from ds_train.data.samples import Skipped
+from ds_train.engine.summary import describe_data, describe_held_out
+from ds_train.errors import without_secrets
+
+_LISTED_REASONS = 8
+
+
+def in_bytes(count: float) -> str:
+    if count >= GIB:
+        return f"{count / GIB:,.1f} GiB"
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
+
+
+def in_steps(steps: Steps) -> str:
+    return f"{'' if steps.is_exact else 'about '}{steps.count:,}"
+
+
+def printable(text: str) -> str:
+    """For names and reasons, which come from the data and may hold a terminal's commands."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))
+
+
+@dataclass(frozen=True)
+class Report:
+    data: Data
+    num_read: int
+    broken: list[Skipped]
+    """Of the samples that were read in full."""
+    need: Need
+    precision: str
+    encoders: dict[str, int]
+    remedies: list[Remedy]
+
+    @cached_property
+    def recipe_text(self) -> str:
+        values = self.need.zero.recipe.model_dump(mode="json")
+        text = yaml.safe_dump(
+            values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=96
+        )
+        return without_secrets(text)
+
+    @cached_property
+    def parts(self) -> list[tuple[str, int, int]]:
+        """Each one's trained and frozen parameters."""
+        sketch = self.need.sketch
+        names = dict.fromkeys(weight.part for weight in sketch.weights)
+        rows = [(name, sketch.count(True, name), sketch.count(False, name)) for name in names]
+        total = [("total", sketch.count(True), sketch.count(False))] * (len(rows) > 1)
+        return rows + total + [(name, 0, count) for name, count in self.encoders.items()]
+
+    @property
+    def layout(self) -> str:
+        zero, gpus = self.need.zero, self.need.gpus
+        hosts = f", {gpus.per_host} to a host" if zero.hybrid_per_host else ""
+        return (
+            f"ZeRO-{zero.stage} ({zero.path.name}) on {gpus.count:,} GPU(s) of {gpus.gib:.4g} GiB"
+            f"{hosts}, {self.precision}"
+        )
+
+    @property
+    def verdict(self) -> str:
+        need = self.need
+        usable = f"the {in_bytes(need.gpus.room)} ({USABLE:.0%}) that a run can count on"
+        if not need.fits:
+            return f"It does not fit in {usable}."
+        return f"{'What is counted' if need.gaps else 'It'} fits in {usable}."
+
+    @property
+    def advice_title(self) -> str:
+        is_enough = self.remedies[0].need.fits
+        return "Any one of these would fit:" if is_enough else "No setting fits. The nearest is:"
+
+    @property
+    def advice(self) -> list[tuple[str, str]]:
+        """What to add to the command, and what the run would then need."""
+        rows = []
+        for overrides, need in self.remedies:
+            count = need.gpus.count
+            words = [*overrides, *["--gpus", str(count)] * (count != self.need.gpus.count)]
+            host = f", and {in_bytes(need.on_host)} of the host's" if need.on_host else ""
+            rows.append((shlex.join(words) or "as it is", f"{in_bytes(need.on_gpu)} per GPU{host}"))
+        return rows
+
+    @cached_property
+    def length(self) -> Steps:
+        return self.data.length()
+
+    @property
+    def batch(self) -> str:
+        train = self.need.zero.recipe.train
+        size = train.batch_size
+        return f"{size:,} samples" if size else f"{train.batch_tokens:,} tokens"
+
+    @property
+    def packing(self) -> str:
+        packing, limit = self.need.packing, self.need.zero.recipe.train.micro_batch_tokens
+        empty = f", {packing.empty:.0%} of them empty" if packing.empty else ""
+        return (
+            f"{packing.micro_batches:.3g} micro-batch(es) per GPU and step{empty}, filled to "
+            f"{packing.fill:.0%} of {limit:,} tokens, in the first {len(self.data.plans):,} step(s)"
+        )
+
+    @cached_property
+    def skipped(self) -> list[list[Skipped]]:
+        return by_reason([*self.data.survey.skipped, *self.broken])
+
+    @property
+    def num_skipped(self) -> int:
+        return sum(map(len, self.skipped))
+
+    @property
+    def scope(self) -> str:
+        data = self.data
+        return (
+            f"Of {data.planner.epoch_size:,} samples, {data.survey.num_drawn:,} were checked by "
+            f"their index, and {self.num_read:,} read in full."
+        )
+
+    def lines(self) -> Iterator[str]:
+        yield from self.recipe_text.splitlines()
+        yield ""
+        width = max(len(row[0]) for row in [*self.parts, *self.need.items])
+        yield _row("Model", f"{'':{width}} {'trained':>15} {'frozen':>15}")
+        for name, trained, frozen in self.parts:
+            yield _row("", f"{name:{width}} {trained:>15,} {frozen:>15,}")
+        yield ""
+        yield from self._data_lines()
+        yield ""
+        yield from self._memory_lines(width)
+
+    def _data_lines(self) -> Iterator[str]:
+        data = self.data
+        for line in describe_data(data.sources, data.survey):
+            if not line.startswith("Skipped"):
+                yield line
+        yield from describe_held_out(data.held_out)
+        per_epoch = in_steps(data.steps_per_epoch())
+        yield _row("Run", f"{in_steps(self.length)} steps of {self.batch}; {per_epoch} per epoch")
+        yield _row("Packing", self.packing)
+        yield _row("Skipped", f"{self.num_skipped or 'none'}. {self.scope}")
+        for group in self.skipped[:_LISTED_REASONS]:
+            shard, key, reason = group[0]
+            yield _row("", f"{len(group):,} such as {key} in {shard}: {reason}")
+        if (more := len(self.skipped) - _LISTED_REASONS) > 0:
+            yield _row("", f"and {more:,} more reason(s), which the page lists")
+
+    def _memory_lines(self, width: int) -> Iterator[str]:
+        need = self.need
+        yield _row("Memory", f"an estimate for {self.layout}")
+        for name, size, is_offloaded in need.items:
+            yield _row("", f"{name:{width}} {in_bytes(size):>15}{'  on the host' * is_offloaded}")
+        yield _row("", f"{'per GPU':{width}} {in_bytes(need.on_gpu):>15}")
+        if need.on_host:
+            yield _row("", f"{'on the host':{width}} {in_bytes(need.on_host):>15}  for each GPU")
+        yield from (_row("Left out", gap) for gap in need.gaps)
+        yield _row("", self.verdict)
+        if self.remedies:
+            yield _row("", self.advice_title)
+        for change, outcome in self.advice:
+            yield _row("", f"  {change}")
+            yield _row("", f"      {outcome}")
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<9}{text}"
