@@ -4,7 +4,7 @@ import html
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,8 @@ class WandbRun:
         if self._run:
             with self._surviving():
                 self._run.finish()
+        with suppress(Exception):  # left to the exit, a dead service would print a traceback
+            self._wandb.teardown()
 
     def _connect(self, arguments: dict[str, Any]) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Records the steps that `profile` names, as a Chrome trace for each chosen rank."""
 
+import atexit
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -60,6 +61,7 @@ class Tracer:
         self._watch.enter("writing a trace", is_timed=False)
         with self._meter.paused("trace"):
             if self._profiler:
+                atexit.unregister(self._profiler.stop)
                 self._profiler.stop()
                 with replacing(path) as scratch:
                     self._profiler.export_chrome_trace(str(scratch))
@@ -80,4 +82,5 @@ class Tracer:
                     with_stack=settings.details,
                 )
                 self._profiler.start()
+                atexit.register(self._profiler.stop)  # or a run that fails would crash as it exits
             self._watch.gather(None)

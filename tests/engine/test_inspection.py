@@ -1,5 +1,6 @@
 """Traces, the time of each stage, imbalance, and what the boards are given."""
 
+import atexit
 import gzip
 import json
 from collections import Counter
@@ -12,12 +13,13 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from ds_train import preflight
+from ds_train import errors, preflight
 from ds_train.engine.boards import Boards
 from ds_train.engine.stages import Load, StageClock, load_figures
 from ds_train.engine.tracing import check_traced_ranks
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
+from tests import faults
 from tests.helpers import train
 
 pytestmark = pytest.mark.timeout(200)
@@ -38,6 +40,24 @@ def test_the_trace_names_its_steps_and_stages_and_changes_nothing(traced, baseli
     assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
     assert {names[stage] for stage in STAGES} == {2} and names["checkpoint"] == 1
     assert traced.curve() == pytest.approx(baseline.curve()[:4], rel=1e-5)
+
+
+def report_at_exit():
+    """A forked test rank skips the exit handlers, so they are run as its error is reported."""
+
+    def run_handlers(_):
+        atexit._run_exitfuncs()
+        print("profiling:", torch.autograd._profiler_enabled())
+
+    atexit._clear()
+    faults._before(errors, "report", run_handlers)
+
+
+def test_a_run_that_fails_inside_the_window_stops_the_profiler(tmp_path, small):
+    """Python crashes if it exits with one running."""
+    fault = (faults.all_of, (report_at_exit,), (faults.second_job_at, 1))
+    status, run = faults.train_with(fault, tmp_path, *small, "profile.start=1", ranks=1)
+    assert status == 2 and "profiling: False" in run.output, run.output
 
 
 def test_stages_lie_within_the_step_and_only_several_ranks_have_imbalance(traced, baseline):
