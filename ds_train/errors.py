@@ -21,6 +21,10 @@ class SkipSample(Exception):
     """A sample cannot be trained on. The message is the reason recorded in `skipped.jsonl`."""
 
 
+class FilteredOut(SkipSample):
+    """A sound sample that a setting leaves out. It does not count against `data.max_skipped`."""
+
+
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)

@@ -10,7 +10,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from ds_train.data.conversations import Message, Tokens
-from ds_train.errors import SkipSample, UserError
+from ds_train.errors import FilteredOut, SkipSample, UserError
 from ds_train.pretrained import loading
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER, ChatSection
 
@@ -119,9 +119,9 @@ class Chat:
         if not len(targets := np.flatnonzero(supervised)):
             raise SkipSample("it has no token to learn")
         if targets[-1] >= limit and self.settings.too_long == "skip":
-            raise SkipSample(f"its {targets[-1] + 1:,} tokens exceed chat.max_tokens ({limit:,})")
+            raise FilteredOut(f"its {targets[-1] + 1:,} tokens exceed chat.max_tokens ({limit:,})")
         if targets[0] >= limit:
-            raise SkipSample(f"its question alone fills chat.max_tokens ({limit:,})")
+            raise FilteredOut(f"its question alone fills chat.max_tokens ({limit:,})")
         length = targets[targets < limit][-1] + 1
         return Tokens(tokens.ids[:length], supervised[:length])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ds_train.data import columns
 from ds_train.data.captions import DEFAULT_FIELDS, find_captions, parse_record
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.recipe.text_schema import ChatSection
 
 IMAGE = "<image>"  # in a message, where the next of the sample's pictures stands
@@ -200,7 +200,7 @@ def _well_rated(
             kept.append(message)
         turn += message.role == "assistant"
     if turn and poor_turns >= set(range(turn)):
-        raise SkipSample("every turn is rated below chat.min_ratings")
+        raise FilteredOut("every turn is rated below chat.min_ratings")
     return kept
 
 

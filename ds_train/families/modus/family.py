@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ds_train.data.chat import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut
 from ds_train.families.modus.chains import Chain
 from ds_train.families.modus.model import ModusNetwork
 from ds_train.families.modus.offers import Offer, RowReader
@@ -88,7 +88,7 @@ class Modus(Unified[ModusRecipe]):
         chosen = self.composer.choose(visit, rng := visit.rng())
         pieces = [piece for _, piece in self.composer.outline(chosen, rng)]
         if (total := count_tokens(pieces)) > (limit := self.recipe.chat.max_tokens):
-            raise SkipSample(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
+            raise FilteredOut(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
         # The summary then shows at a glance which conditions the data really has.
         given = f"from {chosen[0][0].slot.name}"
         return self.cost_of(pieces, f"to {target}")._replace(bucket=given)

@@ -13,7 +13,7 @@ from ds_train.data.chat import Chat, asking
 from ds_train.data.conversations import IMAGE, Message, Tokens, read_conversation, without
 from ds_train.data.images import all_images, decode_image
 from ds_train.data.samples import Sample, Visit
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.nanovlm.formats import Format, Grid
 from ds_train.families.nanovlm.model import Tiles
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
@@ -47,7 +47,7 @@ class BatchMaker:
         """The conversation, and the fields of its pictures."""
         fields = all_images(sample.visit.members, self.recipe.data.max_pixels)
         if len(fields) > self.recipe.images.max_per_sample:
-            raise SkipSample(f"its {len(fields)} images are more than images.max_per_sample")
+            raise FilteredOut(f"its {len(fields)} images are more than images.max_per_sample")
         return read_conversation(sample.files, self.recipe.chat, len(fields)), fields
 
     def tokenize(

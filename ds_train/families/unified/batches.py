@@ -11,7 +11,7 @@ from PIL.Image import Image
 
 from ds_train.data.images import decode_image
 from ds_train.data.samples import Sample
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut
 from ds_train.families.unified.documents import Entry, Reader, Role, Task, to_measures
 from ds_train.families.unified.model import Branches
 from ds_train.families.unified.outline import Drawing, Outliner, View, Words
@@ -38,7 +38,7 @@ class SourceMeasurer:
         reader, fields = Reader(sample, self.recipe), list(sample.visit.members)
         entries = reader.entries(task := reader.task(self.task))
         if not self.recipe.model.generation and any(role == Role.DRAWN for role, _ in entries):
-            raise SkipSample("it has an image to draw, but model.generation is off")
+            raise FilteredOut("it has an image to draw, but model.generation is off")
 
         def measured(role: Role, option: str) -> int:
             return len(self.vocabulary.encode(option)) if role.is_text else fields.index(option)

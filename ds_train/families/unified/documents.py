@@ -13,7 +13,7 @@ from ds_train.data.captions import DEFAULT_FIELDS, as_captions, find_captions, p
 from ds_train.data.conversations import IMAGE, Tokens, conversation_in, without_missing
 from ds_train.data.images import all_images, checked_image, in_numeric_order, is_image
 from ds_train.data.samples import Sample
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe
 
 T = TypeVar("T", str, int)
@@ -183,7 +183,7 @@ class Reader:
         else:
             shown = [Entry(Role.SEEN, [field]) for field in self._pictures()]
         if shown and not self._recipe.model.understanding:
-            raise SkipSample("it has an image to read, but model.understanding is off")
+            raise FilteredOut("it has an image to read, but model.understanding is off")
         messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
         if isinstance(messages, Tokens):
             raise SkipSample("it has token ids, where this family needs text")

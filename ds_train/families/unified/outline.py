@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ds_train.data.samples import Visit
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut
 from ds_train.families.unified.answers import Answers, AnswerShape
 from ds_train.families.unified.documents import Entry, Role, Task, from_measures
 from ds_train.families.unified.recipe import UnifiedRecipe
@@ -130,14 +130,14 @@ class Outliner:
         """Within the limit, and ending with something to learn."""
         limit, total = self.recipe.chat.max_tokens, count_tokens(pieces)
         if total > limit and self.recipe.chat.too_long == "skip":
-            raise SkipSample(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
+            raise FilteredOut(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
         while pieces and (total > limit or not is_scored(pieces[-1])):
             total -= count_tokens([last := pieces.pop()])
             if isinstance(last, Words) and last.answer and (room := limit - total - 1) > 0:
                 length = min(last.answer.length, room)
                 return [*pieces, last._replace(tokens=1 + length, answer=AnswerShape(length))]
         if not pieces:
-            raise SkipSample(f"nothing of it can be learnt within chat.max_tokens ({limit:,})")
+            raise FilteredOut(f"nothing of it can be learnt within chat.max_tokens ({limit:,})")
         return pieces
 
 

@@ -30,6 +30,7 @@ from ds_train.recipe.validation import (
     NonNegative,
     Positive,
     Section,
+    also_reads,
     path_alone,
 )
 
@@ -66,10 +67,11 @@ class UnifiedChat(ChatSection):
 
 class Limits(Section):
     max_side: Side = 1024
+    """Larger pictures are scaled down to this long side."""
     min_side: Side = 512
-    """Smaller pictures are enlarged until their short side has this, or their long one the most."""
+    """Smaller pictures are enlarged to this short side, as far as `max_side` allows."""
     max_pixels: Count = 1_806_336
-    """A conversation's pictures share it."""
+    """The largest area. A conversation's pictures share it."""
 
     @model_validator(mode="after")
     def _sides_are_in_order(self) -> Self:
@@ -97,7 +99,8 @@ class ImagesSection(Section):
     vit_condition: ConditionLimits = ConditionLimits()
     """The ViT's view of a picture that is drawn from."""
     video_frames: tuple[Count, Count] = (8, 12)
-    """The range from which each visit draws how many of a video's frames it shows."""
+    """The range from which each visit draws how many of a video's frames it shows, one from each of
+    equal stretches."""
 
     @model_validator(mode="after")
     def _frames_are_in_order(self) -> Self:
@@ -110,14 +113,18 @@ class DropoutSection(Section):
     """How often each condition of a drawn picture is left out, which trains guidance."""
 
     text: Fraction = 0.1
+    """How often a text that a picture is drawn from is left out."""
     vit: Fraction = 0.3
+    """How often the ViT's view of a given picture is left out."""
     latents: Fraction = 0.3
+    """How often a given picture's clean latents are left out."""
 
 
 class FlowSection(Section):
     weight: NonNegative = 1.0
+    """The weight of the flow loss."""
     shift: Positive = 1.0
-    """Above 1, times move toward the noise."""
+    """Above 1, training times move toward the noise."""
     timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "logit_norm"
     """How times are drawn before the shift."""
     mode_scale: Annotated[float, Field(ge=-1, le=1.75)] | None = None
@@ -135,14 +142,17 @@ class FlowSection(Section):
 
 class TextSection(Section):
     weight: NonNegative = 1.0
+    """The weight of the text loss."""
     reduction: Literal["none", "square"] = "none"
     """With `square`, a token weighs one over the root of its answer's length."""
 
 
 class MaskedTextSection(Section):
     weight: NonNegative = 1.0
+    """The weight of the text loss."""
     reduction: Literal["none", "token", "sample", "square"] = "square"
-    """A token weighs one over its masking rate, times 1, 1 / length or 1 / root of the length."""
+    """A token weighs one over its masking rate, times 1 (`token`), 1 / length (`sample`) or 1 /
+    root of the length (`square`). With `none`, all weigh the same."""
     layout: Literal["plain", "sft", "ada_len", "ada_len_split"] = "plain"
     """How answers are padded, cut and shown to later turns."""
     fill: Count = 1
@@ -170,8 +180,10 @@ class AlignmentSection(Section):
     layer: Count | None = None
     """REPA aligns the latents' states after this layer, counted from 1."""
     repa_weight: NonNegative = 0.0
+    """The weight of REPA, which also needs `layer`."""
     reg_weight: NonNegative = 0.0
-    """Above 0, each picture's latents gain the teacher's class token, which is denoised too."""
+    """The weight of REG. Above 0, each picture's latents gain the teacher's class token, which is
+    denoised too."""
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
@@ -184,10 +196,14 @@ class AlignmentSection(Section):
 
 class PromptSection(Section):
     text: str
+    """The prompt. A text alone stands for the entry."""
     image: Location | None = None
+    """A picture to edit or to ask about."""
     task: PromptTask = "auto"
+    """What to do with it. With `auto`, `sample.task` decides."""
 
 
+@also_reads(str)
 def text_alone(value: Any) -> Any:
     return {"text": value} if isinstance(value, str) else value
 
@@ -199,17 +215,21 @@ class UnifiedSample(TextSampleSection):
     size: ImageSize | None = None
     """Width and height. By default the edited picture's, or the largest square."""
     solver: Solver = "euler"
+    """How the flow is integrated. `dpm` is second-order DPM-Solver++."""
     steps: Count = 49
     """Solver steps. The published 50 time points make 49."""
     shift: Positive = 3.0
+    """The time shift of the steps."""
     guidance: NonNegative = 4.0
-    """Away from what would be drawn without the text. 1 turns it off."""
+    """The scale of guidance away from what would be drawn without the text. 1 turns it off."""
     image_guidance: NonNegative | None = None
-    """Away from what would be drawn without the picture. By default 2 for edits, or else 1."""
+    """The same, away from what would be drawn without the picture. By default 2 for edits, or else
+    1."""
     guidance_interval: tuple[Fraction, Fraction] | None = None
     """Guidance applies at these times, where 1 is noise. By default all for edits, or from 0.4."""
     renorm: Renorm | None = None
-    """How the guided velocity's norm is capped. By default `text_channel` for edits."""
+    """How the guided velocity's norm is capped. By default `text_channel` for edits, or else
+    `global`."""
     renorm_min: Fraction = 0.0
     """The least factor that the cap may apply."""
     negative_prompt: str = ""
@@ -235,10 +255,12 @@ class LladaOSample(UnifiedSample):
     length: Literal["adaptive", "fixed"] = "adaptive"
     """Whether blocks are added until one ends the answer, or all masks are there from the start."""
     block_size: Annotated[Count, Field(ge=2)] = 32
+    """Masks per block."""
     threshold: Fraction | None = 0.95
     """Each pass commits the tokens that are this likely, and at least one."""
     block_steps: Count | None = None
-    """Without a threshold: the passes over which a block's masks are spread evenly."""
+    """With a null `threshold`: the passes over which a block's masks are spread evenly. By default,
+    one for each."""
 
     @model_validator(mode="after")
     def _steps_apply(self) -> Self:
