@@ -61,13 +61,15 @@ class Vae:
                 model = AutoencoderKL.from_pretrained(
                     path, subfolder=subfolder or None, torch_dtype=dtype
                 )
-        vae = cls(model.requires_grad_(False).eval().to(device))
-        if (vae.channels, vae.stride) != (settings.channels, settings.stride):
+        return cls(model.requires_grad_(False).eval().to(device)).fitting(settings)
+
+    def fitting(self, settings: VaeSection) -> "Vae":
+        if (self.channels, self.stride) != (settings.channels, settings.stride):
             raise UserError(
-                f"encoders.vae: {path} is not of the size that the recipe states. Set "
-                f"encoders.vae.channels={vae.channels} and encoders.vae.stride={vae.stride}."
+                f"encoders.vae: {settings.path} is not of the size that the recipe states. Set "
+                f"encoders.vae.channels={self.channels} and encoders.vae.stride={self.stride}."
             )
-        return vae
+        return self
 
     @property
     def channels(self) -> int:
