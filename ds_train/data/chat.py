@@ -31,8 +31,10 @@ def open_tokenizer(key: str, location: str) -> Tokenizer:
 
     if location == BUILTIN_TOKENIZER:
         return _byte_tokenizer()
+    folder = Path(location).parent if Path(location).is_file() else Path(location)
+    if folder.is_dir() and not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*")]):
+        raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
     with loading(key, location):
-        folder = Path(location).parent if Path(location).is_file() else location
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")

@@ -31,6 +31,15 @@ def in_folder(
     return list(finders[layout](folder))
 
 
+def in_other_formats(folder: Folder, layout: Layout) -> list[Entry]:
+    """But for those that `in_folder` accounts for, by their caption file or their record."""
+    return [
+        _stray(name, "its format is not supported; convert it to JPEG or PNG")
+        for name in folder.unsupported()
+        if layout != "metadata" and not (layout == "files" and folder.beside(name, ".txt"))
+    ]
+
+
 def in_list(path: Path, splitter: Splitter, encoding: str | None, label: str) -> list[Entry]:
     return _entries(path, list(_records(path, encoding)), splitter, label)
 
@@ -79,13 +88,12 @@ def _as_pairs(folder: Folder) -> Iterator[Entry]:
                 names[0], problem=problem if names[1:] else "it has no picture to pair with"
             )
             continue
-        pictures = _picture(folder, names[1], f"{BEFORE}.") | _picture(
-            folder, names[0], f"{AFTER}."
-        )
+        after, before = names
+        pictures = _picture(folder, before, f"{BEFORE}.") | _picture(folder, after, f"{AFTER}.")
         files = [folder.path / name for name in group[WORDS]]
         text = next((file for file in files if file.suffix.lower() in TEXTS), None)
         record = next((file for file in files if file.suffix.lower() == ".json"), None)
-        yield Entry(names[0], pictures, text, record)
+        yield Entry(after, pictures, text, record)
     yield from (_stray(name, "its name marks it as no side of an edit") for name in unmatched)
 
 

@@ -68,7 +68,9 @@ def entry_of_record(place: str, stored: dict[str, Any], splitter: Splitter) -> E
             return Entry(name, {field_of(picture): picture}, record=record)
     elif not any(record.get(key) for key in columns.IMAGES):
         record = with_pair_columns(record)
-        if len(others := [key for key, value in record.items() if _is_file_name(value)]) > 1:
+        # Each such key becomes a part of a file's name.
+        others = [k for k, value in record.items() if k.isidentifier() and _is_file_name(value)]
+        if len(others) > 1:
             splitter = replace(splitter, picture_columns=(*splitter.picture_columns, *others))
     try:
         rest, found = splitter.split(record)
@@ -98,10 +100,11 @@ def text_files(entry: Entry, wording: Wording, needs_caption: bool) -> dict[str,
         return found
     try:
         chosen, captions = _captions(found, wording.fields, wording.lines)
-    except NoCaption:
-        if needs_caption and not teaches_without_caption(record):
-            raise
-        return found
+    except SkipSample as reason:  # such as for a `prompt` that is a list of messages
+        is_optional = isinstance(reason, NoCaption) and not needs_caption
+        if is_optional or teaches_without_caption(record):
+            return found
+        raise
     if chosen != DEFAULT_FIELDS[0]:  # in training, that key would outrank the chosen ones
         record.pop(DEFAULT_FIELDS[0].removeprefix("json."), None)
     if not any(captions) and teaches_without_caption(record):

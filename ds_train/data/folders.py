@@ -16,6 +16,10 @@ from ds_train.recipe.schema import Layout
 TEXTS = (".txt", ".caption")
 _METADATA = ("metadata.jsonl", "metadata.csv")
 _LISTS = (".jsonl", ".json", ".csv", ".tsv")
+_UNSUPPORTED = (
+    *(".heic", ".heif", ".jxl", ".jp2", ".svg", ".psd", ".exr", ".tga"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 _OF_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _OF_RUNS = ("samples", "checkpoints", "tensorboard")
 _HELD_OUT = ("test", "val", "valid", "validation", "dev", "eval")
@@ -60,10 +64,16 @@ class Folder:
     def pairs(self) -> list[Group]:
         return match_pairs(self.pictures, self.ending_in(*TEXTS, ".json"))
 
+    def unsupported(self) -> list[str]:
+        """Pictures that cannot be decoded, and have no twin in a format that can."""
+        stems = {posixpath.splitext(name)[0] for name in self.pictures}
+        return [n for n in self.ending_in(*_UNSUPPORTED) if posixpath.splitext(n)[0] not in stems]
+
     def state(self) -> str:
-        """Changes whenever a file that may be read is added, removed or written."""
+        """Changes whenever a picture or a text about one is added, removed or written."""
         digest = hashlib.sha256()
-        for name in (*self.pictures, *self.ending_in(*TEXTS, ".json"), *self.metadata):
+        others = self.ending_in(*TEXTS, ".json", *_UNSUPPORTED)
+        for name in (*self.pictures, *others, *self.metadata):
             try:
                 status = os.stat(f"{self.path}/{name}")  # noqa: PTH116 (twice as fast)
                 marks = f"{status.st_size} {status.st_mtime_ns}"
@@ -130,7 +140,7 @@ class Folder:
 
 
 def holds_samples(path: Path) -> bool:
-    names = _walk(path, "", ())
+    names = _walk(path, "", ()) if os.path.isdir(path) else ()  # noqa: PTH112 (never raises)
     return any(is_image(_ending(name)) or _is_metadata(name) for name in names)
 
 

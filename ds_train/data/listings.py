@@ -16,7 +16,7 @@ from typing import Any
 
 from ds_train.data import columns
 from ds_train.data.caching import file_identity
-from ds_train.data.collect import in_folder, in_meta_list
+from ds_train.data.collect import in_folder, in_meta_list, in_other_formats
 from ds_train.data.entries import Entry, Wording, text_files
 from ds_train.data.folders import Folder
 from ds_train.data.meta_files import read_meta
@@ -26,7 +26,7 @@ from ds_train.data.sources import Kind, Located
 from ds_train.data.tables import Table
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.schema import HeldOutSource, Layout
 
 LISTINGS_VERSION = 1
 _READ_AS = {
@@ -43,7 +43,8 @@ class Listing(Table):
         if "problem" in stored:
             raise SkipSample(stored["problem"])
         pictures = {field: self.root / path for field, path in stored["pictures"].items()}
-        return {**pictures, **{field: text.encode() for field, text in stored["texts"].items()}}
+        texts = {f: text.encode(errors="surrogateescape") for f, text in stored["texts"].items()}
+        return pictures | texts
 
     def holdout_basis(self, row: int, content: bytes) -> bytes:
         """Its name, so that mending a caption never moves a held-out picture into training."""
@@ -66,18 +67,24 @@ def open_listings(
         if located.kind is Kind.FOLDER:
             folder = Folder(path)
             layout = folder.layout_to_train(source.layout)
-            find = partial(in_folder, folder, layout, splitter, source.encoding)
+            find = partial(_all_in, folder, layout, splitter, source.encoding)
             listing = _listing(f"{layout} {folder.state()}", find, splitter, wording, True)
             announce(f"{path} is read as {_READ_AS[layout]} (layout: {layout}).")
             for note in listing.notes():
                 announce(f"  {note}")
             yield listing
             continue
-        for listed in read_meta(path, Path(source.root) if source.root else None, source.encoding):
+        for listed in read_meta(path, source.root, source.encoding):
             splitter = replace(splitter, name=listed.path, root=listed.root)
             find = partial(in_meta_list, listed, splitter, source.encoding)
             state = f"{listed.ratio} {file_identity(listed.path)}"
             yield _listing(state, find, splitter, wording, False)
+
+
+def _all_in(
+    folder: Folder, layout: Layout, splitter: Splitter, encoding: str | None
+) -> list[Entry]:
+    return in_folder(folder, layout, splitter, encoding) + in_other_formats(folder, layout)
 
 
 def _listing(
@@ -125,7 +132,7 @@ def _row(entry: Entry, root: Path, wording: Wording, with_sizes: bool) -> dict[s
         with suppress(OSError):  # indexing names it
             sizes.append(path.stat().st_size)
     return {
-        "texts": {field: text.decode() for field, text in texts.items()},
+        "texts": {field: text.decode(errors="surrogateescape") for field, text in texts.items()},
         "pictures": {f: str(path).removeprefix(f"{root}{os.sep}") for f, path in paths.items()},
         "sizes": sizes,
     }

@@ -48,7 +48,7 @@ class MetaList(NamedTuple):
         return [records[n] for n in sorted(random.Random(0).sample(range(len(records)), count))]
 
 
-def read_meta(file: Path, root: Path | None, encoding: str | None) -> list[MetaList]:
+def read_meta(file: Path, root: Path | str | None, encoding: str | None) -> list[MetaList]:
     """`root` serves the lists that state none."""
     document = parse_yaml(read_text(file), str(file))
     if not (isinstance(document.value, dict) and "META" in document.value):
@@ -72,7 +72,7 @@ def read_meta(file: Path, root: Path | None, encoding: str | None) -> list[MetaL
     for number, item in enumerate(validate(_Meta, {"META": document.value["META"]}, origin).META):
         path = found(number, "path", item.path)
         stated = found(number, "root", item.root) if item.root else root
-        start = stated or _where_pictures_are(path, file.parent, encoding)
+        start = Path(stated or _where_pictures_are(path, file.parent, encoding))
         lists.append(MetaList(path, start.absolute(), item.ratio))
     return lists
 

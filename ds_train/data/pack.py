@@ -75,6 +75,7 @@ def pack(
     random.Random(0).shuffle(found.items)
     wording = Wording(lines, encoding, (f"json.{caption_key}",) if caption_key else DEFAULT_FIELDS)
     report, workers = Report(layout=found.layout), workers or usable_cores()
+    report.skipped += [{"name": entry.name, "reason": entry.problem} for entry in found.left_out]
 
     def read(item: "Item") -> tuple[Entry, dict[str, bytes] | str]:
         entry = entry_of(item)
@@ -95,10 +96,9 @@ def pack(
             label = re.sub(r"\W+", "-", entry.name.rpartition(".")[0])[-60:]
             yield f"{report.num_packed:08d}-{label}", files
             report.num_packed += 1
-            report.num_blank += files.get("txt") == b""
-            report.num_multiline += entry.caption_file is not None and b"\n" in files.get(
-                "txt", b""
-            )
+            if (caption := files.get("txt")) is not None:
+                report.num_blank += not caption
+                report.num_multiline += entry.caption_file is not None and b"\n" in caption
 
     with new_folder(out) as scratch, closing(_in_order(read, found.items, workers)) as results:
         write_shards(samples(results), scratch, shard_samples)

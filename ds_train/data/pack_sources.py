@@ -1,13 +1,13 @@
 """What the `SOURCE` of `ds-train shards` leads to."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
 from ds_train.data import columns
-from ds_train.data.collect import in_folder, in_list, in_meta_list
+from ds_train.data.collect import in_folder, in_list, in_meta_list, in_other_formats
 from ds_train.data.entries import NO_IMAGE, Entry, entry_of_record, teaches_without_caption
 from ds_train.data.folders import Folder
 from ds_train.data.images import is_image, upright_size
@@ -28,6 +28,8 @@ class Found(NamedTuple):
     layout: Layout | None = None
     hint: str = ""
     """What to try, should none of them be usable."""
+    left_out: Sequence[Entry] = ()
+    """Kept apart, as the number of items decides their shuffled order."""
 
 
 def find_items(source: Path, root: Path | None, layout: str, encoding: str | None) -> Found:
@@ -41,7 +43,7 @@ def find_items(source: Path, root: Path | None, layout: str, encoding: str | Non
         raise UserError(f"--layout applies to a folder, which {source} is not.")
     else:
         found = Found(_in_file(source, root, encoding))
-    if not found.items:
+    if not (found.items or found.left_out):
         raise UserError(f"{source} holds no images.")
     return found
 
@@ -67,7 +69,8 @@ def _in_folder(folder: Folder, root: Path | None, stated: Layout, encoding: str 
     hint = folder.hint() if layout == "files" else ""
     if layout == "files" and folder.pictures and not folder.captioned:
         hint += " To caption each picture with the name of its folder, add --layout folders."
-    return Found(_usable(in_folder(folder, layout, splitter, encoding)), layout, hint)
+    items = _usable(in_folder(folder, layout, splitter, encoding))
+    return Found(items, layout, hint, in_other_formats(folder, layout))
 
 
 def _in_file(source: Path, root: Path | None, encoding: str | None) -> list[Item]:

@@ -1,7 +1,6 @@
 """A sample as a family sees it: first its index entry, then its bytes."""
 
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,7 @@ import numpy as np
 
 from ds_train.data.captions import in_utf8
 from ds_train.data.remote import Url
-from ds_train.errors import UserError
-
-_FILTERS = re.compile(r"chat\.(max_tokens|min_ratings)|images\.max_per_sample|model\.\w+ is off")
+from ds_train.errors import FilteredOut, UserError
 
 
 class Member(NamedTuple):
@@ -61,6 +58,8 @@ class Visit(_WithAttributes, _VisitFields):
     """What `Family.measure` gave for the sample."""
     problem: str = ""
     """Why indexing or measuring found it unusable. A family never sees such a visit."""
+    is_filtered: bool = False
+    """Whether that problem is only a setting that leaves it out."""
     row: StoredRow | None = None
     """Where its files come from, if not from a tar shard."""
     settings: Any = None
@@ -121,16 +120,17 @@ class Cost(_WithAttributes, _CostFields):
         return super().__new__(cls, tokens, work, group, bucket)._having(tiles=tiles)
 
 
-class Skipped(NamedTuple):
+class _SkippedFields(NamedTuple):
     shard: str
     key: str
     reason: str
 
+
+class Skipped(_WithAttributes, _SkippedFields):
+    is_faulty: bool = True
+    """And not just filtered out by a setting."""
+
     @classmethod
     def of(cls, visit: Visit, reason: object) -> "Skipped":
-        return cls(str(visit.shard), visit.key, str(reason))
-
-    @property
-    def is_faulty(self) -> bool:
-        """And not just filtered out, by a setting that its reason names."""
-        return not _FILTERS.search(self.reason)
+        is_filtered = visit.is_filtered or isinstance(reason, FilteredOut)
+        return cls(str(visit.shard), visit.key, str(reason))._having(is_faulty=not is_filtered)

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ds_train.data.caching import Builders, read_or_build
+from ds_train.data.folders import holds_samples
 from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
 from ds_train.data.listings import open_listings
@@ -19,7 +20,7 @@ from ds_train.data.sources import Kind, expanded, locate
 from ds_train.data.table_index import Stretch, stretches, summarize_stretch
 from ds_train.data.table_sources import open_tables
 from ds_train.data.tables import Row, Table
-from ds_train.errors import SkipSample
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.files import cache_file, replacing
 from ds_train.recipe.schema import HeldOutSource
 
@@ -79,6 +80,7 @@ class OpenShard:
         stored = Row(shard.stretch.table, shard.stretch.rows[row]) if shard.stretch else None
         visit = Visit(shard.path, *self._index[row], turn, entropy)
         visit.source, visit.measures, visit.problem, visit.row = source, measures, problem, stored
+        visit.is_filtered = self._measures is not None and row in self._measures.filtered
         visit.settings = shard.settings
         return visit
 
@@ -87,6 +89,11 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
     located = locate(source.path, source.layout)
     measurer = reader.measurer_for(source) if reader else None
     if located.kind is Kind.SHARDS:
+        if holds_samples(folder := Path(source.path).expanduser()):
+            builders.announce(
+                f"Only the .tar files in {folder} are read. For the pictures beside them, give "
+                "the source a 'layout'."
+            )
         shards = _tar_shards(located.paths, source, builders)
     elif located.kind is Kind.REMOTE_SHARDS:
         urls = list(dict.fromkeys(url for each in expanded(source.path) for url in matching(each)))
@@ -155,6 +162,9 @@ class _Measures:
             self._first_value = arrays["first_value"]  # [samples + 1]
             self._values = arrays["values"]
             self._problems = arrays["problems"]  # [samples]
+            if "filtered" not in arrays and any(self._problems):
+                raise ValueError("older measures, which do not tell faults from filters")
+            self.filtered = set(map(int, arrays.get("filtered", ())))  # rows
 
     def __getitem__(self, row: int) -> tuple[tuple[int, ...], str]:
         values = self._values[slice(*self._first_value[row : row + 2].tolist())]
@@ -164,7 +174,7 @@ class _Measures:
 def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
     whole = OpenShard(replace(shard, rows=range(shard.num_stored)))
     measures: list[Sequence[int]] = []
-    problems = []
+    problems, filtered = [], []
     for row in range(shard.num_stored):
         visit = whole.visit(row, source=0, turn=0, entropy=())
         try:
@@ -175,6 +185,7 @@ def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
         except SkipSample as reason:
             measures.append(())
             problems.append(str(reason))
+            filtered += [row] * isinstance(reason, FilteredOut)
     with replacing(file) as scratch:
         np.savez_compressed(
             scratch,
@@ -182,6 +193,7 @@ def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
             first_value=np.cumsum([0, *map(len, measures)]),
             values=np.array(list(itertools.chain(*measures)), np.int64),
             problems=np.array(problems),
+            filtered=np.array(filtered, np.int64),
         )
 
 

@@ -73,7 +73,8 @@ def check_source(source: HeldOutSource) -> None:
     kind, paths = (
         (_BUILTIN[source.path][0], []) if is_builtin else locate(source.path, source.layout)
     )
-    for key in source.model_dump(exclude_defaults=True):
+    stated = source.model_dump(exclude_defaults=True)
+    for key in stated:
         if key not in _KEYS_OF_KIND[kind] and any(key in own for own in _KEYS_OF_KIND.values()):
             raise UserError(
                 f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
@@ -82,13 +83,18 @@ def check_source(source: HeldOutSource) -> None:
         raise UserError(f"data.sources: root: {source.root} is not a folder.")
     if kind is Kind.REMOTE_SHARDS:
         limit_in_bytes()
-    for path in paths if kind is Kind.FOLDER else ():
-        layout = Folder(path).layout_to_train(source.layout)
-        for key in _IDLE_KEYS[layout]:
-            if key in source.model_dump(exclude_defaults=True):
-                raise UserError(
-                    f"data.sources: '{key}' does not apply to {path}, whose layout is {layout}."
-                )
+    elif kind is Kind.FOLDER:
+        layouts = [Folder(path).layout_to_train(source.layout) for path in paths]
+        if idle := [key for key in stated if all(key in _IDLE_KEYS[each] for each in layouts)]:
+            raise UserError(
+                f"data.sources: '{idle[0]}' does not apply to {source.path}, whose layout is "
+                f"'{layouts[0]}'."
+            )
+    elif kind is Kind.META:
+        from ds_train.data.meta_files import read_meta  # imports pyarrow
+
+        for path in paths:
+            read_meta(path, source.root, source.encoding)
 
 
 def may_be_on_hub(location: str) -> bool:
@@ -109,9 +115,10 @@ def locate(path: str, layout: Layout = "auto") -> Located:
     if may_be_on_hub(path):
         return Located(Kind.DATASET, [Path(path)])
     matches = _matches(path)
-    are_folders = all(match.is_dir() for match in matches)
+    tops = _outermost(matches)
+    are_folders = all(top.is_dir() for top in tops)
     if are_folders and layout != "auto":
-        return Located(Kind.FOLDER, _outermost(matches))
+        return Located(Kind.FOLDER, tops)
     if shards := [shard for match in matches for shard in _shards_at(match)]:
         return Located(Kind.SHARDS, _each_once(shards))
     if tables := [match for match in matches if _is_table(match)]:
@@ -120,18 +127,18 @@ def locate(path: str, layout: Layout = "auto") -> Located:
         return located
     if all(match.is_file() and match.suffix.lower() in META_FILES for match in matches):
         return Located(Kind.META, _each_once(matches))
-    if are_folders and any(map(holds_samples, matches)):
-        return Located(Kind.FOLDER, _outermost(matches))
+    if are_folders and any(map(holds_samples, tops)):
+        return Located(Kind.FOLDER, tops)
     raise UserError(
         f"data.sources: {path} has no .tar shards, and is not a folder of pictures or a dataset's "
         f"folder. For pictures, name their folder; for a table, its {', '.join(TABLES)} files."
     )
 
 
-def _outermost(folders: list[Path]) -> list[Path]:
-    """A folder brings those below it, which a pattern may match as well."""
-    real = {folder.resolve() for folder in folders}
-    return _each_once([each for each in folders if real.isdisjoint(each.resolve().parents)])
+def _outermost(paths: list[Path]) -> list[Path]:
+    """A folder brings all that is below it, which a pattern may match as well."""
+    folders = {path for path in paths if path.is_dir()}
+    return _each_once([path for path in paths if folders.isdisjoint(path.parents)])
 
 
 def _is_table(path: Path) -> bool:

@@ -10,6 +10,7 @@ import pytest
 from ds_train.data import remote
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.errors import UserError
+from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe
 from tests.helpers import image_bytes, train, write_tar
 from tests.servers import serving
@@ -91,3 +92,10 @@ def test_what_cannot_be_fetched_is_named_without_its_secret(tmp_path, monkeypatc
     ]:
         with pytest.raises(UserError, match=message):
             read_all(url)
+
+
+@pytest.mark.parametrize("value", ["10GB", "-1", "nan"])
+def test_a_bad_limit_on_downloads_is_refused_before_any_request(monkeypatch, value):
+    monkeypatch.setenv("DS_TRAIN_DOWNLOADS_GB", value)
+    with pytest.raises(UserError, match=f"a number of gigabytes, not '{value}'"):
+        preflight("lumina/tiny", [source("memory://a.tar")])

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter
 from ds_train.data.buckets import Size
 from ds_train.data.captions import (
     DEFAULT_FIELDS,
+    NoCaption,
     as_captions,
     decode_text,
     find_captions,
@@ -164,10 +165,8 @@ class RowReader:
         fields = [f"{slot.column}.txt", *(DEFAULT_FIELDS if slot.column == "caption" else ())]
         try:
             return list(filter(None, find_captions(sample.files, fields)[1]))
-        except SkipSample as reason:
-            if str(reason).startswith("no caption"):
-                return []
-            raise
+        except NoCaption:
+            return []
 
     def _codes(self, value: Any, slot: Slot) -> np.ndarray:
         """They may be nested, as the rows of a grid are."""
