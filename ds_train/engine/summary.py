@@ -5,11 +5,14 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ds_train.data.dataset import IndexedSource
 from ds_train.data.plan import Survey
-from ds_train.engine.state import ShardedState
 from ds_train.recipe.schema import Recipe
+
+if TYPE_CHECKING:  # it imports DeepSpeed, which `ds-train check` does without
+    from ds_train.engine.state import ShardedState
 
 
 def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[str]:
@@ -43,7 +46,7 @@ def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
 
 
 def describe_training(
-    recipe: Recipe, state: ShardedState, hardware: str, last_step: int
+    recipe: Recipe, state: "ShardedState", hardware: str, last_step: int
 ) -> Iterator[str]:
     sizes = {name: math.prod(shape) for name, shape in state.shapes.items()}
     total, trained = sum(sizes.values()), sum(sizes[name] for name in state.trained)
