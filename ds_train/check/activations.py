@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ds_train.check.model import META
 from ds_train.data.loader import to_device
 from ds_train.family import Family
+from ds_train.nn import attention
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
 
 aten = torch.ops.aten
@@ -76,7 +77,13 @@ def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
+    tiled = attention.tiled_attention
+
+    def sharing_heads_once(query: Tensor, key: Tensor, value: Tensor, visibility: Any) -> Tensor:
+        return tiled(query, *_with_heads_of(query, -2, key, value), visibility)
+
     with (
+        patch.object(attention, "tiled_attention", sharing_heads_once),
         patch.object(F, "scaled_dot_product_attention", _fused_attention),
         patch.dict(CHUNK_ELEMENTS, meta=CHUNK_ELEMENTS["cuda"]),
     ):
@@ -87,7 +94,12 @@ def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
 ) -> Tensor:
     """The meta device would choose the kernel that keeps a score for every pair of tokens."""
-    if (shared := query.shape[-3] // key.shape[-3]) > 1:
-        key, value = (x.repeat_interleave(shared, dim=-3) for x in (key, value))
+    key, value = _with_heads_of(query, -3, key, value)
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
+
+
+def _with_heads_of(query: Tensor, dim: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if (shared := query.shape[dim] // key.shape[dim]) == 1:
+        return key, value
+    return key.repeat_interleave(shared, dim), value.repeat_interleave(shared, dim)

@@ -14,6 +14,7 @@ from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.run_folder import check_run_folder
 from ds_train.errors import UserError
 from ds_train.families import load_family
+from ds_train.families.sketches import without_weights
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
@@ -28,14 +29,15 @@ def check(
     decode: int,
     out: Path | None,
 ) -> Report:
-    """Data that training would refuse ends it with an error, once the page is written."""
+    """Data or encoders that training would refuse end it with an error, after the report."""
     out = out.expanduser() if out else recipe.run.path / "check.html"
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out takes the name of an .html file, such as check.html, not {out}.")
     hardware = Gpus.chosen(gpus, gpu_memory)
     check_run_folder(recipe.run.path)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
-    family = load_family(recipe, _saved_files(recipe))
+    with without_weights():
+        family = load_family(recipe, _saved_files(recipe))
     for prompt in preview_prompts(recipe.sample):
         family.check_prompt(prompt)
 
@@ -52,6 +54,8 @@ def check(
         print(printable(line))
     write_page(out, report, cards)
     print(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
+    if estimator.refusal:
+        raise estimator.refusal
     _refuse_too_many_skips(report, recipe.data.max_skipped)
     return report
 

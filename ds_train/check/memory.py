@@ -90,13 +90,15 @@ class Estimator:
         self._peaks: dict[object, int] = {}
         self.encoders: dict[str, int] = {}
         """The parameters of each frozen one."""
+        self.refusal: UserError | None = None
+        """With which training would fail to load them."""
         self._encoder_gap = ""
         kind, dtype = type(family), devices.encoder_dtype(self.precision)
         try:
             for name, encoder in family.sketch_encoders(dtype).items():
                 self.encoders[name] = sum(each.numel() for each in encoder.parameters())
         except UserError as error:
-            self._encoder_gap = str(error)
+            self.refusal, self._encoder_gap = error, "an encoder could not be opened."
         has_encoders = kind.load_encoders is not Family.load_encoders
         if has_encoders and kind.sketch_encoders is Family.sketch_encoders:
             self._encoder_gap = "the family has no sketch_encoders."

@@ -33,6 +33,8 @@ class ZeroState:
         self._stage = zero["stage"]
         self._weight_size = 2 if config["bf16"]["enabled"] or config["fp16"]["enabled"] else _FP32
         self._gradient_size = _FP32 if config["data_types"]["grad_accum_dtype"] == "fp32" else 2
+        # DeepSpeed's optimizer for this pair leaves each gradient beside its sum in fp32.
+        self._keeps_bf16_gradients = config["bf16"]["enabled"] and self._gradient_size == _FP32
         self._offloads_weights, self._offloads_optimizer = (
             zero.get(key, {}).get("device") == "cpu"
             for key in ("offload_param", "offload_optimizer")
@@ -47,7 +49,10 @@ class ZeroState:
             copy = self._weight_size * self._share(self._weights, per_host)
             items.append(Item("the host's copy of the weights", copy, self._offloads_weights))
         items += self._gradients(master)
-        kept = {"master weights": master, "moments": 2 * master, "EMA": master * has_ema}
+        is_offloaded = self._offloads_weights or self._offloads_optimizer
+        are_the_weights = self._stage == 3 and self._weight_size == _FP32 and not is_offloaded
+        kept = {"master weights": 0 if are_the_weights else master}
+        kept |= {"moments": 2 * master, "EMA": master * has_ema}
         return items + [Item(name, n, self._offloads_optimizer) for name, n in kept.items() if n]
 
     def buffers(self) -> int:
@@ -76,7 +81,10 @@ class ZeroState:
 
     def _gradients(self, master: int) -> list[Item]:
         ranks = 1 if self._stage == 1 else self._ranks
-        summed = self._gradient_size * self._share(self._trained, ranks)
+        size = self._gradient_size
+        if self._stage == 1 and self._keeps_bf16_gradients and not self._offloads_optimizer:
+            size += self._weight_size
+        summed = size * self._share(self._trained, ranks)
         if not self._offloads_optimizer:
             return [Item("gradients", summed)]
         if self._stage == 1:

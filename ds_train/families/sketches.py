@@ -1,12 +1,15 @@
 """Other people's models as shapes alone. No weight is read, or downloaded."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ds_train.data.sources import may_be_on_hub
+from ds_train.errors import UserError, first_line
 from ds_train.nn.flux_autoencoder import load_flux_autoencoder
 from ds_train.nn.vae import Vae
 from ds_train.pretrained import loading, read_config
@@ -14,6 +17,17 @@ from ds_train.recipe.image_schema import VaeSection
 
 _VAE_KEY = "encoders.vae.path"
 _FLUX_WIDTHS = (128, 256, 512, 512)
+_MAY_DOWNLOAD = ContextVar("may_download", default=True)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Inside it, `shapes_on_hub` fails where its caller would have to download them."""
+    token = _MAY_DOWNLOAD.set(False)
+    try:
+        yield
+    finally:
+        _MAY_DOWNLOAD.reset(token)
 
 
 def sketch_transformer(key: str, location: str, dtype: torch.dtype, trust: bool = False) -> Any:
@@ -35,7 +49,7 @@ def sketch_vae(settings: VaeSection, dtype: torch.dtype) -> Vae:
             model = load_flux_autoencoder(path, dtype)
         else:
             model = AutoencoderKL.from_config(_vae_config(settings))
-    return Vae(torch.nn.Module.to(model, dtype).requires_grad_(False).eval())
+    return Vae(torch.nn.Module.to(model, dtype).requires_grad_(False).eval()).fitting(settings)
 
 
 def _vae_config(settings: VaeSection) -> dict[str, Any]:
@@ -43,6 +57,8 @@ def _vae_config(settings: VaeSection) -> dict[str, Any]:
         is_itself = (Path(settings.path) / "config.json").is_file() or not settings.subfolder
         name = "config.json" if is_itself else f"{settings.subfolder}/config.json"
         return read_config(_VAE_KEY, settings.path, name)
+    if not may_be_on_hub(settings.path.rpartition("/")[0]):
+        raise UserError(f"{_VAE_KEY}: {settings.path} does not exist.")
     return {  # FLUX's own file has no config
         "down_block_types": ["DownEncoderBlock2D"] * len(_FLUX_WIDTHS),
         "up_block_types": ["UpDecoderBlock2D"] * len(_FLUX_WIDTHS),
@@ -59,12 +75,12 @@ def shapes_on_hub(location: str, names: Sequence[str]) -> dict[str, tuple[int, .
 
     Empty for a local model, and where the Hub does not answer: its cache may still hold the files.
     """
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, try_to_load_from_cache
 
     if Path(location).exists():
         return {}
     hub = HfApi()
-    with suppress(Exception):  # its errors share no base class, and opening the files explains them
+    try:
         files = hub.list_repo_files(location)
         for name in names:
             shards = {name} & set(files)
@@ -73,4 +89,12 @@ def shapes_on_hub(location: str, names: Sequence[str]) -> dict[str, tuple[int, .
             if shards:
                 headers = (hub.parse_safetensors_file_metadata(location, each) for each in shards)
                 return {n: tuple(t.shape) for header in headers for n, t in header.tensors.items()}
+    except Exception as error:  # the Hub's errors share no base class
+        wanted = (name + ending for name in names for ending in ("", ".index.json"))
+        is_cached = any(isinstance(try_to_load_from_cache(location, each), str) for each in wanted)
+        if not (is_cached or _MAY_DOWNLOAD.get()):
+            raise UserError(
+                f"model.init_from: cannot read the shapes of {location} without its weights: "
+                f"{first_line(error)} Try again, or download it and name its folder."
+            ) from None
     return {}
