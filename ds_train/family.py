@@ -18,10 +18,13 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.data.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
 from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import HeldOutSource, Recipe
+from ds_train.recipe.validation import Section
 from ds_train.weights import Weights
 
 __all__ = [
@@ -32,10 +35,12 @@ __all__ = [
     "Prompt",
     "Recipe",
     "Sample",
+    "Section",
     "Shown",
     "SkipSample",
     "UserError",
     "Visit",
+    "captioned_picture",
 ]
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
@@ -84,6 +89,12 @@ class Shown:
     is_masked: bool = False
     """The model gets mask tokens in its place."""
     note: str = ""
+
+
+def captioned_picture(sample: Sample, recipe: Recipe) -> tuple[Image, list[str]]:
+    """A sample's upright RGB picture and its captions, in any layout. May raise `SkipSample`."""
+    picture = decode_image(sample.files[main_image(sample.visit.members, recipe.data.max_pixels)])
+    return picture, find_captions(sample.files, DEFAULT_FIELDS)[1]
 
 
 class Family(ABC, Generic[RecipeT]):

@@ -4,30 +4,31 @@ import re
 import pytest
 
 from ds_train.families import FAMILIES, recipe_type
-from ds_train.recipe.schema import Recipe
+from ds_train.recipe.reference import keys_of, reference
 from ds_train.recipe.validation import dotted_keys
 from tests.helpers import ROOT
 
 
-def leaves(schema):
-    keys = list(dotted_keys(schema))
-    return {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+def test_the_reference_is_up_to_date():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert page == reference(), "run: python -m ds_train.recipe.reference > docs/reference.md"
 
 
-PAGES = {"bagel": ["unified", "unified-data"], "llada_o": ["unified", "unified-data", "llada_o"]}
-PAGES["modus"] = ["unified", "unified-data", "modus"]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_recipe_key_has_a_meaning_in_the_reference(family):
+    recipe = recipe_type(family)
+    described = {name.replace(".NAME", "") for name, key in keys_of(recipe).items() if key.meaning}
+    keys = {key.replace("validation.sources.", "data.sources.") for key in dotted_keys(recipe)}
+    sections = {key.rpartition(".")[0] for key in keys}
+    assert not keys - sections - described
 
 
-@pytest.mark.parametrize("page", ["recipes", *FAMILIES])
-def test_every_recipe_key_is_documented(page):
-    keys = leaves(Recipe) if page == "recipes" else leaves(recipe_type(page)) - leaves(Recipe)
-    keys = {key for key in keys if not key.startswith("validation.sources.")}  # as data.sources
-    pages = [
-        *PAGES.get(page, [page]),
-        *["conversations"] * any(key.startswith("chat.") for key in keys),
-    ]
-    text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
-    assert keys and not {key for key in keys if f"`{key}`" not in text}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_published_flags_are_mapped_to_keys_that_exist(family):
+    text = (ROOT / "docs" / f"{family.replace('bagel', 'unified')}.md").read_text()
+    rows = re.findall(r"^\|.*\|(.*)\|$", text.split("## Keys")[1].split("\n## ")[0], re.MULTILINE)
+    named = set(re.findall(r"`(\w+\.[\w.]+)`", "".join(rows).replace(".NAME", "")))
+    assert named and not named - set(dotted_keys(recipe_type(family)))
 
 
 def test_links_lead_somewhere():

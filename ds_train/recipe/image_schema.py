@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ds_train.recipe.validation import Count, Location, Section
+from ds_train.recipe.validation import Count, Location, Section, also_reads
 
 FLUX = "black-forest-labs/FLUX.1-dev"
 
 
+@also_reads(str)
 def _read_size(value: Any) -> Any:
     if isinstance(value, str | int):
         sides = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", str(value))

@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
-from ds_train.recipe.validation import Count, Name, NonNegative, Positive, Section, Whole
+from ds_train.recipe.validation import (
+    Count,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    also_reads,
+)
 
 ExportFormat = Literal["upstream", "diffusers", "transformers"]
 ExportType = Literal["fp32", "bf16", "fp16"]
@@ -17,7 +25,7 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")  # ${name} is left to the comm
 
 class LoraSection(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
-    """Of each adapter."""
+    """The rank of each adapter."""
     alpha: Positive | None = None
     """An adapter's output is scaled by `alpha / rank`. By default it equals the rank."""
     targets: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
@@ -45,6 +53,7 @@ class ExportSection(Section):
     """Whether a repository that has to be made is public."""
 
 
+@also_reads(dict[str, None])
 def _unquoted_placeholder(word: Any) -> Any:
     """YAML reads a bare {step} as a mapping."""
     is_bare = isinstance(word, dict) and list(word.values()) == [None]

@@ -24,6 +24,7 @@ from ds_train.recipe.validation import (
     Positive,
     Section,
     Whole,
+    also_reads,
     path_alone,
 )
 
@@ -41,7 +42,7 @@ ALTERNATIVES = (
 
 class RunSection(Section):
     dir: Name
-    """The run folder. By default `runs/` and the recipe's name."""
+    """The run folder. By default it is named after the recipe, as in `runs/lumina-tiny`."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and every draw made for a sample."""
     max_minutes: Positive | None = None
@@ -49,7 +50,7 @@ class RunSection(Section):
     silent_seconds: Annotated[float, Field(ge=2)] = 120
     """A rank that gives no sign of life for so long ends the job."""
     stuck_minutes: Positive | None = 20
-    """The job ends if no rank advances for so long, but for indexing and reading weights."""
+    """The job ends if no rank advances for so long. With null, there is no limit."""
 
     @property
     def path(self) -> Path:
@@ -68,6 +69,7 @@ class ModelSection(Section):
         return self.init_allow
 
 
+@also_reads(str)
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -211,13 +213,13 @@ class CheckpointSection(Section):
     every: Whole = 1000
     """Steps between checkpoints. One is always written at the end; with 0, only then."""
     every_epochs: Positive | None = None
-    """Also save each time that so many more epochs have passed."""
+    """Also save each time that so many more epochs have passed. It may be a fraction."""
     every_minutes: Positive | None = None
     """Also save when the last checkpoint is so old."""
     background: bool = True
     """Write while training goes on, from a copy in the host's memory."""
     keep: Count | None = None
-    """How many of the latest checkpoints to keep. By default, all."""
+    """How many of the latest checkpoints to keep, beside the best. By default, all."""
 
 
 class LogSection(Section):
@@ -231,15 +233,16 @@ class LogSection(Section):
 
 class ValidationSection(Section):
     sources: tuple[Annotated[HeldOutSource, BeforeValidator(path_alone)], ...] = ()
-    """Data to validate on, beside what `data.sources` hold out."""
+    """Data to validate on, beside what `data.sources` hold out. Each has a source's keys, but for
+    `weight`, `holdout` and `mandatory`."""
     every: Whole = 1000
     """Steps between validations. One is always made at the end; with 0, only then."""
     at_start: bool = False
-    """Also validate the weights that the run starts from."""
+    """Also validate the weights that the run starts from, as step 0."""
     weights: Literal["auto", "raw", "ema"] = "auto"
-    """`auto` is the EMA if there is one."""
+    """Which weights are validated. `auto` is the EMA if there is one."""
     metric: Name = "loss"
-    """The figure whose lowest value makes the best checkpoint."""
+    """`loss` or a `loss/TERM`. Its lowest value makes the best checkpoint."""
     examples: Whole = 4
     """How many held-out questions the model answers, in families that write text."""
 
@@ -259,7 +262,8 @@ class SampleSection(Section):
     prompts: tuple[str, ...] = ()
     """What the previews show. With none, there are no previews."""
     images: tuple[Location | None, ...] = ()
-    """For families that read pictures: one file for each prompt, or null."""
+    """For families that read pictures: for each prompt a file, `builtin:scenes/N`,
+    `builtin:modalities/N` or null."""
     seed: Whole = 0
     """Decides the noise of previews and of `ds-train sample`."""
 
@@ -308,6 +312,11 @@ class Recipe(Section):
     def opens(cls, config: Mapping[str, Any]) -> bool:
         """Whether this is the config.json of a published model that the family can run as it is."""
         return False
+
+    @classmethod
+    def values_of_published(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys that such a model needs, beside `model.init_from`."""
+        return {}
 
     def columns_read(self) -> Collection[str] | None:
         """The names that a source's `columns` may fill. With None, any."""

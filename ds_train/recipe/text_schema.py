@@ -13,13 +13,13 @@ Rating = Literal["relevance", "image_correspondence", "visual_dependency", "form
 
 class ChatSection(Section):
     max_tokens: Count = 4096
-    """The longest sample."""
+    """The longest sample or prompt."""
     too_long: Literal["skip", "cut"] = "skip"
-    """What happens to a longer one."""
+    """What happens to a sample above `max_tokens`."""
     question: str = "Describe the image."
     """What is asked of a picture that has only a caption or an answer."""
     min_ratings: dict[Rating, float] = Field(default_factory=dict)
-    """Turns with a lower rating are dropped."""
+    """Drops turns that are rated lower in the record's `NAME_ratings`. A missing rating passes."""
 
 
 class TextSampleSection(SampleSection):
@@ -30,7 +30,8 @@ class TextSampleSection(SampleSection):
     top_k: Count | None = None
     """Draw among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Draw among the fewest tokens that together have this probability."""
+    """After `temperature` and `top_k`, draw among the fewest tokens that together have this
+    probability."""
 
 
 class BlockSampleSection(TextSampleSection):

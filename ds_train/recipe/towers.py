@@ -12,11 +12,15 @@ class Tower(Section):
     scratch_sizes: ClassVar[Mapping[str, int]]
 
     path: Location | None = None
-    """A pretrained model. With null, the sizes below are used."""
+    """A pretrained model. A path alone stands for the section. Without one, the sizes apply."""
     width: Count | None = None
+    """The size of a token's state."""
     layers: Count | None = None
+    """Its blocks."""
     heads: Count | None = None
+    """Its attention heads."""
     mlp_width: Count | None = None
+    """The hidden size of its MLPs."""
 
     def sizes(self) -> dict[str, int]:
         return dict(self.scratch_sizes) | self._given_sizes()

@@ -30,6 +30,18 @@ class Section(BaseModel):
 
 
 SectionT = TypeVar("SectionT", bound=Section)
+Reader = Callable[[Any], Any]
+OTHER_FORMS: dict[Reader, tuple[Any, ...]] = {}
+
+
+def also_reads(*types: Any) -> Callable[[Reader], Reader]:
+    """States the shorthands that a `BeforeValidator` takes, so that editors accept them too."""
+
+    def note(reader: Reader) -> Reader:
+        OTHER_FORMS[reader] = types
+        return reader
+
+    return note
 
 
 def _read_exponent(value: Any) -> Any:
@@ -42,6 +54,7 @@ def _absolute_if_local(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
+@also_reads(str)
 def path_alone(value: Any) -> Any:
     """Lets a path stand for a section that has nothing else."""
     return {"path": value} if isinstance(value, str) else value

@@ -59,20 +59,33 @@ class Llada2Model(ModelSection):
     mask_token: Name | None = None
     """By default the tokenizer's own, or else `<|mask|>`. It is added if the tokenizer lacks it."""
     size: Literal["mini", "flash", "tiny"] = "mini"
-    """A preset for training from scratch. Each key below changes one of its values."""
+    """A preset for training from scratch. Each size key that is set changes one of its values."""
     width: Count | None = None
+    """The size of a token's state."""
     layers: Count | None = None
+    """The decoder's blocks."""
     heads: Count | None = None
+    """Attention heads."""
     kv_heads: Count | None = None
+    """Key and value heads."""
     head_dim: Count | None = None
+    """The size of a head."""
     mlp_width: Count | None = None
+    """The hidden size of the dense layers' MLPs."""
     dense_layers: Whole | None = None
+    """How many of the first layers have no experts."""
     expert_width: Count | None = None
+    """The hidden size of an expert."""
     experts: Count | None = None
+    """Routed experts in a layer. One more is shared."""
     experts_per_token: Count | None = None
+    """How many of them a token uses."""
     expert_groups: Count | None = None
+    """The groups that they form."""
     groups_per_token: Count | None = None
+    """A token's experts come from this many of its best groups."""
     vocabulary: Count | None = None
+    """Rows of the embeddings. They grow to the tokenizer's."""
 
     def sizes(self) -> Sizes:
         return replace(SIZES[self.size], **self._given_sizes())
@@ -109,7 +122,7 @@ class DiffusionSection(Section):
     block_size: Count = 32
     """Tokens per block, counted from the start of the prompt."""
     labels: Literal["same", "shifted"] = "same"
-    """Whether a position predicts its own token or the next."""
+    """Whether a position predicts its own token, or the next, as a causal backbone already does."""
     noise: tuple[Fraction, Fraction] = (0.3, 0.8)
     """The range from which each sample draws its rate of masking."""
     confidence: NonNegative = 0.0

@@ -1,7 +1,7 @@
 """Lumina's recipe keys, and the sizes that follow from them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,6 +23,7 @@ from ds_train.recipe.validation import (
     Positive,
     Section,
     Whole,
+    also_reads,
 )
 
 POOLING = 4  # the auxiliary loss averages latents over squares of this side
@@ -64,6 +65,23 @@ SIZES = {
     ),
 }
 
+_SHARED_KEYS = {
+    "patch_size": "patch_size",
+    "ffn_multiple": "multiple_of",
+    "ffn_multiplier": "ffn_dim_multiplier",
+    "norm_eps": "norm_eps",
+}
+# For each published layout, what its config calls our sizes.
+PUBLISHED_KEYS = {
+    "upstream": _SHARED_KEYS
+    | {"width": "dim", "layers": "n_layers", "refiner_layers": "n_refiner_layers"}
+    | {"heads": "n_heads", "kv_heads": "n_kv_heads", "rope_dims": "axes_dims"}
+    | {"qk_norm": "qk_norm"},
+    "diffusers": _SHARED_KEYS
+    | {"width": "hidden_size", "layers": "num_layers", "refiner_layers": "num_refiner_layers"}
+    | {"heads": "num_attention_heads", "kv_heads": "num_kv_heads", "rope_dims": "axes_dim_rope"},
+}
+
 
 def _check_system_prompt(value: str) -> str:
     names = ["auto", "none", *SYSTEM_PROMPTS]
@@ -77,19 +95,31 @@ SystemPrompt = Annotated[str, AfterValidator(_check_system_prompt)]
 
 class LuminaModel(ModelSection):
     size: Literal["2B", "3B", "4B", "7B", "tiny"] = "2B"
-    """A preset. Each key below changes one of its values."""
+    """A preset. Each size or norm key that is set changes one of its values."""
     width: Count | None = None
+    """The size of a token's state."""
     layers: Count | None = None
+    """Blocks over the text and the picture together."""
     refiner_layers: Whole | None = None
+    """Blocks before those, for the text and for the picture each."""
     heads: Count | None = None
+    """Attention heads."""
     kv_heads: Count | None = None
+    """Key and value heads."""
     rope_dims: tuple[Count, Count, Count] | None = None
+    """A head's channels for text position, row and column: even, and adding up to its size."""
     patch_size: Count | None = None
+    """Latents, or pixels, along a side of a token."""
     ffn_multiple: Count | None = None
+    """The feed-forward width is rounded up to a multiple of this."""
     ffn_multiplier: Positive | None = None
+    """The feed-forward width before that, as a multiple of 4 x `width`."""
     qk_norm: bool | None = None
+    """Normalise each head's queries and keys."""
     qk_norm_eps: Positive | None = None
+    """The epsilon of those norms."""
     norm_eps: Positive | None = None
+    """The epsilon of the other RMS norms."""
 
     def architecture(self) -> Architecture:
         given = self.model_dump(include={f.name for f in fields(Architecture)}, exclude_none=True)
@@ -141,6 +171,7 @@ class Resolution(Section):
     """Crop sizes to use in place of the computed ones."""
 
 
+@also_reads(int)
 def _size_alone(value: Any) -> Any:
     return {"size": value} if isinstance(value, str | int) else value
 
@@ -184,6 +215,7 @@ class LuminaSample(SampleSection):
     size: ImageSize | None = None
     """Width and height. By default, the squarest bucket of the largest resolution."""
     solver: Solver = "midpoint"
+    """How the flow is integrated. `dpm` is second-order DPM-Solver++."""
     steps: Count = 17
     """Solver steps. The published 18 time points make 17."""
     shift: Positive = 6.0
@@ -223,6 +255,24 @@ class LuminaRecipe(Recipe):
         """The side of the square of pixels that one token stands for."""
         stride = self.encoders.vae.stride if self.encoders.vae else 1
         return stride * self.model.architecture().patch_size
+
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        kind = config.get("transformer", config).get("_class_name")
+        return "model_args" in config or kind == "Lumina2Transformer2DModel"
+
+    @classmethod
+    def values_of_published(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        layout = "upstream" if config.get("model_args") else "diffusers"
+        sizes = config.get("model_args") or config.get("transformer", config)
+        return {
+            "model": {ours: sizes.get(theirs) for ours, theirs in PUBLISHED_KEYS[layout].items()},
+            "encoders": {"vae": {"channels": sizes.get("in_channels", VaeSection().channels)}},
+        }
+
+    def sampling_system_prompt(self) -> str:
+        choices = (self.sample.system_prompt, self.captions.system_prompt, "real")
+        return next(choice for choice in choices if choice != "auto")
 
     def columns_read(self) -> Collection[str]:
         keys = [f.removeprefix("json.") for f in self.captions.fields if f.startswith("json.")]

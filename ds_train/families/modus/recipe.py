@@ -43,6 +43,7 @@ from ds_train.recipe.validation import (
     Positive,
     Section,
     Whole,
+    also_reads,
     path_alone,
     validate,
 )
@@ -51,6 +52,7 @@ EDGE_WEIGHTS = (0.005, 0.18, 0.25, 0.32, 0.4, 0.5, 0.6, 0.75, 0.9, 0.98)
 Targets = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 
 
+@also_reads(list[list[float]])
 def _flattened(value: Any) -> Any:
     """Boxes, or the rows of a grid of codes, may each have their own list."""
     if isinstance(value, list) and all(isinstance(row, list) for row in value):
@@ -77,9 +79,9 @@ def _read_registry(name: str) -> dict[str, Any]:
 
 class ModusModel(UnifiedModel):
     registry: Name | None = "published"
-    """A bundled registry's name, or the path of a YAML file of modalities."""
+    """A bundled registry's name, or a YAML file of modalities. The saved recipe holds a copy."""
     modalities: dict[ModalityName, Modality] = Field(default_factory=dict)
-    """More modalities, or changes to the registry's."""
+    """More modalities, or changes to the registry's. Null removes one."""
     coordinate_bins: Annotated[Count, Field(ge=2, le=1000)] = 1000
     """The values that a box's edge can have."""
 
@@ -112,6 +114,7 @@ class ModusModel(UnifiedModel):
         return self
 
 
+@also_reads(str, list[str])
 def _equally_likely(value: Any) -> Any:
     names = as_list(value)
     is_listed = isinstance(names, list) and all(isinstance(name, str) for name in names)
@@ -120,7 +123,8 @@ def _equally_likely(value: Any) -> Any:
 
 class ModusHeldOut(UnifiedHeldOut):
     target: Name | None = None
-    """The modality that its samples teach. With null, they are read as BAGEL reads them."""
+    """The modality that its samples teach, or `detect`; it also names the source in the logs. With
+    null, they are read as BAGEL reads them."""
     conditions: Annotated[dict[Name, Positive], BeforeValidator(_equally_likely)] = Field(
         default_factory=dict
     )
@@ -148,14 +152,15 @@ class ModusValidation(UnifiedValidation):
     generated: Whole = 4
     """How many samples of each held-out source have their target generated and scored."""
     decoders: dict[Name, Location] = Field(default_factory=dict)
-    """For a codebook: a safetensors file with each code's vector, or `module:function`."""
+    """For a codebook: a safetensors file with one [codes, width] tensor, or `module:function`,
+    which is imported and takes a sample's codes as a NumPy array."""
 
 
 class TasksSection(Section):
     max_conditions: Count | None = 1
     """A sample is given one to this many modalities. With null, up to all that it has."""
     exact_conditions: bool = False
-    """It is given exactly that many, or skipped."""
+    """It is given exactly `max_conditions`, or skipped."""
     condition_instructions: bool = False
     """`[start NAME]` precedes each condition."""
     target_instructions: bool = False
@@ -172,13 +177,15 @@ class TasksSection(Section):
 
 class ModusText(TextSection):
     reduction: Literal["modalities", "none", "square"] = "modalities"  # type: ignore[assignment]
-    """`modalities` is the mean of their means; the others are one mean over all tokens."""
+    """`modalities` is the mean of their means; the others are one mean over all tokens, as in
+    BAGEL."""
     reweight_coordinates: bool = False
-    """Boxes' edges at the picture's border, which are common, weigh less."""
+    """Boxes' edges in the ten bins nearest to the border weigh less, down to 0.005."""
 
 
 class ModusFlow(FlowSection):
     timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "mode"
+    """How times are drawn before the shift. Without a `mode_scale`, `mode` is uniform."""
     normalize: bool = False
     """Standardise the latents of the modalities that have a `latent_mean`."""
 
@@ -186,7 +193,9 @@ class ModusFlow(FlowSection):
 class ModusPrompt(PromptSection):
     text: str = ""
     targets: Targets = ()
+    """Its own `sample.targets`."""
     conditions: Conditions = Field(default_factory=dict)
+    """Its own `sample.conditions`."""
 
 
 class ModusSample(UnifiedSample):
@@ -196,9 +205,12 @@ class ModusSample(UnifiedSample):
     conditions: Conditions = Field(default_factory=dict)
     """More inputs for those prompts: a picture's file, a text, codes, or a box in thousandths."""
     image_guidance: NonNegative | None = 2.0
+    """The scale of guidance away from what would be drawn without the picture. As published, it
+    applies also where none is given."""
     token_guidance: NonNegative = 1.0
     """For boxes, away from what follows without text; for codes, without pictures. 1 is off."""
     max_tokens: Count = 1000
+    """The longest text, or list of detections."""
 
 
 class ModusRecipe(UnifiedRecipe):

@@ -33,10 +33,11 @@ _NEEDED: dict[Format, tuple[str, ...]] = {"codes": ("codes", "length"), "detecti
 
 class Modality(Section):
     kind: Literal["text", "image", "codebook"]
+    """Whether it is written as text, drawn by the flow, or written in tokens of its own."""
     format: Format | None = None
     """How its column is read. By default `text`, `picture` or `codes`, by its kind."""
     column: Name | None = None
-    """By default its name."""
+    """The column that holds it. By default its name."""
     label: Name | None = None
     """What instructions call it. By default its name."""
     codes: Annotated[Count, Field(le=262_144)] | None = None
@@ -48,15 +49,17 @@ class Modality(Section):
     position_table: bool = True
     """Whether each code adds a learned vector for its place."""
     vit: bool = True
+    """As a condition, it is shown to the ViT."""
     latents: bool = True
-    """How it is shown as a condition."""
+    """As a condition, it is shown as clean latents."""
     latent_mean: tuple[float, ...] = ()
+    """Each latent channel's mean, for `flow.normalize`."""
     latent_std: tuple[Positive, ...] = ()
-    """For each channel, under `flow.normalize`."""
+    """Each latent channel's standard deviation, for `flow.normalize`."""
     spare_markers: bool = False
-    """Reserve ids for a start and an end token, even those that it does not use."""
+    """To match another model's ids: reserve a start and an end token, even if unused."""
     tokens_after: ModalityName | None = None
-    """Its tokens get their ids after those of this modality."""
+    """To match another model's ids: its tokens follow those of this modality."""
 
     @property
     def layout(self) -> Format:

@@ -23,7 +23,9 @@ class VisionTower(Tower):
     }
 
     patch_size: Count | None = None
+    """Pixels along a side of a patch."""
     tile_size: Count | None = None
+    """Pixels along a side of a tile."""
 
 
 class LanguageTower(Tower):
@@ -36,6 +38,7 @@ class LanguageTower(Tower):
     }
 
     kv_heads: Count | None = None
+    """Its key and value heads."""
 
 
 class NanoVlmModel(ModelSection):
@@ -51,9 +54,10 @@ class NanoVlmModel(ModelSection):
 
 class ImagesSection(Section):
     max_side: Count | None = None
-    """The longest side before tiling. By default a published model's own, or else one tile."""
+    """The longest side before tiling, in whole tiles. By default a published model's own, or else
+    one tile."""
     enlarge: bool | None = None
-    """Whether smaller pictures are enlarged to it. By default a published model decides."""
+    """Whether smaller pictures are enlarged to it. By default only if a published model does."""
     max_per_sample: Count = 4
     """A sample with more pictures is skipped."""
 

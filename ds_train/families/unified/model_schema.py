@@ -42,12 +42,13 @@ class VisionTower(Tower):
     }
 
     patch_size: Count | None = None
+    """Pixels along a side of a patch."""
     grid: Count | None = None
     """Patches along a side of its position tables. By default a pretrained tower's own, or 70."""
     select_layer: Annotated[int, Field(le=-1)] = -2
     """The last layer that is kept, counted from the end."""
     rope: bool | None = None
-    """Rotate by row and column, in place of the learned position table."""
+    """Rotate by row and column, in place of the learned position table. By default false."""
 
 
 class QwenTower(Tower):
@@ -66,6 +67,7 @@ class QwenTower(Tower):
     }
 
     kv_heads: Count | None = None
+    """Its key and value heads."""
     vocabulary: Count | None = None
     """Rows of the embeddings. They grow to the tokenizer's."""
 
@@ -106,13 +108,15 @@ class UnifiedModel(ModelSection):
     generation: bool = True
     """With false, there are no latents and no generation expert."""
     experts: Experts | None = None
-    """What the generation expert has of its own: everything (the default), its MLPs, or nothing."""
+    """What the generation expert has of its own: its layers (`mot`, the default), only its MLPs and
+    final norm (`mlp`), or nothing (`dense`)."""
     copy_expert: bool = True
-    """The generation expert starts as a copy of the pretrained language model."""
+    """The generation expert starts as a copy of the pretrained language model, not at random."""
     qk_norm: bool | None = None
     """Normalise each head's queries and keys. By default true."""
     interpolate_positions: bool | None = None
-    """Spread every picture over the whole of the position tables."""
+    """Spread every picture over the whole of the position tables, which then suit any size. By
+    default false."""
 
     def switched_off(self) -> tuple[str, ...]:
         """Patterns of the tensors that this model lacks."""
@@ -140,17 +144,18 @@ class LladaOModel(UnifiedModel):
 
 class UnifiedVae(VaeSection):
     path: Location | None = None  # type: ignore[assignment]
-    """By default the one that `model.init_from` brings or was trained with, or else FLUX's."""
+    """A diffusers `AutoencoderKL`, a pipeline that has one, or an `ae.safetensors`, also as
+    `owner/model/ae.safetensors` on the Hub. By default that of `model.init_from`, or FLUX's."""
 
 
 class EncodersSection(Section):
     vae: Annotated[UnifiedVae | None, BeforeValidator(path_alone)] = UnifiedVae()
-    """With null, the model works on pixels."""
+    """With null, the model works on pixels. A path alone stands for the section."""
 
 
 class UnifiedOptimizer(OptimizerSection):
     freeze: tuple[Literal["language", "vit", "understanding"], ...] = ()
-    """Groups of parts. With `understanding`, no gradient passes through its tokens either."""
+    """Groups of parts to freeze. With `understanding`, no gradient passes through its tokens."""
 
     def peak_lr(self, part: str) -> float:
         is_frozen = any(part in _FROZEN_BY[group] for group in self.freeze)

@@ -223,8 +223,8 @@ class UnifiedSample(TextSampleSection):
     guidance: NonNegative = 4.0
     """The scale of guidance away from what would be drawn without the text. 1 turns it off."""
     image_guidance: NonNegative | None = None
-    """The same, away from what would be drawn without the picture. By default 2 for edits, or else
-    1."""
+    """The scale of guidance away from what would be drawn without the picture. By default 2 for
+    edits, or else 1."""
     guidance_interval: tuple[Fraction, Fraction] | None = None
     """Guidance applies at these times, where 1 is noise. By default all for edits, or from 0.4."""
     renorm: Renorm | None = None
