@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.entries import Entry, entry_of_record, field_of
+from ds_train.data.entries import NO_IMAGE, Entry, entry_of_record, field_of, unless_empty
 from ds_train.data.folders import TEXTS, Folder
 from ds_train.data.meta_files import MetaList
 from ds_train.data.pairs import AFTER, BEFORE, WORDS, is_pair
@@ -108,6 +108,12 @@ def _with_metadata(folder: Folder, splitter: Splitter, encoding: str | None) -> 
                 "as the source."
             )
         own = in_list(path, replace(splitter, root=path.parent), encoding, path.name)
+        if own and not any(entry.pictures for entry in own):
+            raise UserError(
+                f"{path}: no record names a picture that can be used. For instance, {own[0].name}: "
+                f"{own[0].problem or NO_IMAGE}. Name that column file_name, and start a CSV file "
+                "with its header."
+            )
         entries += [replace(entry, name=posixpath.join(parent, entry.name)) for entry in own]
     named = {os.path.normpath(each) for entry in entries for each in entry.pictures.values()}
     unnamed = [
@@ -154,4 +160,6 @@ def _entries(path: Path, records: Sequence[Record], splitter: Splitter, label: s
                 f"data.sources: columns.{ours}: {path} has no column '{theirs}'. "
                 + suggest(theirs, found)
             )
-    return [entry_of_record(label + place, record, splitter) for place, record in records]
+    entries = [entry_of_record(label + place, record, splitter) for place, record in records]
+    text_suffices = not any(entry.pictures for entry in entries)
+    return [unless_empty(entry, text_suffices) for entry in entries]

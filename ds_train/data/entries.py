@@ -80,6 +80,15 @@ def entry_of_record(place: str, stored: dict[str, Any], splitter: Splitter) -> E
     return Entry(name if name and pictures else place, pictures, record=json.loads(rest))
 
 
+def unless_empty(entry: Entry, text_suffices: bool) -> Entry:
+    """Without a picture, a record must be a conversation, or a text that was not meant for one."""
+    if entry.pictures or entry.problem or not isinstance(record := entry.record, dict):
+        return entry
+    names_picture = any(isinstance(value, str) and is_image(value) for value in record.values())
+    is_text = text_suffices and record.get("text") and not names_picture
+    return entry if is_text or teaches_without_caption(record) else replace(entry, problem=NO_IMAGE)
+
+
 def text_files(entry: Entry, wording: Wording, needs_caption: bool) -> dict[str, bytes]:
     """Its `json`, and a `txt` if it has a caption. A record may serve a family without one."""
     if entry.problem:

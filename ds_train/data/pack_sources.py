@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast, get_args
 
 from ds_train.data import columns
 from ds_train.data.collect import in_folder, in_list, in_meta_list, in_other_formats
-from ds_train.data.entries import NO_IMAGE, Entry, entry_of_record, teaches_without_caption
+from ds_train.data.entries import Entry, entry_of_record, unless_empty
 from ds_train.data.folders import Folder
-from ds_train.data.images import is_image, upright_size
+from ds_train.data.images import upright_size
 from ds_train.data.meta_files import read_meta
 from ds_train.data.row_pictures import Splitter
 from ds_train.data.sources import META_FILES, TABLES, Kind, Located, dataset_in
@@ -54,7 +54,7 @@ def entry_of(item: Item) -> Entry:
     table, number = item
     place = f"{table.name.name}, {table.key(number)}"
     entry = entry_of_record(place, table.stored_record(number), table.splitter)
-    return _unless_empty(entry, text_suffices=True)
+    return unless_empty(entry, text_suffices=True)
 
 
 def _in_folder(folder: Folder, root: Path | None, stated: Layout, encoding: str | None) -> Found:
@@ -69,8 +69,8 @@ def _in_folder(folder: Folder, root: Path | None, stated: Layout, encoding: str 
     hint = folder.hint() if layout == "files" else ""
     if layout == "files" and folder.pictures and not folder.captioned:
         hint += " To caption each picture with the name of its folder, add --layout folders."
-    items = _usable(in_folder(folder, layout, splitter, encoding))
-    return Found(items, layout, hint, in_other_formats(folder, layout))
+    items = in_folder(folder, layout, splitter, encoding)
+    return Found(list(items), layout, hint, in_other_formats(folder, layout))
 
 
 def _in_file(source: Path, root: Path | None, encoding: str | None) -> list[Item]:
@@ -78,26 +78,12 @@ def _in_file(source: Path, root: Path | None, encoding: str | None) -> list[Item
     splitter = Splitter(source, root or source.parent, (), columns.NAMED_PICTURES)
     if ending in META_FILES:
         lists = read_meta(source, root, encoding)
-        return _usable([e for listed in lists for e in in_meta_list(listed, splitter, encoding)])
+        return [entry for listed in lists for entry in in_meta_list(listed, splitter, encoding)]
     if ending == ".parquet":
         return list(_rows(Located(Kind.TABLE_FILES, [source.absolute()]), source, root))
     if ending in TABLES:
-        return _usable(in_list(source, splitter, encoding, str(source)))
+        return list(in_list(source, splitter, encoding, str(source)))
     raise UserError(f"{source} is not a folder, or a {', '.join((*TABLES, *META_FILES))} file.")
-
-
-def _usable(entries: list[Entry]) -> list[Item]:
-    text_suffices = not any(entry.pictures for entry in entries)
-    return [_unless_empty(entry, text_suffices) for entry in entries]
-
-
-def _unless_empty(entry: Entry, text_suffices: bool) -> Entry:
-    """Without a picture, a record must be a conversation, or a text that was not meant for one."""
-    if entry.pictures or entry.problem or not isinstance(record := entry.record, dict):
-        return entry
-    names_picture = any(isinstance(value, str) and is_image(value) for value in record.values())
-    is_text = text_suffices and record.get("text") and not names_picture
-    return entry if is_text or teaches_without_caption(record) else replace(entry, problem=NO_IMAGE)
 
 
 def _rows(located: Located, source: Path, root: Path | None) -> Iterator[Row]:

@@ -171,8 +171,8 @@ def test_stored_pictures_are_packed_byte_for_byte(tmp_path):
             ["lone.txt", "phone.HEIC"],
         ),
         (
-            {"a.png": A, "new.png": A, "metadata.csv": "file_name,text\na.png,a\ngone.png,b\n"},
-            ["gone.png"],
+            {"a.png": A, "new.png": A, "metadata.csv": "file_name,text\na.png,a\ngone.png,b\n,c"},
+            ["gone.png", "metadata.csv:4"],
             ["new.png"],
         ),
         ({"cat/a.png": A, "cat/b.heic": "x"}, [], ["cat/b.heic"]),
@@ -223,6 +223,7 @@ PAIR = {"a.png": A, "a.txt": "a"}
         (PAIR, "*.png", {}, "For pictures, name their folder"),
         ({"a.jsonl": "{}"}, "a.jsonl", {"lines": "first"}, "'lines' does not apply"),
         ({"metadata.jsonl": "{}\n{"}, "", {}, r"metadata\.jsonl:2: cannot read"),
+        ({"a.png": A, "metadata.csv": "photo,text\na.png,a"}, "", {}, "no record names a picture"),
         ({"metadata.jsonl": "", "metadata.csv": ""}, "", {}, "has both"),
         ({"m.yaml": "family: lumina"}, "m.yaml", {}, "has no 'META' list"),
         ({"m.yaml": "META:\n- path: a.json"}, "m.yaml", {}, r"m\.yaml:2: path: there is no file"),
