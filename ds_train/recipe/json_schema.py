@@ -13,6 +13,7 @@ from ds_train.recipe.towers import Tower
 from ds_train.recipe.validation import OTHER_FORMS
 
 _NULL = {"type": "null"}
+_NOTES: tuple[str, ...] = ("description", "default")
 _EXTENDS = "A bundled recipe's name, or a path relative to this file, whose settings come first."
 # A bound that follows a validator keeps pydantic's name for it.
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -124,6 +125,6 @@ def _nodes(value: Any) -> Iterator[JsonSchemaValue]:
 
 def _or_null(key: JsonSchemaValue) -> JsonSchemaValue:
     """A section whose keys are all commented out reads as null."""
-    notes = {name: key.pop(name) for name in ("description", "default") if name in key}
+    notes = {name: key.pop(name) for name in _NOTES if name in key}
     forms = forms_of(key)
     return {"anyOf": forms if _NULL in forms else [*forms, _NULL], **notes}
