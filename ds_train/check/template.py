@@ -36,6 +36,7 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 td, th { padding: 3px 0 3px 14px; text-align: right; vertical-align: baseline; white-space: nowrap }
 tr > :first-child, td.words { text-align: left; white-space: normal }
 tr > :first-child { padding-left: 0 } tr + tr td { border-top: 1px solid var(--line) }
+.buckets { max-height: 340px; overflow: auto }
 .total { font-weight: 600 } td.chart { width: 45% }
 .bar { display: flex; height: 10px; overflow: hidden; border-radius: 3px }
 .bar i { min-width: 2px; background: var(--bar) }
@@ -44,14 +45,14 @@ tr > :first-child { padding-left: 0 } tr + tr td { border-top: 1px solid var(--l
 .dot { display: inline-block; width: 9px; height: 9px; margin-right: 7px; border-radius: 2px }
 .change { padding: 6px 10px; border-left: 3px solid var(--bar); background: var(--page) }
 .change code { display: block; user-select: all }
-article { display: flex; flex-direction: column; gap: 8px }
-article header { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 0 8px }
-article header b { color: var(--ink); font-weight: 600 }
+article { min-width: 0; display: flex; flex-direction: column; gap: 8px }
+/* A long name loses its start, as names differ at their end. */
+article header { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; direction: rtl;
+  text-align: left; color: var(--ink); font-weight: 600 }
 article footer { margin-top: auto }
 .pictures { display: flex; gap: 8px } figure { margin: 0; min-width: 0 }
 .pictures img { display: block; height: 150px; max-width: 100%; object-fit: contain }
-.wide .pictures img { height: auto; width: 100%; max-height: 190px }
-.wide .pictures figure { flex: 0 1 130px }
+.wide .pictures { flex-wrap: wrap } .wide .pictures img { height: 120px }
 img { border-radius: 4px; border: 1px solid var(--line) }
 img.small { image-rendering: pixelated } img.loss { border: 3px solid var(--loss) }
 .text { max-height: 380px; overflow: auto; white-space: pre-wrap }
@@ -153,7 +154,10 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 {% if cards[0].is_raw %}
 In training order, as they are stored: the family has no <code>show</code>.
 {% else %}
-In training order, as the model will see them. <span class="loss">Green</span> carries loss.
+In training order, as the model will see them.
+{% if pieces | selectattr('has_loss') | rejectattr('is_masked') | first is defined %}
+<span class="loss">Green</span> carries loss.
+{% endif %}
 {% if pieces | selectattr('is_masked') | first is defined %}
 <span class="masked">Purple</span> is masked, and carries loss.
 {% endif %}
@@ -162,8 +166,9 @@ In training order, as the model will see them. <span class="loss">Green</span> c
 <div class="grid cards {{ 'wide' if pieces | length > 2 * cards | length }}">
 {% for card in cards %}
 <article>
-<header title="{{ card.planned.visit.shard | string | name }}">
-  <b>{{ card.planned.visit.key | name }}</b><span>step {{ card.planned.step }}</span></header>
+{% set key = card.planned.visit.key | name %}
+<header title="{{ key }} in {{ card.planned.visit.shard | string | name }}">\
+<bdi dir="ltr">{{ key }}</bdi></header>
 {% for are_pictures, run in card.runs %}
 {% if are_pictures %}
 <div class="pictures">{% for piece in run %}<figure>{{ picture(piece) }}
@@ -173,8 +178,9 @@ In training order, as the model will see them. <span class="loss">Green</span> c
 <div class="text">{% for piece in run %}{{ flowing(piece) }}{% endfor %}</div>
 {% endif %}
 {% endfor %}
-<footer class="soft">{{ card.source }} &middot; {{ card.planned.cost.tokens | number }} tokens
-</footer>
+<footer class="soft">step {{ card.planned.step }} &middot;
+{% if data.sources | length > 1 %}{{ card.source }} &middot; {% endif %}
+{{ card.planned.cost.tokens | number }} tokens</footer>
 </article>
 {% endfor %}
 </div>
@@ -197,7 +203,7 @@ In training order, as the model will see them. <span class="loss">Green</span> c
 </section>
 <div class="grid">
 {% for group, counts in groups.items() %}
-<section class="box"><h3>{{ group }}
+<section class="box buckets"><h3>{{ group }}
   <span class="soft">{{ counts.total() | number }} of the first
   {{ data.survey.num_drawn | number }}</span></h3><table>
 {% for bucket, count in counts.items() %}

@@ -25,17 +25,26 @@ def show(vocabulary: Vocabulary, segments: Sequence[Segment]) -> list[Shown]:
         if isinstance(segment, Text):
             shown += _text(vocabulary, segment)
         elif isinstance(segment, Seen):
-            shown.append(Shown(Image.fromarray(segment.pixels), note="ViT"))
+            note = _marker(vocabulary, segment) + "ViT"
+            shown.append(Shown(Image.fromarray(segment.pixels), note=note))
         elif isinstance(segment, Latents):
             assert segment.canvas is not None
             is_target = segment.noise is not None
-            note = f"{segment.t:.0%} noise" if is_target else "clean latents"
+            note = _marker(vocabulary, segment)
+            note += f"{segment.t:.0%} noise" if is_target else "clean latents"
             shown.append(Shown(Image.fromarray(segment.canvas.pixels), is_target, note=note))
         else:
             shown.append(Shown("", note="picture dropped"))
     if not any(isinstance(segment, Text) for segment in segments):
-        shown.insert(0, Shown("", note="text dropped"))
+        shown.insert(0, Shown("", note="no text"))
     return shown
+
+
+def _marker(vocabulary: Vocabulary, picture: Seen | Latents) -> str:
+    """Its start marker, where that tells one kind of picture from another."""
+    start = int(picture.ids[0])
+    is_plain = start == vocabulary.image_markers[0]
+    return "" if is_plain else f"{vocabulary.tokenizer.decode([start])} "
 
 
 def _text(vocabulary: Vocabulary, text: Text) -> list[Shown]:
