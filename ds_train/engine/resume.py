@@ -49,7 +49,12 @@ def check_resume(
         for key in before | now
         if not _is_same(before.get(key), now.get(key)) and not key.startswith(_IGNORED)
     }
-    fixed = {key: line for key, line in changes.items() if key in written}
+    is_new_lora = (stored.get("lora") is None) != (recipe.lora is None)
+    fixed = {
+        key: line
+        for key, line in changes.items()
+        if key in written or (is_new_lora and key.startswith("lora."))
+    }
     refused = [line for key, line in fixed.items() if key.startswith(_OF_THE_MODEL)]
     of_data = [line for key, line in fixed.items() if key in _OF_THE_ORDER]
     of_data += _changed_sources(checkpoint, sources)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -159,7 +159,8 @@ def _writing(scratch: Path, rank: int) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        for kind in (*get_args(Kind), "base"):  # to give a full disk room; others may still write
+        kinds: tuple[Any, ...] = (*get_args(Kind), "base")
+        for kind in kinds:  # to give a full disk room; other ranks may still be writing
             with suppress(OSError):
                 (scratch / checkpoint.file_name(kind, rank)).unlink()
         raise UserError(

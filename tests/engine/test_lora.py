@@ -1,0 +1,85 @@
+"""Adapters under the real engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from ds_train.lora import is_adapter
+from tests.engine.test_survival import settings_of
+from tests.helpers import assert_same_state, refusal, train, zero_config
+
+pytestmark = pytest.mark.timeout(250)
+LORA = ["lora={rank: 2, alpha: 6}", "train.activation_checkpointing=true"]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, small):
+    """Trained a little, because a new Lumina's zeros would stop every adapter's gradient."""
+    return train(tmp_path_factory.mktemp("base"), *small, "train.steps=4")
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory, small, base):
+    strict = zero_config(tmp_path_factory.mktemp("zero"))
+    own = [f"model.init_from={base.path}", "train.steps=4", "optimizer.eps=1e-5"]
+    return [*small, *LORA, strict, *own, "lora.full_parts=[output]", "checkpoint.every=2"]
+
+
+@pytest.fixture(scope="module")
+def adapted(tmp_path_factory, settings):
+    return train(tmp_path_factory.mktemp("adapted"), *settings, ranks=2)
+
+
+def test_only_adapters_and_full_parts_change(base, adapted):
+    before, after = base.tensors(), adapted.tensors()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed and all(name.startswith("final_layer.") for name in changed)
+    adapters = {name for name in after if is_adapter(name)}
+    assert adapters == after.keys() - before.keys()
+    assert all(after[name].any() for name in adapters)
+    assert adapted.tensors("ema").keys() == adapted.tensors("exp_avg").keys() == adapters | changed
+
+
+def test_checkpoints_share_the_frozen_weights(adapted):
+    first, last = sorted(adapted.path.glob("checkpoints/step-*/base-00001.safetensors"))
+    assert first.samefile(last)
+
+
+def test_it_resumes_exactly_and_on_other_ranks(tmp_path, settings, adapted):
+    train(tmp_path, *settings, "train.steps=2", ranks=2)
+    train(tmp_path, *settings, "train.steps=3", ranks=2)
+    run = train(tmp_path, *settings)
+    np.testing.assert_array_equal(run.curve()[:3], adapted.curve()[:3])
+    assert_same_state(run, adapted, atol=1e-5)
+
+
+def test_a_run_from_adapters_starts_with_them_merged(tmp_path, small, adapted):
+    frozen = ["train.steps=1", "optimizer={lr: 1e-12, part_lr: {text: 0}}"]
+    weights = train(tmp_path, *small, *frozen, f"model.init_from={adapted.path}").tensors()
+    stored, layer = adapted.tensors(), "context_refiner.0.attention.qkv"
+    change = 3 * stored[f"{layer}.lora_B.weight"] @ stored[f"{layer}.lora_A.weight"]
+    torch.testing.assert_close(weights[f"{layer}.weight"], stored[f"{layer}.weight"] + change)
+
+
+def test_mistakes_are_named(tmp_path, small, base):
+    assert "Did you mean 'qkv'" in refusal(tmp_path, *small, "lora.targets=[qkw]")
+    assert "lora.rank" in refusal(base.path, *small, *LORA)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llada2",
+        "bagel",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("nanovlm", "llada_o", "modus")),
+    ],
+)
+def test_every_family_adapts_alike_on_any_ranks(tmp_path, shards, family):
+    settings = [*settings_of(family, tmp_path, shards), *LORA, "train.steps=3"]
+    recipe = f"{family}/tiny"
+    alone = train(
+        tmp_path / "alone", *settings, "train.activation_checkpointing=false", recipe=recipe
+    )
+    pair = train(tmp_path / "pair", *settings, zero_config(tmp_path), ranks=2, recipe=recipe)
+    assert_same_state(alone, pair, atol=1e-4)
+    assert any(ema.any() for name, ema in pair.tensors("ema").items() if "lora_B" in name)
