@@ -11,18 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train.data.sources import may_be_on_hub
 from ds_train.engine import devices
-from ds_train.engine.checkpoint import Checkpoint
-from ds_train.engine.integrity import check_weights
 from ds_train.errors import UserError
-from ds_train.families import FAMILIES, load_family, recipe_type
+from ds_train.families import load_family
 from ds_train.family import Family, Output, Prompt
-from ds_train.pretrained import fetch, read_json
 from ds_train.prompts import preview_prompts, prompt_picture
-from ds_train.recipe.loading import restore_recipe
-from ds_train.recipe.validation import dotted_keys
 from ds_train.sheets import captioned, parts_of, save_sheet
+from ds_train.trained import Trained
 from ds_train.weights import Weights, stored_tensors
 
 
@@ -35,20 +30,11 @@ def sample(
     overrides: Sequence[str],
 ) -> None:
     """With `ema` None, the EMA is used if the checkpoint has one."""
-    checkpoint = Checkpoint.find(run)
-    if checkpoint:
-        check_weights(checkpoint)
-    origin = checkpoint.path if checkpoint else run
-    values = checkpoint.manifest.recipe if checkpoint else _recipe_of_published(run, overrides)
-    has_ema = checkpoint.has_ema if checkpoint else any(run.glob("ema.safetensors*"))
-    if ema and not has_ema:
-        raise UserError(f"--ema: {origin} has no EMA. Leave the flag out.")
-    use_ema = has_ema if ema is None else ema
+    trained = Trained.open(run, overrides, wants_ema=bool(ema))
+    recipe, checkpoint = trained.recipe, trained.checkpoint
+    use_ema = trained.has_ema if ema is None else ema
     if unwritable := [text for text in texts if re.search("[\ud800-\udfff]", text)]:
         raise UserError(f"--prompt: {unwritable[0]!a} is not UTF-8 text.")
-    recipe = restore_recipe(values, str(origin), overrides)
-    if checkpoint and any(override.startswith(("model", "family")) for override in overrides):
-        raise UserError("the checkpoint decides the model. Drop the overrides of model and family.")
     if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
         raise UserError("give at least one --prompt; the recipe has no sample.prompts.")
     if image:
@@ -57,12 +43,9 @@ def sample(
     out.mkdir(parents=True, exist_ok=True)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    precision = recipe.train.precision
-    if precision == "auto" or device.type == "cpu":
-        precision = devices.default_precision(device)
+    precision = devices.precision_alone(recipe.train.precision, device)
     devices.use_precision(precision)
-    files = checkpoint.files_for(recipe.family) if checkpoint else None
-    family = load_family(recipe, files, is_training=False)
+    family = load_family(recipe, trained.files, is_training=False)
     for prompt in prompts:
         family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))
@@ -72,7 +55,7 @@ def sample(
         else family.published_weights(str(run), use_ema)
     )
     model = load_model(family, weights, device, devices.DTYPES[precision])
-    print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {origin}")
+    print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {trained.path}")
     with torch.no_grad():
         outputs = family.generate(model, prompts)
     _write(out, prompts, outputs)
@@ -90,24 +73,6 @@ def load_model(
             tensor.data = tensor.data.to(dtype)
         weights[name].read_into(tensor.data.view(-1))
     return model.eval()
-
-
-def _recipe_of_published(model: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    problem = f"{model} is not a checkpoint, or a run folder that has one"
-    if not (model.is_dir() or may_be_on_hub(str(model))):
-        raise UserError(f"{problem}.")
-    folder = fetch(f"{problem}. As a published model", str(model), "config.json", "llm_config.json")
-    config = read_json(file) if (file := folder / "config.json").is_file() else {}
-    if (file := folder / "llm_config.json").is_file():
-        config["llm_config"] = read_json(file)
-    if not (families := [name for name in FAMILIES if recipe_type(name).opens(config)]):
-        raise UserError(f"{problem}, nor a published model that runs without a recipe.")
-    # Where several families share a layout, the keys that are set may tell them apart.
-    keys = {override.partition("=")[0] for override in overrides}
-    family = min(families, key=lambda name: len(keys - set(dotted_keys(recipe_type(name)))))
-    unused: dict[str, Any] = {"run": {"dir": "."}, "data": {"sources": ["none"]}}
-    unused["train"] = {"steps": 1, "batch_size": 1}
-    return {"family": family, "model": {"init_from": str(model)}} | unused
 
 
 def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> None:

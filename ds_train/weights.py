@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError, first_line
 from ds_train.pretrained import fetch, read_json
+
+T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -130,7 +132,7 @@ def _open_all(file: Path) -> dict[str, LazyTensor]:
     return {k: v for shard in weight_files(file) for k, v in open_weight_file(shard).items()}
 
 
-def renamed(weights: Weights, replacements: Mapping[str, str]) -> dict[str, LazyTensor]:
+def renamed(weights: Mapping[str, T], replacements: Mapping[str, str]) -> dict[str, T]:
     """Applies each regular expression's replacement to each name, in order."""
     result = {}
     for name, tensor in weights.items():

@@ -213,3 +213,31 @@ def build_planner(family):
     from ds_train.data.plan import Planner
 
     return Planner(family.recipe, open_sources(family.recipe.data, measurer=family), family.cost)
+
+
+def export(run, out, *overrides, **settings):
+    from ds_train.export import command
+    from ds_train.recipe.option_schema import ExportSection
+
+    command.export(Path(run), out, ExportSection(**settings), overrides)
+    return out
+
+
+def trained_model(run):
+    """The family and the raw model of a run, with its adapters as the engine ran them."""
+    import torch
+
+    from ds_train import lora
+    from ds_train.families import load_family
+    from ds_train.trained import Trained
+    from ds_train.weights import stored_tensors
+
+    trained = Trained.open(Path(run), [], wants_ema=False)
+    family = load_family(trained.recipe, trained.files)
+    family.load_encoders(torch.device("cpu"), torch.float32)
+    model, weights = family.build_model(), trained.checkpoint.model_weights(False)
+    if trained.recipe.lora:
+        lora.add_adapters(model, family, trained.recipe.lora)
+    for name, tensor in stored_tensors(model).items():
+        tensor.data = weights[name].read()
+    return family, model.eval().requires_grad_(False)

@@ -4,6 +4,7 @@ import os
 import resource
 import sys
 import time
+from typing import Literal
 
 import torch
 
@@ -23,6 +24,11 @@ def default_precision(device: torch.device) -> Precision:
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def precision_alone(asked: Literal["auto", Precision], device: torch.device) -> Precision:
+    """For a command without the engine. Half precision would only slow a CPU down."""
+    return default_precision(device) if asked == "auto" or device.type == "cpu" else asked
 
 
 def use_precision(precision: Precision) -> None:

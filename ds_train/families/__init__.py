@@ -9,40 +9,44 @@ from ds_train.errors import UserError, suggest
 from ds_train.recipe.schema import Recipe
 
 if TYPE_CHECKING:
+    from ds_train.export.exporter import Exporter
     from ds_train.family import Family
 
 
 class _Entry(NamedTuple):
+    """Classes in this package, as `module:attribute`."""
+
     recipe: str
     family: str
+    exporter: str = "unified.export:UnifiedExporter"
 
 
 FAMILIES = {
     "lumina": _Entry(
-        "ds_train.families.lumina.recipe:LuminaRecipe", "ds_train.families.lumina.family:Lumina"
+        "lumina.recipe:LuminaRecipe", "lumina.family:Lumina", "lumina.export:LuminaExporter"
     ),
     "nanovlm": _Entry(
-        "ds_train.families.nanovlm.recipe:NanoVlmRecipe", "ds_train.families.nanovlm.family:NanoVlm"
+        "nanovlm.recipe:NanoVlmRecipe", "nanovlm.family:NanoVlm", "nanovlm.export:NanoVlmExporter"
     ),
     "llada2": _Entry(
-        "ds_train.families.llada2.recipe:Llada2Recipe", "ds_train.families.llada2.family:Llada2"
+        "llada2.recipe:Llada2Recipe", "llada2.family:Llada2", "llada2.export:Llada2Exporter"
     ),
-    "bagel": _Entry(
-        "ds_train.families.unified.recipe:BagelRecipe", "ds_train.families.unified.bagel:Bagel"
-    ),
-    "llada_o": _Entry(
-        "ds_train.families.unified.recipe:LladaORecipe", "ds_train.families.unified.llada_o:LladaO"
-    ),
-    "modus": _Entry(
-        "ds_train.families.modus.recipe:ModusRecipe", "ds_train.families.modus.family:Modus"
-    ),
+    "bagel": _Entry("unified.recipe:BagelRecipe", "unified.bagel:Bagel"),
+    "llada_o": _Entry("unified.recipe:LladaORecipe", "unified.llada_o:LladaO"),
+    "modus": _Entry("modus.recipe:ModusRecipe", "modus.family:Modus"),
 }
 
 
 def recipe_type(name: str) -> type[Recipe]:
     if name in FAMILIES:
-        return pkgutil.resolve_name(FAMILIES[name].recipe)
+        return _bundled(FAMILIES[name].recipe)
     return _own_family(name).recipe_type
+
+
+def exporter_type(name: str) -> "type[Exporter[Any]]":
+    from ds_train.export.exporter import Exporter
+
+    return _bundled(FAMILIES[name].exporter) if name in FAMILIES else Exporter
 
 
 def load_family(
@@ -50,7 +54,7 @@ def load_family(
 ) -> "Family[Any]":
     """`files` is the folder in which a checkpoint keeps what the family saved."""
     if recipe.family in FAMILIES:
-        family = pkgutil.resolve_name(FAMILIES[recipe.family].family)(recipe)
+        family = _bundled(FAMILIES[recipe.family].family)(recipe)
     else:
         family = _own_family(recipe.family)(recipe)
     family.is_training = is_training
@@ -62,6 +66,10 @@ def look_in_working_folder() -> None:
     """The deepspeed launcher finds modules there, so `ds-train` does too."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def _bundled(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
 def _own_family(name: str) -> "type[Family[Any]]":

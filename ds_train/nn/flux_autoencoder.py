@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ds_train.weights import Weights, open_weight_file, renamed
+from ds_train.weights import LazyTensor, Weights, open_weight_file, renamed
 
 _SCALE, _SHIFT = 0.3611, 0.1159
 _NAMES = {
@@ -21,6 +21,18 @@ _NAMES = {
     r"mid\.attn_1": "mid_block.attentions.0",
     r"nin_shortcut": "conv_shortcut",
     r"\.norm_out": ".conv_norm_out",
+}
+_TO_FLUX = {
+    r"down_blocks\.(\d+)\.resnets": r"down.\1.block",
+    r"down_blocks\.(\d+)\.downsamplers\.0": r"down.\1.downsample",
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"\.group_norm": ".norm",
+    r"\.to_out\.0": ".proj_out",
+    r"\.to_([qkv])": r".\1",
+    r"conv_shortcut": "nin_shortcut",
+    r"conv_norm_out": "norm_out",
 }
 
 
@@ -58,6 +70,23 @@ def load_flux_autoencoder(path: Path, dtype: torch.dtype) -> Any:
     except RuntimeError as error:
         raise ValueError(" ".join(str(error).split())[:300]) from None
     return model
+
+
+def flux_weights(model: Any) -> dict[str, LazyTensor] | None:
+    """The way back, unless FLUX's code would compute something else with them."""
+    config = model.config
+    fixed = {"scaling_factor": _SCALE, "shift_factor": _SHIFT, "norm_num_groups": 32}
+    fixed |= {"use_quant_conv": False, "use_post_quant_conv": False}
+    if any(config[key] != value for key, value in fixed.items()):
+        return None
+    names, levels = dict(_TO_FLUX), len(config.block_out_channels)
+    for block in range(levels):
+        names[rf"up_blocks\.{block}\.resnets"] = f"up.{levels - 1 - block}.block"
+        names[rf"up_blocks\.{block}\.upsamplers\.0"] = f"up.{levels - 1 - block}.upsample"
+    return {
+        name: LazyTensor.of((*value.shape, *[1, 1] * (value.dim() == 2)), value.detach)
+        for name, value in renamed(model.state_dict(), names).items()
+    }
 
 
 def _rows_of_each(stored: Weights, pattern: str) -> Iterator[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_train.data.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
-from ds_train.families.backbones import config_of, dense_config
+from ds_train.families.backbones import config_of, dense_config, values_of
 from ds_train.families.llada2.recipe import Llada2Model, Llada2Recipe, Sizes
 from ds_train.nn.decoder import Config
 from ds_train.pretrained import read_config
@@ -84,6 +84,30 @@ def read_published_config(location: str) -> Config:
         if stored.get(key):
             raise UserError(f"{_KEY}: {location} sets {key}, which is not supported.")
     return _moe_config(stored)
+
+
+def published_values(config: Config) -> dict[str, Any]:
+    """The config.json that the published code reads."""
+    own = values_of(config) | config.rope_parameters
+    own |= {"num_experts": config.n_routed_experts, "num_shared_experts": config.n_shared_experts}
+    code = "modeling_llada2_moe.LLaDA2Moe"
+    return {key: own[key] for key in (*_SIZE_KEYS.values(), *_PUBLISHED_SETTINGS)} | {
+        "model_type": "llada2_moe",
+        "architectures": ["LLaDA2MoeModelLM"],
+        "auto_map": {
+            "AutoConfig": "configuration_llada2_moe.LLaDA2MoeConfig",
+            "AutoModel": f"{code}Model",
+            "AutoModelForCausalLM": f"{code}ModelLM",
+        },
+        "hidden_act": "silu",
+        "rotary_dim": int(config.head_dim * own["partial_rotary_factor"]),
+        "norm_topk_prob": True,
+        "score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "router_dtype": "fp32",
+        "use_bias": False,
+        "use_qkv_bias": False,
+    }
 
 
 def _moe_config(published: Mapping[str, Any]) -> Config:

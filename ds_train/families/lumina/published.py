@@ -7,7 +7,7 @@ from ds_train.pretrained import loading
 from ds_train.weights import LazyTensor, open_weight_file, renamed, weight_files
 
 _KEY = "model.init_from"
-_RAW, _EMA = "consolidated.00-of-01", "consolidated_ema.00-of-01"
+RAW, _EMA = "consolidated.00-of-01", "consolidated_ema.00-of-01"
 _DIFFUSERS = "diffusion_pytorch_model.safetensors"
 _FROM_DIFFUSERS = {
     r"^time_caption_embed\.timestep_embedder\.linear_1": "t_embedder.mlp.0",
@@ -45,7 +45,7 @@ def _download(name: str, ema: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     # A repository may hold both layouts, and one copy of the weights is enough.
-    layouts = [f"{_EMA}.*"] if ema else ["transformer/*", f"{_RAW}.*"]
+    layouts = [f"{_EMA}.*"] if ema else ["transformer/*", f"{RAW}.*"]
     with loading(_KEY, name):
         for pattern in layouts:
             folder = Path(snapshot_download(name, allow_patterns=pattern))
@@ -55,7 +55,7 @@ def _download(name: str, ema: bool) -> Path:
 
 
 def _weight_files(folder: Path, ema: bool) -> list[Path]:
-    stem = _EMA if ema else _RAW
+    stem = _EMA if ema else RAW
     names = [f"{stem}.safetensors", f"{stem}.pth"]
     if not ema:
         names += [

@@ -34,9 +34,7 @@ def draw_pictures(
 
 def sampling_texts(recipe: LuminaRecipe, prompts: Sequence[str]) -> tuple[list[str], str]:
     """The prompts as the encoder gets them, and the text that guidance steers away from."""
-    choices = (recipe.sample.system_prompt, recipe.captions.system_prompt, "real")
-    system_prompt = next(choice for choice in choices if choice != "auto")
-    negative = recipe.sample.negative_prompt
+    system_prompt, negative = recipe.sampling_system_prompt(), recipe.sample.negative_prompt
     return (
         [with_system_prompt(system_prompt, prompt) for prompt in prompts],
         negative and with_system_prompt(system_prompt, negative),

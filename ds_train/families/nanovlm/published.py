@@ -1,6 +1,7 @@
 """Opens published nanoVLM and SmolVLM checkpoints."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ds_train.data.chat import CHATML, Tokenizer, add_tokens, open_tokenizer
@@ -18,6 +19,27 @@ from ds_train.pretrained import loading, read_config
 from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _KEY = "model.init_from"
+# What nanoVLM's config calls the keys of transformers' own.
+VISION_KEYS = {
+    "hidden_size": "vit_hidden_dim",
+    "intermediate_size": "vit_inter_dim",
+    "patch_size": "vit_patch_size",
+    "image_size": "vit_img_size",
+    "num_attention_heads": "vit_n_heads",
+    "num_hidden_layers": "vit_n_blocks",
+    "layer_norm_eps": "vit_ln_eps",
+}
+LANGUAGE_KEYS = {
+    "hidden_size": "lm_hidden_dim",
+    "intermediate_size": "lm_inter_dim",
+    "rms_norm_eps": "lm_rms_eps",
+    "max_position_embeddings": "lm_max_position_embeddings",
+    "vocab_size": "lm_vocab_size",
+    "num_attention_heads": "lm_n_heads",
+    "num_key_value_heads": "lm_n_kv_heads",
+    "num_hidden_layers": "lm_n_blocks",
+    "tie_word_embeddings": "lm_tie_weights",
+}
 _FROM_NANOVLM = {
     r"^vision_encoder\.patch_embedding\.conv": "vision.embeddings.patch_embedding",
     r"^vision_encoder\.patch_embedding\.(position_embedding)": r"vision.embeddings.\1.weight",
@@ -61,7 +83,7 @@ def read_architecture(location: str) -> Architecture:
 
 
 def read_tokenizer(location: str, chosen: str | None, architecture: Architecture) -> Tokenizer:
-    """`chosen` is the recipe's. A nanoVLM checkpoint only names its tokenizer."""
+    """`chosen` is the recipe's. A nanoVLM checkpoint may only name its tokenizer."""
     config = read_config(_KEY, location)
     if architecture.format == "smolvlm":
         tokenizer = open_tokenizer("model.tokenizer" if chosen else _KEY, chosen or location)
@@ -69,7 +91,8 @@ def read_tokenizer(location: str, chosen: str | None, architecture: Architecture
             template = read_config(_KEY, location, "chat_template.json")
             tokenizer.chat_template = template["chat_template"]
     else:
-        tokenizer = open_tokenizer("model.tokenizer", chosen or config["lm_tokenizer"])
+        own = location if (Path(location) / "tokenizer.json").is_file() else config["lm_tokenizer"]
+        tokenizer = open_tokenizer("model.tokenizer", chosen or own)
         add_tokens(tokenizer, list(config["vlm_extra_tokens"].values()))
         tokenizer.chat_template = config.get("lm_chat_template", CHATML)
     if len(tokenizer) > (rows := architecture.language.vocab_size):
@@ -101,28 +124,9 @@ def _nanovlm(location: str, config: Mapping[str, Any]) -> Architecture:
     tokens = list(config["vlm_extra_tokens"].values())
     if PLACEHOLDER not in tokens or not set(tokens) <= {PLACEHOLDER, GLOBAL_VIEW, *GRID_TOKENS}:
         raise UserError(f"{_KEY}: {location} has other vlm_extra_tokens than the published ones.")
-    vision = vision_config(
-        hidden_size=config["vit_hidden_dim"],
-        intermediate_size=config["vit_inter_dim"],
-        patch_size=config["vit_patch_size"],
-        image_size=config["vit_img_size"],
-        num_attention_heads=config["vit_n_heads"],
-        num_hidden_layers=config["vit_n_blocks"],
-        layer_norm_eps=config["vit_ln_eps"],
-    )
-    language = {
-        "model_type": "llama",
-        "hidden_size": config["lm_hidden_dim"],
-        "intermediate_size": config["lm_inter_dim"],
-        "rms_norm_eps": config["lm_rms_eps"],
-        "rope_theta": config["lm_re_base"],
-        "max_position_embeddings": config["lm_max_position_embeddings"],
-        "vocab_size": config["lm_vocab_size"],
-        "num_attention_heads": config["lm_n_heads"],
-        "num_key_value_heads": config["lm_n_kv_heads"],
-        "num_hidden_layers": config["lm_n_blocks"],
-        "tie_word_embeddings": config["lm_tie_weights"],
-    }
+    vision = vision_config(**{ours: config[theirs] for ours, theirs in VISION_KEYS.items()})
+    language = {ours: config[theirs] for ours, theirs in LANGUAGE_KEYS.items()}
+    language |= {"model_type": "llama", "rope_theta": config["lm_re_base"]}
     return Architecture(
         vision,
         config_of(language),

@@ -1,0 +1,1 @@
+"""`ds-train export`: trained weights, in the layouts that other tools load."""

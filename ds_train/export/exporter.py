@@ -1,0 +1,84 @@
+"""What `ds-train export` asks of a family. It needs no model, and no more files than it copies."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic
+
+from ds_train.errors import UserError
+from ds_train.export.folder import Folder
+from ds_train.export.layout import Layout
+from ds_train.families import load_family
+from ds_train.family import Family, RecipeT
+from ds_train.lora import Adapter, stored_adapters
+from ds_train.recipe.option_schema import ExportFormat
+from ds_train.weights import Weights
+
+
+@dataclass
+class Exporter(Generic[RecipeT]):
+    """As it is, it serves a family from outside: the model's own names, and its saved files."""
+
+    formats: ClassVar[tuple[ExportFormat, ...]] = ("upstream",)
+    parts_in_adapters: ClassVar[tuple[str, ...]] = ()
+    """Parts that an adapter file can also hold whole."""
+
+    recipe: RecipeT
+    format: ExportFormat
+    files: Path | None
+    """What the family saved in the checkpoint."""
+    base: str | None
+    """The published model that the weights are, or descend from."""
+    is_published: bool
+    """Whether they are that model's own. It may then lack a tokenizer or an encoder."""
+
+    def check(self) -> None:
+        """Raises `UserError` if the format cannot describe this model."""
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        raise UserError(f"{location} is not a ds_train run or checkpoint.")
+
+    def layout(self) -> Layout:
+        return Layout()
+
+    def write(self, weights: Weights, out: Folder) -> None:
+        if self.files:
+            shutil.copytree(self.files, out.path, dirs_exist_ok=True)
+        out.sharded("model.safetensors", weights)
+
+    def write_adapters(self, adapters: Mapping[str, Adapter], whole: Weights, out: Folder) -> None:
+        """In peft's files. Both are named as in the layout. The scale is a part of the values."""
+        ranks = {layer: len(adapter.down) for layer, adapter in adapters.items()}
+        ((usual, _),) = Counter(ranks.values()).most_common(1)
+        unusual = {re.escape(layer): rank for layer, rank in ranks.items() if rank != usual}
+        config = {
+            "peft_type": "LORA",
+            "base_model_name_or_path": self.recipe.model.init_from,
+            "target_modules": list(adapters),
+            "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
+            "r": usual,
+            "lora_alpha": usual,
+            "rank_pattern": unusual,
+            "alpha_pattern": unusual,
+        }
+        out.json("adapter_config.json", config)
+        prefix = "base_model.model."
+        tensors = stored_adapters(adapters, prefix) | {prefix + n: t for n, t in whole.items()}
+        out.safetensors("adapter_model.safetensors", tensors)
+
+    def family(self) -> Any:
+        """With its tokenizer, which a published folder may lack."""
+        family: Family[RecipeT] = load_family(self.recipe, self.files, is_training=False)
+        return family
+
+    def family_or_note(self, out: Folder) -> Any:
+        try:
+            return self.family()
+        except UserError as error:
+            if not self.is_published:
+                raise
+            out.notes.append(f"It has no tokenizer. {error}")
+            return None

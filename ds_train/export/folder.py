@@ -1,0 +1,104 @@
+"""The folder that an export fills. Tensors pass through memory one at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_train.errors import UserError
+from ds_train.recipe.option_schema import ExportType
+from ds_train.weights import Weights
+
+MAX_SHARD_BYTES = 5_000_000_000
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+# Frequencies and a router's bias, whose small differences half precision would lose.
+_ALWAYS_FP32 = ("inv_freq", "expert_bias", "e_score_correction_bias")
+_ELEMENTS_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    """A scratch folder, until the export is whole."""
+    location: str
+    """Where others will load it from."""
+    precision: ExportType
+    notes: list[str] = field(default_factory=list)
+    """What its user should know, such as what it lacks."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _TYPES[self.precision]
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def json(self, name: str, values: Mapping[str, Any]) -> None:
+        self._file(name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+    def copy(self, files: Iterable[Path], as_name: str | None = None) -> None:
+        for file in files:
+            shutil.copyfile(file, self._file(as_name or file.name))
+
+    def sharded(self, name: str, weights: Weights, always: bool = False) -> None:
+        """One safetensors file, or several and their index, as Hugging Face's libraries save."""
+        sizes = {key: self._num_bytes(key, weights) for key in weights}
+        shards: list[list[str]] = []
+        room = 0
+        for key, size in sizes.items():
+            if not shards or size > room:
+                shards.append([])
+                room = MAX_SHARD_BYTES
+            shards[-1].append(key)
+            room -= size
+        if len(shards) == 1 and not always:
+            self.safetensors(name, weights)
+            return
+        places: dict[str, str] = {}
+        for number, keys in enumerate(shards, start=1):
+            file = name.replace(".safetensors", f"-{number:05d}-of-{len(shards):05d}.safetensors")
+            self.safetensors(file, {key: weights[key] for key in keys})
+            places |= dict.fromkeys(keys, Path(file).name)
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        self.json(f"{name}.index.json", index)
+
+    def safetensors(self, name: str, weights: Weights) -> None:
+        """The library's own writer needs all tensors in memory at once."""
+        keys = sorted(weights, key=lambda key: -self._dtype_of(key).itemsize)  # keeps all aligned
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for key in keys:
+            start, end = end, end + self._num_bytes(key, weights)
+            code, shape = _CODES[self._dtype_of(key)], weights[key].shape
+            header[key] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with self._file(name).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for key in keys:
+                for chunk in weights[key].chunks:
+                    for values in chunk.load().reshape(-1).split(_ELEMENTS_AT_ONCE):
+                        file.write(self._converted(key, values).view(torch.uint8).numpy().data)
+
+    def _converted(self, key: str, values: torch.Tensor) -> torch.Tensor:
+        converted = values.to(self._dtype_of(key)).contiguous()
+        if converted.dtype == torch.float16 and converted.isinf().any():
+            raise UserError(f"{key} has values too large for fp16. Export in bf16 or fp32.")
+        return converted
+
+    def _dtype_of(self, key: str) -> torch.dtype:
+        return torch.float32 if key.endswith(_ALWAYS_FP32) else self.dtype
+
+    def _num_bytes(self, key: str, weights: Weights) -> int:
+        return math.prod(weights[key].shape) * self._dtype_of(key).itemsize
+
+    def _file(self, name: str) -> Path:
+        (file := self.path / name).parent.mkdir(exist_ok=True)
+        return file

@@ -1,0 +1,112 @@
+"""Lumina in the published code's layout, and as a diffusers pipeline."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ds_train.errors import UserError
+from ds_train.export.exporter import Exporter
+from ds_train.export.folder import Folder
+from ds_train.export.layout import Fusion, Layout
+from ds_train.families.lumina.pipeline import write_pipeline
+from ds_train.families.lumina.published import RAW, open_published
+from ds_train.families.lumina.recipe import PUBLISHED_KEYS, SIZES, LuminaRecipe
+from ds_train.lora import Adapter, stored_adapters
+from ds_train.weights import LazyTensor, Weights
+
+_QK_NORM_EPS = 1e-5  # neither layout has a key for it
+_TO_DIFFUSERS = {
+    r"^t_embedder\.mlp\.0": "time_caption_embed.timestep_embedder.linear_1",
+    r"^t_embedder\.mlp\.2": "time_caption_embed.timestep_embedder.linear_2",
+    r"^cap_embedder": "time_caption_embed.caption_embedder",
+    r"^final_layer\.adaLN_modulation\.1": "norm_out.linear_1",
+    r"^final_layer\.linear": "norm_out.linear_2",
+    r"^(context_refiner\.\d+)\.attention_norm1": r"\1.norm1",
+    r"\.attention_norm1": ".norm1.norm",
+    r"\.attention_norm2": ".norm2",
+    r"\.adaLN_modulation\.1": ".norm1.linear",
+    r"\.attention\.out": ".attn.to_out.0",
+    r"\.attention\.([qk])_norm": r".attn.norm_\1",
+    r"\.attention\.": ".attn.",
+    r"\.feed_forward\.w": ".feed_forward.linear_",
+}
+
+
+class LuminaExporter(Exporter[LuminaRecipe]):
+    formats = ("upstream", "diffusers")
+
+    def check(self) -> None:
+        shape = self.recipe.model.architecture()
+        if shape.qk_norm and shape.qk_norm_eps != _QK_NORM_EPS:
+            raise UserError(f"model.qk_norm_eps: other tools always use {_QK_NORM_EPS}.")
+        if self.format == "diffusers" and not shape.qk_norm:
+            raise UserError("model.qk_norm is off, which diffusers lacks. Use the upstream format.")
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        return open_published(location, ema)
+
+    def layout(self) -> Layout:
+        if self.format == "upstream":
+            return Layout()
+        shape = self.recipe.model.architecture()
+        rows = shape.kv_heads * shape.head_dim
+        return Layout(
+            _TO_DIFFUSERS, Fusion("qkv", {"to_q": shape.width, "to_k": rows, "to_v": rows})
+        )
+
+    def write(self, weights: Weights, out: Folder) -> None:
+        config = self._config(weights)
+        if self.format == "upstream":
+            self._write_upstream(weights, config, out)
+            return
+        config["sample_size"] = max(self.recipe.sample_size()) // 8
+        out.json("transformer/config.json", {"_class_name": "Lumina2Transformer2DModel"} | config)
+        out.sharded(
+            "transformer/diffusion_pytorch_model.safetensors", self.layout().weights(weights)
+        )
+        write_pipeline(self.recipe, config["cap_feat_dim"], self.is_published, out)
+
+    def write_adapters(self, adapters: Mapping[str, Adapter], whole: Weights, out: Folder) -> None:
+        if self.format == "upstream":
+            super().write_adapters(adapters, whole, out)
+        else:
+            tensors = stored_adapters(adapters, "transformer.")
+            out.safetensors("pytorch_lora_weights.safetensors", tensors)
+
+    def _config(self, weights: Weights) -> dict[str, Any]:
+        recipe, shape = self.recipe, self.recipe.model.architecture()
+        if (width := len(weights["x_embedder.bias"].read())) != shape.width:
+            raise UserError(
+                f"the weights are {width} wide, not {shape.width}. Set model.size to theirs."
+            )
+        keys = PUBLISHED_KEYS[self.format]
+        sizes = {theirs: getattr(shape, ours) for ours, theirs in keys.items()}
+        buckets = [size for each in recipe.data.resolutions for size in recipe.buckets(each)]
+        side = max(512, max(map(max, buckets)) // recipe.patch_pixels)
+        return sizes | {
+            "in_channels": weights["x_embedder.weight"].shape[1] // shape.patch_size**2,
+            "cap_feat_dim": weights["cap_embedder.0.weight"].shape[0],
+            "axes_lens": [max(300, recipe.encoders.text.max_tokens + 1), side, side],
+        }
+
+    def _write_upstream(self, weights: Weights, config: dict[str, Any], out: Folder) -> None:
+        shape = self.recipe.model.architecture()
+        unused = {
+            "norm_final.weight": LazyTensor.of([shape.width], lambda: torch.ones(shape.width))
+        }
+        out.safetensors(f"{RAW}.safetensors", {**weights, **unused})
+        with safe_open(out.path / f"{RAW}.safetensors", framework="pt") as file:
+            mapped = {name: file.get_tensor(name) for name in file.offset_keys()}
+            torch.save(mapped, out.path / f"{RAW}.pth")
+        out.json("model_args.json", config)
+        presets = [name for name, size in SIZES.items() if size == shape and name != "tiny"]
+        if presets:
+            model = f"NextDiT_{presets[0]}_GQA_patch2_Adaln_Refiner"
+            torch.save(Namespace(model=model, qk_norm=True), out.path / "model_args.pth")
+        else:
+            out.notes.append(
+                "It is none of upstream's presets: build NextDiT from model_args.json."
+            )

@@ -1,0 +1,171 @@
+"""What holds for every family's export. Each one's stock loaders are tried beside its own tests."""
+
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.initial import open_init_from
+from ds_train.errors import UserError
+from ds_train.export import folder as export_folder
+from ds_train.export.folder import Folder
+from ds_train.export.layout import Fusion, Layout
+from ds_train.families import load_family
+from ds_train.lora import Adapter
+from ds_train.recipe.loading import restore_recipe
+from ds_train.weights import LazyTensor, open_model_weights
+from tests.helpers import ROOT, export, refusal, train
+
+V1 = ROOT / "tests/fixtures/v1"
+RUNS = {"lumina": V1 / "run"}
+RUNS |= {family: V1 / "text" / family for family in ("nanovlm", "llada2")}
+RUNS |= {family: V1 / "unified" / family for family in ("bagel", "llada_o", "modus")}
+
+
+def weight_files(folder):
+    files = (f for f in folder.glob("*.safetensors") if f.name.startswith(("ema", "model", "cons")))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def read(weights):
+    return {name: tensor.read() for name, tensor in weights.items()}
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("family", ["lumina", "nanovlm", "llada2", "bagel", "llada_o"])
+def test_a_published_model_comes_back_as_it_was(request, tmp_path, family):
+    folder = request.config.getoption("--reference-dir") / family
+    published, exported = weight_files(folder), weight_files(export(folder, tmp_path / "out"))
+    assert published and exported.keys() == published.keys()
+    for weights in (published, exported):
+        weights.pop("norm_final.weight", None)  # Lumina never uses it
+    torch.testing.assert_close(exported, published, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", RUNS)
+def test_a_new_run_starts_from_an_export_as_from_its_checkpoint(tmp_path, family):
+    checkpoint, out = Checkpoint.find(RUNS[family]), export(RUNS[family], tmp_path / "out")
+    values = checkpoint.manifest.recipe
+    if family != "lumina":  # the export describes the model
+        kept = ("coordinate_bins", "latents", "generation", "understanding")
+        values["model"] = {key: value for key, value in values["model"].items() if key in kept}
+    if family == "modus":
+        values["model"]["registry"] = str(out / "modalities.json")
+    onward = load_family(restore_recipe(values, "", [f"model.init_from={out}"]))
+    found, expected = read(open_init_from(onward)), read(checkpoint.merged_weights(False))
+    if family == "nanovlm":  # its code gives pixels in [0, 1], and this run had them in [-1, 1]
+        kernel, bias = (f"vision.embeddings.patch_embedding.{kind}" for kind in ("weight", "bias"))
+        expected[bias] -= expected[kernel].sum((1, 2, 3))
+        expected[kernel] *= 2
+    torch.testing.assert_close({name: found[name] for name in expected}, expected)
+
+
+def test_the_ema_and_half_precision(tmp_path):
+    out = export(RUNS["lumina"], tmp_path / "out", ema=True, dtype="bf16")
+    checkpoint = Checkpoint.find(RUNS["lumina"])
+    expected = {n: t.bfloat16() for n, t in read(checkpoint.model_weights(True)).items()}
+    pickled = torch.load(out / "consolidated.00-of-01.pth", weights_only=True)
+    for found in (weight_files(out), pickled):
+        torch.testing.assert_close({name: found[name] for name in expected}, expected)
+
+
+def test_large_models_are_cut_into_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(export_folder, "MAX_SHARD_BYTES", 100)
+    tensors = {f"t{n}": torch.rand(n, 7) for n in range(6)} | {"a.inv_freq": torch.rand(3)}
+    weights = {name: LazyTensor.of(value.shape, value.detach) for name, value in tensors.items()}
+    Folder(tmp_path, "", "fp16").sharded("model.safetensors", weights)
+    assert len(list(tmp_path.glob("model-0000?-of-00003.safetensors"))) == 3
+    expected = {n: t if "inv_freq" in n else t.half().float() for n, t in tensors.items()}
+    found = read(open_model_weights("", str(tmp_path)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(UserError, match="too large for fp16"):
+        huge = LazyTensor.of([1], lambda: torch.tensor([1e6]))
+        Folder(tmp_path, "", "fp16").safetensors("huge.safetensors", {"a": huge})
+
+
+@pytest.mark.parametrize("adapted", ["q", "qk", "kv", "qkv"])
+def test_joined_adapters_change_the_joined_weight_alike(adapted):
+    rows = {"q": 4, "k": 2, "v": 3}
+    adapters = {f"a.{x}": Adapter(torch.rand(2, 5), torch.rand(rows[x], 2)) for x in adapted}
+    changes = [
+        each.up @ each.down if (each := adapters.get(f"a.{x}")) else torch.zeros(count, 5)
+        for x, count in rows.items()
+    ]
+    (joined,) = Layout(joined=Fusion("qkv", rows)).adapters(adapters).values()
+    torch.testing.assert_close(joined.up @ joined.down, torch.cat(changes))
+
+
+def test_mistakes_are_named_and_leave_nothing_behind(tmp_path):
+    out = tmp_path / "out"
+    for run, settings, message in [
+        (RUNS["bagel"], {"format": "diffusers"}, "Choose from: upstream"),
+        (RUNS["lumina"], {"adapter": True}, "not trained with LoRA"),
+        (ROOT / "tests/reference/nanovlm", {"ema": True}, "has no EMA"),
+        (tmp_path, {}, "nor a published model"),
+        (tmp_path / "a" / "b", {}, "is not a checkpoint"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export(run, out, **settings)
+        assert not any(tmp_path.iterdir())
+    out.mkdir()
+    (out / "mine.txt").write_text("mine")
+    with pytest.raises(UserError, match="out"):
+        export(RUNS["lumina"], out)
+    assert [file.name for file in out.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.timeout(200)
+def test_a_run_ends_with_an_export_that_was_checked_at_its_start(tmp_path, small):
+    assert "has no transformers" in refusal(tmp_path, *small, "export.format=transformers")
+    run = train(tmp_path, *small, "train.steps=2", "export.ema=true", ranks=2)
+    found = weight_files(tmp_path / "exports/step-00000002-upstream-ema")
+    del found["norm_final.weight"]
+    torch.testing.assert_close(found, run.tensors("ema"), rtol=0, atol=0)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Enough of the Hub to take a commit. It keeps each request's path and body."""
+    requests = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests[self.path] = body = self.rfile.read(int(self.headers["Content-Length"]))
+            answer = {"url": f"{url}/me/mine", "commitOid": "0" * 40}
+            answer["commitUrl"] = f"{url}/me/mine/commit/{'0' * 40}"
+            if "/preupload/" in self.path:
+                way = {"uploadMode": "regular", "shouldIgnore": False}
+                answer = {"files": [{"path": f["path"]} | way for f in json.loads(body)["files"]]}
+            self.send_response(403 if b"theirs" in body else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", "hf_test")
+        yield requests
+        server.shutdown()
+
+
+def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, hub):
+    out = export(RUNS["lumina"], tmp_path / "out", push="me/mine")
+    created = json.loads(hub["/api/repos/create"])
+    assert created.get("private") or created["visibility"] == "private"
+    lines = map(json.loads, hub["/api/models/me/mine/commit/main"].splitlines())
+    sent = {line["value"]["path"] for line in lines if line["key"] == "file"}
+    assert sent == {file.name for file in out.iterdir()}
+    shutil.rmtree(out)
+    with pytest.raises(UserError, match="is whole"):
+        export(RUNS["lumina"], out, push="theirs/model")
+    assert weight_files(out)
