@@ -53,6 +53,51 @@ def train(
         raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))
 
 
+@app.command()
+def check(
+    recipe: Annotated[str, Argument(help="A YAML file, or a name from 'ds-train list'.")],
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, max=4096, help="GPUs to plan for. By default this machine's, or 1."),
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, Option(min=0.001, help="GiB of each. By default this machine's, or 80.")
+    ] = None,
+    samples: Annotated[int, Option(min=0, max=500, help="How many the page shows.")] = 24,
+    decode: Annotated[
+        int, Option(min=0, help="How many samples to read in full, to find the broken ones.")
+    ] = 1000,
+    out: Annotated[
+        Path | None, Option(help="The page. By default, check.html in the run folder.")
+    ] = None,
+) -> None:
+    """Report on a recipe's model, memory and data, without loading weights."""
+    from ds_train.preflight import preflight
+
+    checked_recipe, zero = preflight(recipe, overrides or [])
+    from ds_train.check.command import check as report
+
+    report(checked_recipe, zero, gpus, gpu_memory, samples, decode, out)
+
+
+@app.command()
+def cache(
+    recipe: Annotated[str, Argument(help="A YAML file, or a name from 'ds-train list'.")],
+    out: Annotated[Path, Argument(help="A new folder, or an unfinished cache.")],
+    overrides: Overrides = None,
+    fp32: Annotated[bool, Option("--fp32", help="Twice the size, without rounding.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say how large it will be.")] = False,
+) -> None:
+    """Store the frozen encoders' outputs as shards. Start it again to resume."""
+    from ds_train.preflight import preflight
+
+    checked_recipe, _ = preflight(recipe, overrides or [])
+    from ds_train.cache.command import cache as write
+
+    write(checked_recipe, out, fp32, dry_run)
+
+
 @app.command("list")
 def list_bundled() -> None:
     """Show the bundled recipes and ZeRO configs."""
@@ -65,8 +110,18 @@ def list_bundled() -> None:
 
 
 @app.command()
+def schema(
+    family: Annotated[str, Argument(help="A bundled family's name, or module:attribute.")],
+) -> None:
+    """Print a family's recipe keys as JSON Schema, for an editor."""
+    from ds_train.recipe.json_schema import editor_schema
+
+    print(json.dumps(editor_schema(family), indent=1))
+
+
+@app.command()
 def shards(
-    source: Annotated[Path, Argument(help="A folder of images, or a JSON or JSONL list.")],
+    source: Annotated[Path, Argument(help="A folder of images, a list or table, or META.")],
     out: Annotated[Path, Argument(help="A new folder for the shards.")],
     lines: Annotated[
         Lines, Option(help="A .txt file's caption: all of it, its first line, or each line.")
@@ -77,6 +132,10 @@ def shards(
     ] = None,
     shard_samples: Annotated[int, Option(min=1, help="The most samples in one shard.")] = 1000,
     encoding: Annotated[str | None, Option(help="Of the .txt files. By default, UTF-8.")] = None,
+    layout: Annotated[
+        str, Option(help="Where a folder's captions are: files, metadata, folders or pairs.")
+    ] = "auto",
+    workers: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
 ) -> None:
     """Pack images and their captions into WebDataset shards."""
     report = pack(
@@ -87,7 +146,11 @@ def shards(
         caption_key=caption_key,
         shard_samples=shard_samples,
         encoding=encoding,
+        layout=layout,
+        workers=workers,
     )
+    if report.layout not in (None, "files"):
+        print(f"Read {source} with --layout {report.layout}.")
     print(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
     if report.skipped:
         print(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
@@ -143,6 +206,32 @@ def sample(
     ]
     texts = prompt or [""] * bool(target)  # a picture alone can be asked for its depth
     generate(run, texts, image, out, ema, [*(overrides or []), *from_flags])
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published model.")],
+    out: Annotated[Path, Argument(help="A new folder.")],
+    overrides: Overrides = None,
+    format: Annotated[str, Option(help="upstream, diffusers or transformers.")] = "upstream",
+    ema: Annotated[bool, Option("--ema/--raw", help="By default the raw weights.")] = False,
+    adapter: Annotated[
+        bool, Option("--adapter/--merge", help="A LoRA run's adapters alone, or merged.")
+    ] = False,
+    dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
+    push: Annotated[str | None, Option(help="Also upload to this Hub repository.")] = None,
+    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
+) -> None:
+    """Write weights for other tools, on the CPU. It also converts a published model."""
+    from ds_train.recipe.option_schema import ExportSection
+    from ds_train.recipe.validation import validate
+
+    flags = {"format": format, "ema": ema, "adapter": adapter, "dtype": dtype}
+    flags |= {"push": push, "public": public}
+    settings = validate(ExportSection, flags, lambda path: f"--{path[0]}")
+    from ds_train.export.command import export as write
+
+    write(run, out, settings, overrides or [])
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.encoded import Cacher
 from ds_train.data.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
@@ -105,6 +106,8 @@ class Family(ABC, Generic[RecipeT]):
 
     is_training: bool = True
     """False under `ds-train sample`, which may need less."""
+    is_cached: bool = False
+    """Whether all samples come from `ds-train cache`, so that `load_encoders` may load less."""
     picture_columns: tuple[str, ...] = ()
     """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
 
@@ -207,6 +210,10 @@ class Family(ABC, Generic[RecipeT]):
         Returns them by name.
         """
         return {}
+
+    def cacher(self) -> Cacher | None:
+        """What stores the frozen encoders' outputs, for `ds-train cache`."""
+        return None
 
     def prepare(self, batch: Any) -> Any:
         """Runs the frozen encoders, without gradients."""

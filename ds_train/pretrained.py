@@ -1,5 +1,6 @@
 """Loading other people's models by path or Hub name, with short errors."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,9 @@ from typing import Any
 from ds_train.data.sources import may_be_on_hub
 from ds_train.errors import UserError, first_line
 from ds_train.files import read_text
+
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
+_NUM_PROBES, _PROBE_BYTES = 256, 2**16
 
 
 @contextmanager
@@ -42,6 +46,21 @@ def fetch_file(key: str, location: str) -> Path:
     if not Path(location).is_file():
         raise UserError(f"{key}: {location} does not exist.")
     return Path(location)
+
+
+def fingerprint(location: str) -> str:
+    """A Hub name itself. A local model is known by samples of its files, wherever it is moved."""
+    if not (path := Path(location)).exists():
+        return location
+    files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
+    digest = hashlib.sha256()
+    for file in (file for file in files if file.suffix in _MODEL_FILES):
+        with file.open("rb") as stream:
+            size = file.stat().st_size
+            for start in range(0, size, max(size // _NUM_PROBES, _PROBE_BYTES)):
+                stream.seek(start)
+                digest.update(stream.read(_PROBE_BYTES))
+    return f"files with the hash {digest.hexdigest()[:12]}"
 
 
 def read_config(key: str, location: str, name: str = "config.json") -> dict[str, Any]:

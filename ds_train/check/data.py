@@ -12,7 +12,7 @@ from rich.progress import track
 from torch.utils.data import DataLoader
 
 from ds_train.data.caching import Builders
-from ds_train.data.dataset import open_held_out, open_sources
+from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
 from ds_train.data.deal import deal
 from ds_train.data.plan import Planner, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
@@ -55,6 +55,7 @@ class Data:
         builders = Builders(usable_cores(), announce=say)
         self.sources = open_sources(recipe.data, builders, family)
         self.held_out = open_held_out(recipe, self.sources, builders, family)
+        family.is_cached = is_all_cached([*self.sources, *self.held_out])
         self.planner = Planner(recipe, self.sources, family.cost)
         self.survey = self.planner.survey(SURVEYED_SAMPLES)
         self.plans = list(self._full_steps()) if self.survey.buckets else []

@@ -33,11 +33,7 @@ class IndexedSource:
 
     @property
     def fingerprint(self) -> str:
-        digests = (
-            shard.digest + (f"/{shard.num_samples}" if shard.num_samples < shard.num_stored else "")
-            for shard in self.shards
-        )
-        return hashlib.sha256("".join(digests).encode()).hexdigest()
+        return hashlib.sha256("".join(s.digest_in_use for s in self.shards).encode()).hexdigest()
 
 
 def open_sources(
@@ -45,8 +41,8 @@ def open_sources(
 ) -> list[IndexedSource]:
     is_weighted = any(source.weight for source in data.sources)
     sources = []
-    for source, name in zip(data.sources, _names(data.sources), strict=True):
-        shards, held_out = _open(source, builders, measurer), []
+    for source, name in zip(data.sources, source_names(data.sources), strict=True):
+        shards, held_out = open_source(source, builders, measurer), []
         if source.holdout:
             pairs = [shard.divided(source.holdout) for shard in shards]
             shards, held_out = (
@@ -71,11 +67,15 @@ def open_held_out(
 ) -> list[IndexedSource]:
     """What the training sources hold out, then `validation.sources`."""
     own = recipe.validation.sources
-    names = _names([*recipe.data.sources, *own])[len(training) :]
+    names = source_names([*recipe.data.sources, *own])[len(training) :]
     return [replace(source, shards=source.held_out) for source in training if source.held_out] + [
-        IndexedSource(source.path, 1.0, _open(source, builders, measurer), name)
+        IndexedSource(source.path, 1.0, open_source(source, builders, measurer), name)
         for source, name in zip(own, names, strict=True)
     ]
+
+
+def is_all_cached(sources: Sequence[IndexedSource]) -> bool:
+    return all(shard.cache for source in sources for shard in source.shards)
 
 
 def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
@@ -88,13 +88,13 @@ def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
                 yield opened.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
 
 
-def _open(source: HeldOutSource, builders: Builders, measurer: Reader | None) -> list[Shard]:
+def open_source(source: HeldOutSource, builders: Builders, measurer: Reader | None) -> list[Shard]:
     if not (shards := open_shards(source, builders, measurer)):
         raise UserError(f"data.sources: {source.path} holds no samples.")
     return shards
 
 
-def _names(sources: Sequence[HeldOutSource]) -> list[str]:
+def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
     """For the logs: `data/chat.jsonl` is `chat`, and a second such source is `chat-2`."""
     names: list[str] = []
     for source in sources:

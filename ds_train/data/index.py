@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import posixpath
 import tarfile
@@ -13,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ds_train.data.caching import Builders, file_identity, read_or_build
+from ds_train.data.encoded import Header, Origin, mirrored_samples, read_header
 from ds_train.data.images import is_image, upright_size
 from ds_train.data.remote import Url
 from ds_train.data.samples import Member
@@ -31,6 +33,7 @@ class ShardSummary(NamedTuple):
     """Of its members' names and sizes, so a shard that is moved or copied keeps it."""
     damage: str = ""
     """Why it may hold less than it should."""
+    cache: Header | None = None
 
 
 class ShardIndex:
@@ -40,7 +43,7 @@ class ShardIndex:
             self._first_member = arrays["first_member"]  # [samples + 1]
             self._fields = arrays["fields"]  # [members]
             self._members = arrays["members"]  # [members, 4], in the order of `Member`
-            # Only a table's index has these.
+            # Only the index of a table, or of a cache's shard, has these.
             self.problems = arrays.get("problems")  # [samples]
             self._identities = arrays.get("identities")  # [samples]
 
@@ -100,13 +103,17 @@ def write_index(
 def _read_summary(shard: Path | Url, file: Path) -> ShardSummary:
     with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
         size, damage = int(arrays["num_samples"]), str(arrays.get("damage", ""))
-        return ShardSummary(shard, size, str(arrays["digest"]), damage)
+        cache = Header(*json.loads(str(arrays["cache"]))) if "cache" in arrays else None
+        return ShardSummary(shard, size, str(arrays["digest"]), damage, cache)
 
 
 def _index_tar(shard: Path | Url, file: Path) -> None:
     try:
         with shard.open("rb") as stream:
             files, cut = _scan(shard, stream)
+            if header := read_header(shard, stream):
+                _index_mirror(header, mirrored_samples(files, stream), cut, file)
+                return
     except OSError as error:
         raise UserError(f"{shard} cannot be read: {error.strerror}.") from None
     samples = _group_by_sample(files)
@@ -118,6 +125,20 @@ def _index_tar(shard: Path | Url, file: Path) -> None:
         for field, member in members.items():
             digest.update(os.fsencode(f"{key}.{field}\n{member.num_bytes}\n"))
     write_index(file, samples, digest.hexdigest(), damage=damage)
+
+
+def _index_mirror(
+    header: Header, samples: Sequence[tuple[Origin, dict[str, Member]]], cut: str, file: Path
+) -> None:
+    write_index(
+        file,
+        [(origin.key, members) for origin, members in samples],
+        header.digest + (f"/{len(samples)}" if cut else ""),
+        damage=f"is not a complete tar file ({cut})" if cut else "",
+        problems=np.array([origin.problem for origin, _ in samples]),
+        identities=np.array([origin.identity for origin, _ in samples]),
+        cache=json.dumps(header),
+    )
 
 
 def _scan(shard: Path | Url, stream: IO[bytes]) -> tuple[list[tuple[str, Member]], str]:

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ds_train.data.caching import Builders, read_or_build
+from ds_train.data.encoded import Cacher, Header, check_headers
 from ds_train.data.folders import holds_samples
 from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
@@ -39,6 +40,8 @@ class Measurer(Protocol):
 class Reader(Protocol):
     def measurer_for(self, source: HeldOutSource) -> Measurer: ...
 
+    def cacher(self) -> Cacher | None: ...
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -53,10 +56,18 @@ class Shard:
     """Of the pictures that a table names. When one turns up, its measures are out of date."""
     measures_file: Path | None = None
     settings: HeldOutSource | None = None
+    cache: Header | None = None
+    """If `ds-train cache` wrote it."""
 
     @property
     def num_samples(self) -> int:
         return len(self.rows)
+
+    @property
+    def digest_in_use(self) -> str:
+        if self.num_samples == self.num_stored:
+            return self.digest
+        return f"{self.digest.partition('/')[0]}/{self.num_samples}"  # a cache's may have a count
 
     def divided(self, holdout: float) -> "tuple[Shard, Shard]":
         """The samples to train on, and those to hold out."""
@@ -107,6 +118,8 @@ def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None
             tables = open_tables(source, located, named)
         shards = _table_shards(tables, source.limit, builders)
     shards = [replace(shard, settings=source) for shard in shards]
+    if reader and (headers := [shard.cache for shard in shards if shard.cache]):
+        check_headers(source.path, headers, reader.cacher())
     if measurer is None or (key := measurer.measure_key()) is None:
         return shards
 
@@ -132,11 +145,12 @@ def _tar_shards(
     else:
         summaries = map(summary_of, paths)  # one by one, as most may never be needed
     shards = []
-    for path, size, digest, damage in summaries:
+    for path, size, digest, damage, cache in summaries:
         if damage:
             builders.announce(f"{path} {damage}; {size:,} sample(s) of it are used.")
         if size:
-            shards.append(Shard(path, index_file(path), digest, size, range(size)[:limit]))
+            rows = range(size)[:limit]
+            shards.append(Shard(path, index_file(path), digest, size, rows, cache=cache))
         if limit is not None and (limit := limit - size) <= 0:
             break
     return shards

@@ -46,6 +46,7 @@ _KEYS_OF_KIND = {
     Kind.FOLDER: ("columns", "encoding", "layout", "lines"),
     Kind.META: ("columns", "root", "encoding"),
 }
+READING_KEYS = frozenset(key for keys in _KEYS_OF_KIND.values() for key in keys)
 _IDLE_KEYS = {  # of a folder, by its layout
     "files": ("columns",),
     "metadata": ("lines",),
@@ -75,7 +76,7 @@ def check_source(source: HeldOutSource) -> None:
     )
     stated = source.model_dump(exclude_defaults=True)
     for key in stated:
-        if key not in _KEYS_OF_KIND[kind] and any(key in own for own in _KEYS_OF_KIND.values()):
+        if key not in _KEYS_OF_KIND[kind] and key in READING_KEYS:
             raise UserError(
                 f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
             )

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from ds_train.data.caching import Builders
-from ds_train.data.dataset import open_held_out, open_sources
+from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
 from ds_train.data.loader import Step, load_steps
 from ds_train.data.plan import Planner
 from ds_train.data.samples import Skipped
@@ -27,6 +27,7 @@ class Feed:
         builders = Builders(ranks.cores, ranks.rank / ranks.count, say)
         self.sources = open_sources(family.recipe.data, builders, family)
         self.held_out = open_held_out(family.recipe, self.sources, builders, family)
+        family.is_cached = is_all_cached([*self.sources, *self.held_out])
         self.planner = Planner(family.recipe, self.sources, family.cost)
         survey = self.planner.survey(SURVEYED_SAMPLES)
         if not survey.buckets:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.nn.flux_autoencoder import load_flux_autoencoder
-from ds_train.pretrained import fetch_file, loading
+from ds_train.pretrained import fetch_file, fingerprint, loading
 from ds_train.recipe.image_schema import VaeSection
 
 _KEY = "encoders.vae.path"
@@ -22,6 +22,17 @@ def to_pictures(pixels: Tensor) -> list[Image.Image]:
     """From [images, 3, height, width] in [-1, 1]."""
     values = ((pixels.nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte()
     return list(map(Image.fromarray, values.permute(0, 2, 3, 1).cpu().numpy()))
+
+
+def vae_fingerprint(settings: VaeSection | None) -> str:
+    if settings is None:
+        return "none"
+    is_file = settings.path.endswith(".safetensors")
+    return fingerprint(settings.path if is_file else str(Path(settings.path, _subfolder(settings))))
+
+
+def _subfolder(settings: VaeSection) -> str:
+    return "" if Path(settings.path, "config.json").is_file() else settings.subfolder or ""
 
 
 class ImageCodec(Protocol):
@@ -57,9 +68,8 @@ class Vae:
             if path.endswith(".safetensors"):
                 model = load_flux_autoencoder(fetch_file(_KEY, path), dtype)
             else:
-                subfolder = None if (Path(path) / "config.json").is_file() else settings.subfolder
                 model = AutoencoderKL.from_pretrained(
-                    path, subfolder=subfolder or None, torch_dtype=dtype
+                    path, subfolder=_subfolder(settings) or None, torch_dtype=dtype
                 )
         return cls(model.requires_grad_(False).eval().to(device)).fitting(settings)
 
@@ -80,12 +90,17 @@ class Vae:
         return 2 ** (len(self.model.config.block_out_channels) - 1)
 
     def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
-        config = self.model.config
+        return self.draw(self.posterior(pixels), noise)
+
+    def posterior(self, pixels: Tensor) -> Tensor:
+        """[images, (mean, deviation), channels, rows, columns], not yet scaled."""
         parts = self._split(pixels, pixels.shape[2] * pixels.shape[3])
         posteriors = [self.model.encode(part).latent_dist for part in parts]
-        latents = torch.cat([posterior.mean for posterior in posteriors]).float()
-        if noise is not None:
-            latents += torch.cat([posterior.std for posterior in posteriors]) * noise
+        return torch.cat([torch.stack([each.mean, each.std], dim=1) for each in posteriors])
+
+    def draw(self, posterior: Tensor, noise: Tensor | None) -> Tensor:
+        config, (mean, deviation) = self.model.config, posterior.float().unbind(1)
+        latents = mean if noise is None else mean + deviation * noise
         return (latents - (config.shift_factor or 0.0)) * config.scaling_factor
 
     def decode(self, latents: Tensor) -> Tensor:

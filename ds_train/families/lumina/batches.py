@@ -1,5 +1,6 @@
 """Lumina's data: from a sample to an example with all its draws, and from examples to a pack."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,16 +12,26 @@ from torch import Tensor
 
 from ds_train.data.buckets import Size, nearest_bucket
 from ds_train.data.captions import file_of, find_captions
+from ds_train.data.encoded import stored_tensors
 from ds_train.data.images import cover_and_crop, decode_image, main_image
 from ds_train.data.mixing import whose_turn
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.errors import SkipSample
+from ds_train.errors import SkipSample, UserError
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.model import block_flops
 from ds_train.families.lumina.prompts import training_text
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe, Resolution
 from ds_train.families.lumina.text import Tokens
 from ds_train.objectives import flow
+
+
+def latents_name(bucket: Size) -> str:
+    """In a cache."""
+    return f"latents/{bucket[0]}x{bucket[1]}"
+
+
+def text_name(tokens: Tokens) -> str:
+    return f"text/{hashlib.sha256(np.array(tokens, '<i8').tobytes()).hexdigest()[:32]}"
 
 
 @dataclass(frozen=True)
@@ -34,16 +45,18 @@ class View:
 
 @dataclass(frozen=True)
 class Example:
-    pixels: Tensor  # [height, width, 3], uint8
+    picture: Tensor  # [height, width, 3], uint8; from a cache [channels, rows, columns], latents
     text: Tokens
     views: list[View]
+    features: Tensor | None = None  # of the text, from a cache
 
 
 class Batch(NamedTuple):
     """The pack holds every picture at full size, then, in the same order, every pooled one."""
 
-    pixels: Sequence[Tensor]  # for each bucket: [pictures, height, width, 3], uint8
+    buckets: Sequence[Tensor]  # each a stack of `Example.picture`
     texts: Sequence[Tokens]  # the distinct ones
+    features: Sequence[Tensor | None]  # of each text
     t: Tensor  # [images]
     noise: Tensor  # [patches, features]
     layout: Layout
@@ -75,7 +88,6 @@ class BatchMaker:
         image_field, resolution, bucket = self._place(sample.visit)
         settings = self.recipe.captions
         field, captions = find_captions(sample.files, settings.fields)
-        picture = cover_and_crop(decode_image(sample.files[image_field]), bucket)
 
         rng = sample.visit.rng()
         choice, dropout = rng.random(2)
@@ -89,20 +101,29 @@ class BatchMaker:
             for pooling, (rows, columns) in zip(self.poolings, self._grids(bucket), strict=True)
         ]
         tokens = self.tokenize("" if dropout < settings.dropout else text)
-        return Example(torch.from_numpy(np.array(picture)), tokens, views)
+        if not (stored := stored_tensors(sample)):
+            picture = cover_and_crop(decode_image(sample.files[image_field]), bucket)
+            return Example(torch.from_numpy(np.array(picture)), tokens, views)
+        if (features := stored.get(text_name(tokens))) is None:
+            raise UserError(
+                f"{sample.visit.shard} was cached with another tokenizer. Make the cache again."
+            )
+        return Example(stored[latents_name(bucket)], tokens, views, features)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         # Neighbours of one size share a call to the VAE, and those of one length to attention.
-        sizes = [(example.pixels.shape, len(example.text)) for example in examples]
+        sizes = [(_kind(example.picture), len(example.text)) for example in examples]
         order = sorted(range(len(examples)), key=sizes.__getitem__)
         examples = [examples[number] for number in order]
         texts = sorted(dict.fromkeys(example.text for example in examples), key=len)
         text_numbers = {text: number for number, text in enumerate(texts)}
         views = [example.views[n] for n in range(len(self.poolings)) for example in examples]
-        by_bucket = itertools.groupby((example.pixels for example in examples), key=Tensor.size)
+        by_bucket = itertools.groupby((example.picture for example in examples), key=_kind)
+        features = {e.text: e.features for e in examples if e.features is not None}
         return Batch(
-            pixels=[torch.stack(list(pictures)) for _, pictures in by_bucket],
+            buckets=[torch.stack(list(pictures)) for _, pictures in by_bucket],
             texts=texts,
+            features=[features.get(text) for text in texts],
             t=torch.tensor([view.t for view in views], dtype=torch.float32),
             noise=torch.cat([torch.empty(0, self.patch_features), *(v.noise for v in views)]),
             layout=Layout.of(
@@ -138,3 +159,7 @@ class BatchMaker:
         if pooling > 1 and settings.pooled_shift == "own":
             return flow.shift_time(t, flow.shift_for_length(num_tokens / pooling**2))
         return flow.shift_time(t, resolution.shift or flow.shift_for_length(num_tokens))
+
+
+def _kind(picture: Tensor) -> tuple[int, ...]:
+    return picture.is_floating_point(), *picture.shape

@@ -12,11 +12,12 @@ from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families.lumina import showing
 from ds_train.families.lumina.batches import Batch, BatchMaker, Example
+from ds_train.families.lumina.caching import LuminaCacher
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
 from ds_train.families.lumina.published import open_published
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe
-from ds_train.families.lumina.sampler import draw_pictures
+from ds_train.families.lumina.sampler import draw_pictures, sampling_texts
 from ds_train.families.lumina.text import open_text_encoder
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn.patches import patchify
@@ -89,23 +90,44 @@ class Lumina(Family[LuminaRecipe]):
         return open_published(location, ema)
 
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        recipe = self.recipe
+        if self.is_cached and not recipe.sample.prompts:
+            return
         self.text_encoder.load(device, dtype)
-        if (settings := self.recipe.encoders.vae) is not None:
+        if self.is_cached:  # only the previews need it, and their texts are known
+            positives, negative = sampling_texts(recipe, recipe.sample.prompts)
+            self.text_encoder.keep_only([*map(self.batches.tokenize, (*positives, negative))])
+        if (settings := recipe.encoders.vae) is not None:
             self.codec = Vae.load(settings, device, dtype)
+
+    def cacher(self) -> LuminaCacher:
+        return LuminaCacher(self)
 
     def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
         return showing.sketch_encoders(self, dtype)
 
     def prepare(self, batch: Batch) -> Inputs:
-        latents = [
-            self.codec.encode(bucket.permute(0, 3, 1, 2) / 127.5 - 1) for bucket in batch.pixels
-        ]
+        latents = [self.latents_of(bucket) for bucket in batch.buckets]
         if "pooled" in self.terms:
             latents += [F.avg_pool2d(bucket, POOLING) for bucket in latents]
         patches = [patchify(bucket, self.shape.patch_size) for bucket in latents]
-        captions = self.text_encoder.encode(batch.texts)
+        captions = self._captions(batch)
         packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
         return Inputs(packed, batch.noise, batch.t, captions, batch.layout, batch.places)
+
+    def latents_of(self, pictures: Tensor) -> Tensor:
+        if pictures.is_floating_point():  # from a cache
+            return pictures.float()
+        return self.codec.encode(pictures.permute(0, 3, 1, 2) / 127.5 - 1)
+
+    def _captions(self, batch: Batch) -> Tensor:
+        missing = [t for t, known in zip(batch.texts, batch.features, strict=True) if known is None]
+        none = batch.noise.new_empty(0, self.text_encoder.width)
+        encoded = self.text_encoder.encode(missing) if missing else none
+        if len(missing) == len(batch.texts):
+            return encoded
+        new = iter(encoded.split([len(text) for text in missing]) if missing else ())
+        return torch.cat([(next(new) if each is None else each).float() for each in batch.features])
 
     def losses(self, model: nn.Module, inputs: Inputs) -> Losses:
         latents, noise, t, captions, layout, places = inputs

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 def show(family: "Lumina", sample: Sample, example: Example) -> list[Shown]:
     note = f"{1 - example.views[0].t:.0%} noise"
-    crop = Shown(Image.fromarray(example.pixels.numpy()), has_loss=True, note=note)
+    if example.picture.is_floating_point():
+        size = "x".join(map(str, example.picture.shape))
+        crop = Shown("", note=f"cached latents, {size}, {note}")
+    else:
+        crop = Shown(Image.fromarray(example.picture.numpy()), has_loss=True, note=note)
     return [crop, _caption(family, sample, example)]
 
 
@@ -39,6 +43,9 @@ def _caption(family: "Lumina", sample: Sample, example: Example) -> Shown:
 
 def sketch_encoders(family: "Lumina", dtype: torch.dtype) -> dict[str, nn.Module]:
     encoder, settings, found = family.text_encoder, family.recipe.encoders, {}
+    if family.is_cached:  # at most the VAE stays, for the previews
+        kept = settings.vae if family.recipe.sample.prompts else None
+        return {"VAE": sketch_vae(kept, dtype).model} if kept else {}
     if isinstance(encoder, PretrainedEncoder):
         text = settings.text
         model = sketch_transformer("encoders.text.path", text.path, dtype, text.trust_remote_code)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -24,6 +24,9 @@ class TextEncoder(Protocol):
     def tokenize(self, text: str) -> Tokens: ...
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None: ...
+
+    def keep_only(self, texts: Sequence[Tokens]) -> None:
+        """Frees its memory. From then on it can encode these texts alone."""
 
     def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
         """The texts' features, end to end: [tokens, width]."""
@@ -52,6 +55,9 @@ class HashedWords:
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
 
+    def keep_only(self, texts: Sequence[Tokens]) -> None:
+        pass
+
     def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
         hashes = torch.tensor([token for text in texts for token in text], dtype=torch.int64)
         bits = (hashes[:, None] >> torch.arange(self.width)) & 1
@@ -71,6 +77,8 @@ class PretrainedEncoder:
             self.tokenizer = AutoTokenizer.from_pretrained(settings.path, **self.options)
         self.width: int = config.get_text_config().hidden_size
         self.model: Any = None
+        self.device = torch.device("cpu")
+        self._remembered: Callable[[Tokens], Tensor]
 
     def tokenize(self, text: str) -> Tokens:
         encoding = self.tokenizer(text, truncation=True, max_length=self.settings.max_tokens)
@@ -85,16 +93,20 @@ class PretrainedEncoder:
             model = AutoModel.from_pretrained(self.settings.path, dtype=dtype, **self.options)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         model.config.use_cache = False
-        self.model = model.requires_grad_(False).eval().to(device)
+        self.model, self.device = model.requires_grad_(False).eval().to(device), device
         # A remembered text is encoded alone. In a batch, its last bits would depend on the other
         # texts, and a resumed run, which starts with nothing remembered, would not be exact.
         self._remembered = lru_cache(self.settings.cache)(lambda text: self._run([text])[0].clone())
 
+    def keep_only(self, texts: Sequence[Tokens]) -> None:
+        self._remembered = {text: self.encode([text]) for text in texts}.__getitem__
+        self.model = None
+
     def encode(self, texts: Sequence[Sequence[int]]) -> Tensor:
         texts = [text for text in texts if text]  # without a start token, "" has no tokens
         if not texts:
-            return torch.empty(0, self.width, device=self.model.device)
-        if self.settings.cache:
+            return torch.empty(0, self.width, device=self.device)
+        if self.settings.cache or self.model is None:
             return torch.cat([self._remembered(tuple(text)) for text in texts])
         return torch.cat(self._run(texts))
 

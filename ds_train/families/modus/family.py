@@ -26,6 +26,7 @@ from ds_train.families.modus.samples import Choice, Composer, RowMeasurer
 from ds_train.families.modus.scores import Scorer, open_decoder
 from ds_train.families.modus.tokens import ModusVocabulary
 from ds_train.families.unified.answers import CausalAnswers
+from ds_train.families.unified.caching import with_posteriors
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.encoders import Clean
 from ds_train.families.unified.family import Unified
@@ -99,7 +100,8 @@ class Modus(Unified[ModusRecipe]):
         chosen = self.composer.choose(sample.visit, rng := sample.visit.rng())
         pieces = self.composer.outline(chosen, rng)
         offers = self._offers(sample, list(dict.fromkeys(choice for choice, _ in pieces)), rng)
-        return self.presenter.segments([(c.slot, offers[c], piece) for c, piece in pieces], rng)
+        shown = [(choice.slot, offers[choice], piece) for choice, piece in pieces]
+        return with_posteriors(sample, self.presenter.segments(shown, rng))
 
     # Model
 

@@ -13,7 +13,7 @@ from ds_train.families.unified.model import LatentRows
 from ds_train.families.unified.packing import Pictures
 from ds_train.families.unified.segments import Grid
 from ds_train.nn.patches import patchify
-from ds_train.nn.vae import ImageCodec
+from ds_train.nn.vae import ImageCodec, Vae
 from ds_train.objectives import flow
 from ds_train.pretrained import loading, read_config
 
@@ -82,7 +82,11 @@ def encode_pictures(
     features, classes = ([pictures.noise.new_empty(0, width)] for _ in range(2))
     for bucket in pictures.buckets:
         pixels = bucket.pixels.permute(0, 3, 1, 2) / 127.5 - 1
-        latents.append(patchify(codec.encode(pixels, bucket.posterior_noise), patch_size))
+        if isinstance(codec, Vae) and bucket.posteriors is not None:
+            encoded = codec.draw(bucket.posteriors, bucket.posterior_noise)
+        else:
+            encoded = codec.encode(pixels, bucket.posterior_noise)
+        latents.append(patchify(encoded, patch_size))
         if teacher:
             of_tokens, of_pictures = teacher.encode(pixels, bucket.grid)
             features.append(of_tokens)

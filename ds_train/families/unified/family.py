@@ -21,6 +21,7 @@ from ds_train.families import backbones
 from ds_train.families.unified import assembly, published, showing, towers
 from ds_train.families.unified.answers import Answers
 from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
+from ds_train.families.unified.caching import UnifiedCacher, with_posteriors
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.documents import Reader, Role, Task
 from ds_train.families.unified.drawing import Contexts, Guidance, draw_latents
@@ -50,6 +51,7 @@ from ds_train.nn.vae import ImageCodec, Pixels, Vae, to_pictures
 from ds_train.nn.visibility import count_pairs
 from ds_train.objectives import flow
 from ds_train.objectives.tokens import sums_by_sample
+from ds_train.recipe.image_schema import VaeSection
 from ds_train.recipe.schema import HeldOutSource
 from ds_train.weights import Weights
 
@@ -122,7 +124,7 @@ class Unified(Family[RecipeT]):
         return Cost(tokens, work, task, f"up to {2 ** (tokens - 1).bit_length()} tokens", pictures)
 
     def encode(self, sample: Sample) -> list[Segment]:
-        return self.maker.encode(sample)
+        return with_posteriors(sample, self.maker.encode(sample))
 
     def show(self, sample: Sample, encoded: list[Segment]) -> Sequence[Shown]:
         return showing.show(self.vocabulary, encoded)
@@ -188,9 +190,17 @@ class Unified(Family[RecipeT]):
             found["vit_model.vision_model."] = weights
         return found
 
-    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+    @property
+    def vae_settings(self) -> VaeSection | None:
         if (vae := self.recipe.encoders.vae) and self.recipe.model.generation:
-            settings = vae.model_copy(update={"path": self.architecture.vae})
+            return vae.model_copy(update={"path": self.architecture.vae})
+        return None
+
+    def cacher(self) -> UnifiedCacher | None:
+        return UnifiedCacher(self) if self.vae_settings else None
+
+    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        if settings := self.vae_settings:
             self.codec = Vae.load(settings, device, dtype)
         alignment = self.recipe.alignment_settings()
         if alignment and (self.is_training or self._edits_with_class_token):

@@ -39,6 +39,8 @@ class Bucket(NamedTuple):
     pixels: Tensor  # [pictures, height, width, 3], uint8
     posterior_noise: Tensor | None
     grid: Grid
+    posteriors: Tensor | None = None
+    """From a cache."""
 
 
 class Pictures(NamedTuple):
@@ -180,15 +182,17 @@ class Packer:
 
 def _in_buckets(segments: Sequence[Latents]) -> tuple[list[Bucket], Tensor, Tensor]:
     """The buckets, and where in them each segment finds its tokens and its picture."""
-    by_grid: dict[Grid, dict[Canvas, None]] = {}
+    by_grid: dict[tuple[Grid, bool], dict[Canvas, None]] = {}
     for segment in segments:
-        if segment.canvas:
-            by_grid.setdefault(segment.grid, {})[segment.canvas] = None
+        if canvas := segment.canvas:
+            by_grid.setdefault((segment.grid, canvas.posterior is None), {})[canvas] = None
     buckets, rows, first_row = [], dict[Canvas, np.ndarray](), 0
-    for grid, canvases in by_grid.items():
+    for (grid, _), canvases in by_grid.items():
         noises = [each.posterior_noise for each in canvases if each.posterior_noise is not None]
         pixels = torch.from_numpy(np.stack([canvas.pixels for canvas in canvases]))
-        buckets.append(Bucket(pixels, torch.from_numpy(np.stack(noises)) if noises else None, grid))
+        noise = torch.from_numpy(np.stack(noises)) if noises else None
+        cached = [each.posterior.float() for each in canvases if each.posterior is not None]
+        buckets.append(Bucket(pixels, noise, grid, torch.stack(cached) if cached else None))
         for canvas in canvases:
             rows[canvas] = first_row + np.arange(math.prod(grid))
             first_row += math.prod(grid)

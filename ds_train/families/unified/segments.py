@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 Mode = Literal["causal", "full", "noise"]
 """A token sees the segments before it, but none of noise; and of its own, all unless causal."""
@@ -40,6 +41,8 @@ class Canvas:
 
     pixels: np.ndarray  # [height, width, 3], uint8
     posterior_noise: np.ndarray | None  # [channels, latent rows, latent columns]
+    posterior: Tensor | None = None
+    """From a cache."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_latents_are_the_scaled_mode_then_pooled(small, encoders, vae):
     family.load_encoders(CPU, torch.float32)
     planner = build_planner(family)
     example = family.encode(next(planner.steps(planner.start)).visits[0].read())
-    pixels = example.pixels.permute(2, 0, 1)[None] / 255 * 2 - 1
+    pixels = example.picture.permute(2, 0, 1)[None] / 255 * 2 - 1
     mode = AutoencoderKL.from_pretrained(vae / "vae").encode(pixels).latent_dist.mode()
     latents = (mode - 0.1159) * 0.3611
     expected = torch.cat([patchify(latents, 2), patchify(F.avg_pool2d(latents, 4), 2)])

@@ -1,0 +1,1 @@
+"""`ds-train cache`: the frozen encoders' outputs, stored as shards."""

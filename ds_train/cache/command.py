@@ -1,0 +1,171 @@
+"""Mirrors a recipe's sources. Several copies of the command may share the work."""
+
+import json
+import shutil
+import tarfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import Progress
+
+from ds_train.cache.encoding import Encoder
+from ds_train.cache.mirror import Mirror
+from ds_train.data.caching import Builders
+from ds_train.data.dataset import open_source, source_names
+from ds_train.data.encoded import CACHE_VERSION, Header
+from ds_train.data.sources import READING_KEYS
+from ds_train.engine import devices
+from ds_train.engine.initial import saved_files
+from ds_train.errors import UserError
+from ds_train.families import load_family
+from ds_train.family import Family
+from ds_train.files import read_text, replacing
+from ds_train.processes import usable_cores
+from ds_train.recipe.schema import Recipe
+
+_UNFINISHED = ".unfinished"  # hidden, so that no run trains on half a cache
+_PLAN = "cache.json"
+_MEASURED_SAMPLES = 8
+
+
+def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) -> None:
+    family = load_family(recipe, saved_files(recipe))
+    if (cacher := family.cacher()) is None:
+        raise UserError(f"this {recipe.family} recipe has no frozen encoder to cache. Just train.")
+    out = out.resolve()
+    if out.exists() and not (out / _PLAN).exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder. Choose another, or empty it.")
+    settings = cacher.settings()
+    mirrors = _mirrors(family, settings, out)
+    plan = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
+    plan["shards"] = {f"{m.path.parent.name}/{m.path.name}": m.header.digest for m in mirrors}
+    _check_plan(out, plan)
+
+    if missing := [mirror for mirror in mirrors if not _is_written(mirror, out)]:
+        _load_encoders(family)
+        encoder = Encoder(cacher, fp32, min(recipe.data.workers, usable_cores()))
+        num_left = sum(mirror.shard.num_samples - mirror.written()[0] for mirror in missing)
+        _announce(num_left, mirrors, encoder, out)
+        if dry_run:
+            return
+        with replacing(out / _PLAN) as scratch:
+            scratch.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
+        _write(missing, num_left, encoder, out)
+    with FileLock(out / ".lock"):
+        if not all(_is_written(mirror, out) for mirror in mirrors):
+            print("Another copy of this command has the remaining shards, and will finish.")
+            return
+        _finish(recipe, out)
+    size = decimal(sum(file.stat().st_size for file in out.glob("*/*.tar")))
+    print(f"The cache is whole ({size}). To use it: ds-train train {out / 'recipe.yaml'}")
+
+
+def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[Mirror]:
+    recipe, mirrors = family.recipe, []
+    sources = [*recipe.data.sources, *recipe.validation.sources]
+    for number, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
+        role = "training" if number < len(recipe.data.sources) else "validation"
+        shards = open_source(source, Builders(usable_cores(), announce=print), family)
+        if any(shard.cache for shard in shards):
+            raise UserError(f"data.sources: {source.path} is a cache already. Name its source.")
+        mirrors += [
+            Mirror(
+                shard,
+                Header(CACHE_VERSION, shard.digest_in_use, role, settings),
+                out / _UNFINISHED / _folder_name(name) / f"{place:06d}.tar",
+            )
+            for place, shard in enumerate(shards)
+        ]
+    return mirrors
+
+
+def _folder_name(source_name: str) -> str:
+    return source_name.replace(".", "%2E")  # so that none is hidden, or is named as a file
+
+
+def _check_plan(out: Path, plan: dict[str, Any]) -> None:
+    if not (out / _PLAN).exists():
+        return
+    begun = json.loads(read_text(out / _PLAN))
+    causes = {
+        "version": "another format",
+        "fp32": "another choice of --fp32",
+        "shards": "other data",
+    }
+    then, now = begun["settings"], plan["settings"]
+    causes["settings"] = f"other {', '.join(k for k in then | now if then.get(k) != now.get(k))}"
+    for key in (key for key in plan if begun[key] != plan[key]):
+        raise UserError(f"{out} holds a cache with {causes[key]}. Choose another folder.")
+
+
+def _is_written(mirror: Mirror, out: Path) -> bool:
+    return mirror.path.exists() or _place_of(mirror.path, out).exists()
+
+
+def _place_of(unfinished: Path, out: Path) -> Path:
+    return out / unfinished.relative_to(out / _UNFINISHED)
+
+
+def _load_encoders(family: Family[Any]) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    precision = devices.precision_alone(family.recipe.train.precision, device)
+    devices.use_precision(precision)
+    family.load_encoders(device, devices.encoder_dtype(precision))
+
+
+def _announce(num_left: int, mirrors: Sequence[Mirror], encoder: Encoder, out: Path) -> None:
+    total, estimate = sum(mirror.shard.num_samples for mirror in mirrors), 0.0
+    for folder in dict.fromkeys(mirror.path.parent for mirror in mirrors):
+        shards = [mirror.shard for mirror in mirrors if mirror.path.parent == folder]
+        count = shards[0].num_samples
+        rows = range(0, count, -(-count // _MEASURED_SAMPLES))
+        files = (file for each in encoder.samples(shards[0], rows) for file in each.values())
+        size = sum(len(file) + -len(file) % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE for file in files)
+        estimate += size / len(rows) * sum(shard.num_samples for shard in shards)
+    free = shutil.disk_usage(next(path for path in (out, *out.parents) if path.exists())).free
+    done = f" {total - num_left:,} are there already." * (num_left < total)
+    print(f"{total:,} samples will take about {decimal(int(estimate))} in {out}.{done}", flush=True)
+    if estimate * num_left / total > free:
+        raise UserError(f"{out}: its disk has only {decimal(free)} free. Choose another.")
+
+
+def _write(mirrors: Sequence[Mirror], num_left: int, encoder: Encoder, out: Path) -> None:
+    console = Console(stderr=True)
+    with Progress(console=console, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Encoding", total=num_left)
+        for number, mirror in enumerate(mirrors, start=1):
+            with suppress(Timeout), FileLock(mirror.path.with_suffix(".lock"), timeout=0):
+                if not _is_written(mirror, out):
+                    mirror.write(encoder, lambda: progress.advance(task))
+                    if not console.is_terminal:
+                        print(f"Wrote shard {number:,} of {len(mirrors):,}", flush=True)
+
+
+def _finish(recipe: Recipe, out: Path) -> None:
+    for folder in {file.parent for file in (out / _UNFINISHED).glob("*/*.tar")}:
+        if (place := _place_of(folder, out)).exists():  # some of its shards had been deleted
+            for file in folder.glob("*.tar"):
+                file.replace(place / file.name)
+        else:
+            for lock in folder.glob("*.lock"):
+                lock.unlink()
+            folder.replace(place)
+    shutil.rmtree(out / _UNFINISHED, ignore_errors=True)
+    if (out / "recipe.yaml").exists():  # its user may have edited it
+        return
+    values = recipe.model_dump(mode="json")
+    sources = [*values["data"]["sources"], *values["validation"]["sources"]]
+    names = source_names([*recipe.data.sources, *recipe.validation.sources])
+    for source, name in zip(sources, names, strict=True):
+        for key in (*READING_KEYS, "limit"):
+            del source[key]
+        source |= {"path": str(out / _folder_name(name)), "name": name}
+    with replacing(out / "recipe.yaml") as scratch:
+        scratch.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")

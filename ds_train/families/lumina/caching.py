@@ -1,0 +1,78 @@
+"""Lumina's cache: a picture's latents at every resolution, and the features of all its captions."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_train.data.buckets import nearest_bucket
+from ds_train.data.captions import find_captions
+from ds_train.data.images import cover_and_crop, decode_image, main_image
+from ds_train.data.samples import Sample
+from ds_train.families.lumina.batches import latents_name, text_name
+from ds_train.families.lumina.prompts import training_text
+from ds_train.families.lumina.text import Tokens
+from ds_train.nn.vae import vae_fingerprint
+from ds_train.pretrained import fingerprint
+
+if TYPE_CHECKING:
+    from ds_train.families.lumina.family import Lumina
+
+
+class Inputs(NamedTuple):
+    crops: dict[str, np.ndarray]  # by their latents' name: [height, width, 3], uint8
+    texts: list[Tokens]
+
+
+@dataclass(frozen=True)
+class LuminaCacher:
+    family: "Lumina"
+    keeps_pictures = False
+
+    def settings(self) -> dict[str, str]:
+        recipe = self.family.recipe
+        text, captions = recipe.encoders.text, recipe.captions
+        sizes = (" ".join(f"{w}x{h}" for w, h in each) for each in self.family.batches.buckets)
+        return {
+            "family": "lumina",
+            "encoders.text.path": fingerprint(text.path),
+            "encoders.text.max_tokens": str(text.max_tokens),
+            "encoders.vae": vae_fingerprint(recipe.encoders.vae),
+            "data.resolutions": "; ".join(sorted(sizes)),
+            "data.max_pixels": str(recipe.data.max_pixels),
+            "captions.fields": json.dumps(captions.fields),
+            "captions.system_prompt": captions.system_prompt,
+        }
+
+    def inputs(self, sample: Sample) -> Inputs:
+        recipe, batches, members = self.family.recipe, self.family.batches, sample.visit.members
+        image_field = main_image(members, recipe.data.max_pixels)
+        field, captions = find_captions(sample.files, recipe.captions.fields)
+        picture, size = decode_image(sample.files[image_field]), members[image_field][2:]
+        buckets = [nearest_bucket(size, sizes) for sizes in batches.buckets]
+        texts = [training_text(recipe.captions.system_prompt, field, each) for each in captions]
+        return Inputs(
+            {latents_name(each): np.array(cover_and_crop(picture, each)) for each in buckets},
+            [batches.tokenize(text) for text in (*texts, "")],
+        )
+
+    def outputs(self, inputs: Sequence[Inputs]) -> list[dict[str, Tensor]]:
+        texts = list(dict.fromkeys(text for each in inputs for text in each.texts))
+        encoded = self.family.text_encoder.encode(texts)
+        features = dict(zip(texts, encoded.split([len(text) for text in texts]), strict=True))
+        outputs = [{text_name(text): features[text] for text in each.texts} for each in inputs]
+        owners = defaultdict(list)
+        for number, each in enumerate(inputs):
+            for name in each.crops:
+                owners[name].append(number)
+        for name, numbers in owners.items():
+            pixels = torch.from_numpy(np.stack([inputs[number].crops[name] for number in numbers]))
+            latents = self.family.latents_of(pixels.to(encoded.device))
+            for number, own in zip(numbers, latents, strict=True):
+                outputs[number][name] = own
+        return outputs
