@@ -1,4 +1,4 @@
-"""The memory that `ds-train check` expects of each LoRA recipe, on samples as long as it allows.
+"""The memory that `ds-train check` expects of each LoRA recipe, on long samples.
 
 The large models are built from their published sizes, as shapes alone. Only SmolVLM's config and
 tokenizer are downloaded.

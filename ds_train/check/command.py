@@ -13,6 +13,7 @@ from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.run_folder import check_run_folder
 from ds_train.errors import UserError
+from ds_train.export.command import check_export
 from ds_train.families import load_family
 from ds_train.families.sketches import without_weights
 from ds_train.prompts import preview_prompts
@@ -40,6 +41,7 @@ def check(
         family = load_family(recipe, _saved_files(recipe))
     for prompt in preview_prompts(recipe.sample):
         family.check_prompt(prompt)
+    check_export(family)
 
     data = Data(family, print)
     if not data.plans:

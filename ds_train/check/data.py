@@ -33,7 +33,8 @@ class Planned(NamedTuple):
     cost: Cost
 
 
-class Steps(NamedTuple):
+@dataclass(frozen=True)
+class Steps:
     count: int
     is_exact: bool
 

@@ -4,8 +4,8 @@ import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -25,7 +25,8 @@ USABLE = 0.9  # the rest goes to CUDA itself, and to gaps between allocations
 _ASSUMED_GIB, _ASSUMED_PER_HOST = 80, 8
 
 
-class Gpus(NamedTuple):
+@dataclass(frozen=True)
+class Gpus:
     count: int
     gib: float
     precision: Precision
@@ -104,7 +105,7 @@ class Estimator:
             self._encoder_gap = "the family has no sketch_encoders."
 
     def need(self, overrides: Sequence[str] = (), count: int | None = None) -> Need:
-        zero, gpus = self._zero, self._gpus._replace(count=count or self._gpus.count)
+        zero, gpus = self._zero, replace(self._gpus, count=count or self._gpus.count)
         family = copy.copy(self._family)
         if overrides:
             values = zero.recipe.model_dump(mode="json")

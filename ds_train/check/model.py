@@ -30,7 +30,7 @@ class Sketch:
     def of(cls, family: Family[Any], dtype: torch.dtype) -> "Sketch":
         with META:
             model, _ = build_trainable(family)
-        units = {}
+        units: dict[nn.Parameter, str] = {}
         for name, module in model.named_modules():  # a block comes before its layers
             for parameter in module.parameters(recurse=isinstance(module, family.blocks)):
                 units.setdefault(parameter, name)

@@ -47,7 +47,7 @@ class ZeroState:
         items = [Item("weights", self._weight_size * weights, self._offloads_weights)]
         if (per_host := self._zero.get("zero_hpz_partition_size", 1)) > 1:
             copy = self._weight_size * self._share(self._weights, per_host)
-            items.append(Item("the host's copy of the weights", copy, self._offloads_weights))
+            items.append(Item("weights' hybrid copy", copy, self._offloads_weights))
         items += self._gradients(master)
         is_offloaded = self._offloads_weights or self._offloads_optimizer
         are_the_weights = self._stage == 3 and self._weight_size == _FP32 and not is_offloaded

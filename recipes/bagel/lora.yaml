@@ -7,6 +7,9 @@ model:
 lora:
   rank: 16
 
+data:
+  workers: 4
+
 chat:
   max_tokens: 12288  # an edit of 1024 px: the given latents and patches, and the drawn latents
 
