@@ -57,8 +57,7 @@ def _text(vocabulary: Vocabulary, text: Text) -> list[Shown]:
 
 def sketch_encoders(family: "Unified[Any]", dtype: torch.dtype) -> dict[str, nn.Module]:
     recipe, found = family.recipe, {}
-    if recipe.encoders.vae and recipe.model.generation:
-        settings = recipe.encoders.vae.model_copy(update={"path": family.architecture.vae})
+    if settings := family.vae_settings:
         family.codec = vae = sketch_vae(settings, dtype)
         found["VAE"] = vae.model
     if alignment := recipe.alignment_settings():
