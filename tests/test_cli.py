@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import filterfalse
 from pathlib import Path
 
 import psutil
 import pytest
 from PIL import Image
 
+from ds_train.launchers import has_ended
 from ds_train.processes import local_environments
 from tests.helpers import ROOT, Run, image_bytes, read_lines
 
@@ -45,6 +47,7 @@ def test_from_a_folder_of_pictures_to_samples(tmp_path):
     assert "Packed 3 samples" in succeed([*DS_TRAIN, "shards", "my pictures", "shards"], tmp_path)
 
     overrides = ["data.sources=[{path: shards/}]", "train.steps=2", "sample.prompts=[]"]
+    overrides.append("lora.rank=2")  # in a new process, which has yet to import peft
     output = succeed([*DS_TRAIN, "train", "lumina/tiny", *overrides, "--nproc", 2], tmp_path)
     assert output.count("ZeRO-3 (zero3.json) on 2 x CPU, fp32") == 1
 
@@ -69,13 +72,6 @@ def test_the_deepspeed_launcher_with_a_hostfile(tmp_path, small):
     assert list(Run(tmp_path / "runs/lumina-tiny").curve("step")) == [1, 2]
 
 
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def stop_once_training(commands, folder, number):
     """Signals the first command. Returns their statuses, and the processes that they had."""
     paths = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -91,7 +87,9 @@ def stop_once_training(commands, folder, number):
         started = [child for parent in parents for child in parent.children(recursive=True)]
         parents[0].send_signal(number)
         deadline = time.monotonic() + 30
-        while (left := list(filter(is_alive, parents + started))) and time.monotonic() < deadline:
+        while (
+            left := list(filterfalse(has_ended, parents + started))
+        ) and time.monotonic() < deadline:
             time.sleep(0.1)
         for process in left:
             process.kill()

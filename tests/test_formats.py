@@ -15,7 +15,7 @@ from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
 from tests.helpers import ROOT, build_family, read_lines, train
 
-V1 = ROOT / "tests/fixtures/v1"
+V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
 
 @pytest.mark.timeout(200)
@@ -116,3 +116,13 @@ def test_a_version_1_unified_run_continues_as_it_would_have(tmp_path, family):
 def test_version_1_of_the_unified_sources_is_still_drawn(name, fingerprint):
     (source,) = open_sources(load_recipe("lumina/tiny", [f"data.sources=[builtin:{name}]"]).data)
     assert source.fingerprint.startswith(fingerprint)
+
+
+@pytest.mark.timeout(200)
+def test_a_version_2_checkpoint_continues_from_a_version_1_cache(tmp_path):
+    """Adapters, stopped after two steps on two ranks; the losses are of four unbroken steps."""
+    path = shutil.copytree(V2 / "run", tmp_path / "run")
+    moved = f"data.sources=[{V2 / 'cache'}]"
+    run = train(path, moved, "train.steps=4", recipe=path / "recipe.yaml")
+    expected = json.loads((V2 / "expected.json").read_text())
+    assert "Resuming from" in run.output and list(run.curve()) == pytest.approx(expected, rel=1e-4)

@@ -5,6 +5,7 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch._dynamo  # libraries import it late, which fails while zero.Init patches Tensor
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
