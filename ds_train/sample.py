@@ -15,6 +15,7 @@ from ds_train.engine import devices
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.family import Family, Output, Prompt
+from ds_train.nn.backend import choose_kernels
 from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.sheets import captioned, parts_of, save_sheet
 from ds_train.trained import Trained
@@ -45,6 +46,8 @@ def sample(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     precision = devices.precision_alone(recipe.train.precision, device)
     devices.use_precision(precision)
+    defaults = recipe.train.model_copy(update={"attention": "auto", "compile": False})
+    choose_kernels(defaults, device, devices.DTYPES[precision])
     family = load_family(recipe, trained.files, is_training=False)
     for prompt in prompts:
         family.check_prompt(prompt)

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -12,23 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 from ds_train.check.model import META
 from ds_train.data.loader import to_device
 from ds_train.family import Family
-from ds_train.nn import attention
+from ds_train.nn import sdpa
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
+from ds_train.nn.recompute import recomputing
 
 aten = torch.ops.aten
 
 
-def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recomputes: bool) -> int:
+def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recomputes: bool | str) -> int:
     """Through the frozen encoders, the forward pass and the backward pass."""
     with _as_on_a_gpu(), ExitStack() as changes, _Tally() as tally:
         for block in model.modules():
             if recomputes and isinstance(block, family.blocks):
-                forward = partial(checkpoint, block.forward, use_reentrant=False)
+                forward = recomputing(block.forward, recomputes == "selective")
                 changes.enter_context(patch.object(block, "forward", forward))
         for parameter in model.parameters():
             if parameter.requires_grad:  # ZeRO takes each gradient away as it arrives
@@ -77,13 +76,13 @@ def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    tiled = attention.tiled_attention
+    tiled = sdpa.tiled_attention
 
     def sharing_heads_once(query: Tensor, key: Tensor, value: Tensor, visibility: Any) -> Tensor:
         return tiled(query, *_with_heads_of(query, -2, key, value), visibility)
 
     with (
-        patch.object(attention, "tiled_attention", sharing_heads_once),
+        patch.object(sdpa, "tiled_attention", sharing_heads_once),
         patch.object(F, "scaled_dot_product_attention", _fused_attention),
         patch.dict(CHUNK_ELEMENTS, meta=CHUNK_ELEMENTS["cuda"]),
     ):

@@ -31,6 +31,7 @@ from ds_train.engine.validation import Validator
 from ds_train.engine.watch import Watch, is_lost_connection
 from ds_train.errors import UserError
 from ds_train.families import load_family
+from ds_train.nn.backend import choose_kernels
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
@@ -45,6 +46,7 @@ class Session:
         checkpoints, say = recipe.run.path / "checkpoints", self.display.say
         precision = zero.precision(devices.default_precision(ranks.device))
         config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
+        choose_kernels(recipe.train, ranks.device, devices.DTYPES[precision])
         check_run_folder(recipe.run.path)
         check_traced_ranks(recipe, ranks.count)
 

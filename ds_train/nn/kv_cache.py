@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ds_train.nn.attention import attend
+from ds_train.nn.sdpa import attend
 
 
 class KeyValueCache:

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_train.nn.backend import kernels
+from ds_train.nn.flex import Blocks
+
 TILE = 256  # queries per masked call to the kernel
 Run = tuple[int, int]  # start and stop
 
@@ -34,14 +37,24 @@ class Visibility(NamedTuple):
     groups: Sequence[Group]
     spans: Tensor
     """[tokens, 4]: the start and stop of each token's two runs, counted from its group's start."""
+    boundaries: Tensor
+    """[groups + 1]."""
+    blocks: Blocks | None
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "Visibility":
         """Each sequence gives its [length, 4] spans, counted from its own start."""
-        tables = list(_grouped(sequences))
+        return cls.of_groups(list(_grouped(sequences)))
+
+    @classmethod
+    def of_groups(cls, tables: Sequence[np.ndarray]) -> "Visibility":
         groups = [Group(len(table), list(_tiles(table))) for table in tables]
         spans = np.concatenate([np.empty((0, 4)), *tables]).astype(np.int32)
-        return cls(groups, torch.from_numpy(spans))
+        edges = np.cumsum([0, *map(len, tables)])
+        blocks = None
+        if kernels.masked == "flex":
+            blocks = Blocks.of(spans + edges[:-1].repeat(np.diff(edges))[:, None])
+        return cls(groups, torch.from_numpy(spans), torch.from_numpy(edges), blocks)
 
 
 def is_visible(spans: Tensor, keys: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ds_train.nn.attention import Segments
 from ds_train.nn.decoder import Pack, joined
+from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility
 
 

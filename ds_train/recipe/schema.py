@@ -119,6 +119,8 @@ class DataSection(Section):
     """How many shards of a source have their samples shuffled together."""
     max_pixels: Count = 100_000_000
     """Larger images are skipped, without being decoded."""
+    reduced_decoding: bool = True
+    """Decode a JPEG at 1/2, 1/4 or 1/8 of its size, where that still leaves enough pixels."""
     max_skipped: Fraction = 0.5
     """The run stops if more than this share of the samples is skipped."""
     on_change: Literal["refuse", "restart"] = "refuse"
@@ -146,8 +148,14 @@ class TrainSection(Section):
     """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
     fp32_reduce: bool = False
     """Reduce and accumulate gradients in fp32 under bf16 and fp16."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    activation_checkpointing: bool | Literal["selective"] = False
+    """Recompute each block in the backward pass. `selective` keeps its costliest results."""
+    activation_offload: bool = False
+    """Keep what the blocks save for the backward pass in the host's memory."""
+    compile: bool = False
+    """Compile each block, which takes minutes at the start and needs a C++ compiler."""
+    attention: Literal["auto", "sdpa", "flash", "flex"] = "auto"
+    """On GPUs, `auto` is `flash` for plain sequences and, with `compile`, `flex` for masks."""
     max_bad_steps: Count = 10
     """The run stops after so many steps in a row whose loss or gradients are not finite."""
     detect_anomaly: bool = False
@@ -156,10 +164,13 @@ class TrainSection(Section):
     """Use only kernels that give the same bits every time."""
 
     @model_validator(mode="after")
-    def _length_and_batch_are_given_once(self) -> Self:
+    def _keys_agree(self) -> Self:
         for first, second in (("steps", "epochs"), ("batch_size", "batch_tokens")):
             if (getattr(self, first) is None) == (getattr(self, second) is None):
                 raise ValueError(f"set exactly one of train.{first} and train.{second}.")
+        is_selective = self.activation_checkpointing == "selective"
+        if is_selective and self.attention == "flex" and not self.compile:
+            raise ValueError("selective checkpointing around flex attention needs train.compile.")
         if self.batch_warmup_start > (full := self.batch_size or self.batch_tokens or 1):
             raise ValueError(f"batch_warmup_start must not exceed the full batch of {full:,}.")
         return self

@@ -69,6 +69,11 @@ class ZeroConfig:
                 f"{self.path}: zero_hpz_partition_size must divide the {num_ranks} ranks. "
                 'Set it to "auto" for the ranks of one host.'
             )
+        # DeepSpeed's own F.linear lets go of gathered weights, at a cost in Python for each call.
+        # A lone rank has gathered none, and compiled blocks would only trace through it.
+        is_alone = num_ranks == 1 and zero.get("offload_param", {}).get("device") != "cpu"
+        if is_alone or self.recipe.train.compile:
+            zero.setdefault("memory_efficient_linear", False)
         for half in _HALF:
             config.setdefault(half, {})["enabled"] = precision == half
         gradients = _gradient_type(self.recipe, precision)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from ds_train.data.loader import to_device
-from ds_train.nn.attention import Segments, flash_attention, packed_attention
+from ds_train.nn.attention import flash_attention, packed_attention
+from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility, count_pairs, is_visible
 from ds_train.objectives.masked_diffusion import Diffusion
 

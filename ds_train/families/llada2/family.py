@@ -19,8 +19,8 @@ from ds_train.families.llada2.published import open_published
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
-from ds_train.nn.attention import Segments
 from ds_train.nn.decoder import Decoder, DecoderShape, Pack
+from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility, count_pairs
 from ds_train.objectives.block_decoding import write_blocks
 from ds_train.objectives.masked_diffusion import Diffusion

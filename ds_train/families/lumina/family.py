@@ -122,11 +122,12 @@ class Lumina(Family[LuminaRecipe]):
 
     def _captions(self, batch: Batch) -> Tensor:
         missing = [t for t, known in zip(batch.texts, batch.features, strict=True) if known is None]
-        none = batch.noise.new_empty(0, self.text_encoder.width)
-        encoded = self.text_encoder.encode(missing) if missing else none
+        if not batch.texts:
+            return batch.noise.new_empty(0, self.text_encoder.width)
         if len(missing) == len(batch.texts):
-            return encoded
-        new = iter(encoded.split([len(text) for text in missing]) if missing else ())
+            return self.text_encoder.encode(missing)
+        lengths = [len(text) for text in missing]
+        new = iter(self.text_encoder.encode(missing).split(lengths) if missing else ())
         return torch.cat([(next(new) if each is None else each).float() for each in batch.features])
 
     def losses(self, model: nn.Module, inputs: Inputs) -> Losses:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.recipe import Architecture
-from ds_train.nn.attention import Segments, packed_attention
+from ds_train.nn.attention import packed_attention
 from ds_train.nn.rows import take_rows
+from ds_train.nn.segments import Segments
 
 TIME_FEATURES = 256
 ROPE_THETA = 10_000.0
@@ -24,7 +25,7 @@ class Stream(NamedTuple):
     """What a block needs to know about the rows that it is given."""
 
     segments: Segments
-    rotations: Tensor  # [tokens, 1, head_dim / 2], complex
+    rotations: Tensor  # [tokens, 1, head_dim / 2, (cosine, sine)]
     image_of_row: Tensor | None = None  # [tokens]
 
 
@@ -33,8 +34,13 @@ def frequencies(count: int, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().unflatten(2, (x.shape[2] // 2, 2)))
-    return torch.view_as_real(pairs * rotations).flatten(2).to(x.dtype)
+    pairs = x.float().unflatten(2, (x.shape[2] // 2, 2))
+    if torch.compiler.is_compiling():  # it cannot fuse complex numbers, which are faster without it
+        (a, b), (cos, sin) = pairs.unbind(3), rotations.unbind(3)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=3)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotations))
+    return turned.flatten(2).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -168,13 +174,13 @@ class NextDiT(nn.Module):
         return self.final_layer(image, time, layout.image_of_patch)
 
     def rotations(self, positions: Tensor) -> Tensor:
-        """[tokens, 3] -> [tokens, 1, head_dim / 2]: each axis turns its own pairs of channels."""
+        """[tokens, 3] -> [tokens, 1, head_dim / 2, 2]: each axis turns its own pairs of channels."""
         per_axis = [
             position[:, None, None] * frequencies(dim // 2, positions.device)
             for position, dim in zip(positions.unbind(1), self.rope_dims, strict=True)
         ]
         angles = torch.cat(per_axis, dim=2)
-        return torch.complex(angles.cos(), angles.sin())
+        return torch.stack([angles.cos(), angles.sin()], dim=3)
 
 
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:

@@ -11,7 +11,7 @@ from ds_train.families.unified.encoders import Clean
 from ds_train.families.unified.model import LatentRows, Outputs
 from ds_train.families.unified.packing import Batch, Packer
 from ds_train.families.unified.segments import Segment
-from ds_train.nn.attention import attend
+from ds_train.nn.sdpa import attend
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from ds_train.families.unified.segments import (
     arrange,
 )
 from ds_train.families.unified.vit import Patches
-from ds_train.nn.attention import Segments
 from ds_train.nn.decoder import joined
 from ds_train.nn.rows import Permutation
+from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility
 
 _IDS, _PATCH, _LATENT, _CLASS = range(4)  # a pack's kinds of rows, in order

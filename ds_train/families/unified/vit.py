@@ -8,8 +8,9 @@ from transformers.models.siglip.modeling_siglip import SiglipMLP
 
 from ds_train.families.unified.architecture import Architecture
 from ds_train.families.unified.experts import rotate_halves
-from ds_train.nn.attention import Segments, packed_attention
+from ds_train.nn.attention import packed_attention
 from ds_train.nn.decoder import Config
+from ds_train.nn.segments import Segments
 
 ROPE_THETA = 10_000.0
 Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, each [patches, 1, 2, head size / 2]
