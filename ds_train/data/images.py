@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -94,22 +95,39 @@ def checked_image(field: str, members: Mapping[str, Member], max_pixels: int) ->
 
 def decode_image(data: bytes) -> Image.Image:
     """An upright RGB picture, with transparency laid on white."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.mode == "F":
+    with opened(io.BytesIO(data)) as stored:
+        if stored.mode == "F":
             raise ValueError("floating-point pixels have no agreed range")
-        image.load()
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
-        if orientation in _TO_UPRIGHT:
-            image = image.transpose(_TO_UPRIGHT[orientation])
+        stored.load()
+        image = upright(stored, orientation_of(stored))
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+@contextmanager
+def opened(file: IO[bytes]) -> Iterator[Image.Image]:
+    """Any error while it is open skips the sample."""
+    try:
+        yield Image.open(file, formats=_FORMATS)
     except Exception as error:  # decoders report damage with every kind of error
         raise SkipSample(f"its image cannot be decoded: {first_line(error)}") from None
+
+
+def orientation_of(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in _TO_UPRIGHT else 1
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image if orientation == 1 else image.transpose(_TO_UPRIGHT[orientation])
+
+
+def turned(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation in _QUARTER_TURNS else size
 
 
 def open_picture(path: Path, key: str) -> Image.Image:
@@ -122,16 +140,31 @@ def open_picture(path: Path, key: str) -> Image.Image:
 
 def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
     """Resizes a picture to cover `size`, and cuts out the centre."""
-    width, height = size
-    while image.width >= 2 * width and image.height >= 2 * height:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scale = max(width / image.width, height / image.height)
-    covering = round(image.width * scale), round(image.height * scale)
-    left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
-    if covering[0] * covering[1] > 16 * width * height:
+    covering = covering_size(image.size, size)
+    for half in _halvings(image.size, size):
+        image = image.resize(half, Image.Resampling.BOX)
+    left, top, right, bottom = centre = centre_of(covering, size)
+    if covering[0] * covering[1] > 16 * size[0] * size[1]:
         # A sliver would grow to gigabytes before being cut, so resize only the part that is kept.
         x, y = image.width / covering[0], image.height / covering[1]
-        kept = (left * x, top * y, (left + width) * x, (top + height) * y)
+        kept = (left * x, top * y, right * x, bottom * y)
         return image.resize(size, Image.Resampling.BICUBIC, box=kept)
-    image = image.resize(covering, Image.Resampling.BICUBIC)
-    return image.crop((left, top, left + width, top + height))
+    return image.resize(covering, Image.Resampling.BICUBIC).crop(centre)
+
+
+def covering_size(original: Size, size: Size) -> Size:
+    width, height = [original, *_halvings(original, size)][-1]
+    scale = max(size[0] / width, size[1] / height)
+    return round(width * scale), round(height * scale)
+
+
+def centre_of(covering: Size, size: Size) -> tuple[int, int, int, int]:
+    left, top = (covering[0] - size[0]) // 2, (covering[1] - size[1]) // 2
+    return left, top, left + size[0], top + size[1]
+
+
+def _halvings(original: Size, size: Size) -> Iterator[Size]:
+    width, height = original
+    while width >= 2 * size[0] and height >= 2 * size[1]:
+        width, height = width // 2, height // 2
+        yield width, height

@@ -13,8 +13,9 @@ from torch import Tensor
 from ds_train.data.buckets import Size, nearest_bucket
 from ds_train.data.captions import file_of, find_captions
 from ds_train.data.encoded import stored_tensors
-from ds_train.data.images import cover_and_crop, decode_image, main_image
+from ds_train.data.images import main_image
 from ds_train.data.mixing import whose_turn
+from ds_train.data.reduced import StoredPicture
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.lumina.layout import Layout
@@ -102,8 +103,9 @@ class BatchMaker:
         ]
         tokens = self.tokenize("" if dropout < settings.dropout else text)
         if not (stored := stored_tensors(sample)):
-            picture = cover_and_crop(decode_image(sample.files[image_field]), bucket)
-            return Example(torch.from_numpy(np.array(picture)), tokens, views)
+            picture = StoredPicture(sample.files[image_field], self.recipe.data.reduced_decoding)
+            pixels = np.array(picture.cover_and_crop(bucket))
+            return Example(torch.from_numpy(pixels), tokens, views)
         if (features := stored.get(text_name(tokens))) is None:
             raise UserError(
                 f"{sample.visit.shard} was cached with another tokenizer. Make the cache again."

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ds_train.data.buckets import nearest_bucket
 from ds_train.data.captions import find_captions
-from ds_train.data.images import cover_and_crop, decode_image, main_image
+from ds_train.data.images import main_image
+from ds_train.data.reduced import StoredPicture
 from ds_train.data.samples import Sample
 from ds_train.families.lumina.batches import latents_name, text_name
 from ds_train.families.lumina.prompts import training_text
@@ -53,11 +54,11 @@ class LuminaCacher:
         recipe, batches, members = self.family.recipe, self.family.batches, sample.visit.members
         image_field = main_image(members, recipe.data.max_pixels)
         field, captions = find_captions(sample.files, recipe.captions.fields)
-        picture, size = decode_image(sample.files[image_field]), members[image_field][2:]
-        buckets = [nearest_bucket(size, sizes) for sizes in batches.buckets]
+        picture = StoredPicture(sample.files[image_field], recipe.data.reduced_decoding)
+        buckets = [nearest_bucket(members[image_field][2:], sizes) for sizes in batches.buckets]
         texts = [training_text(recipe.captions.system_prompt, field, each) for each in captions]
         return Inputs(
-            {latents_name(each): np.array(cover_and_crop(picture, each)) for each in buckets},
+            {latents_name(each): np.array(picture.cover_and_crop(each)) for each in buckets},
             [batches.tokenize(text) for text in (*texts, "")],
         )
 

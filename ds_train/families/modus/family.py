@@ -99,7 +99,8 @@ class Modus(Unified[ModusRecipe]):
             return super().encode(sample)
         chosen = self.composer.choose(sample.visit, rng := sample.visit.rng())
         pieces = self.composer.outline(chosen, rng)
-        offers = self._offers(sample, list(dict.fromkeys(choice for choice, _ in pieces)), rng)
+        choices = list(dict.fromkeys(choice for choice, _ in pieces))
+        offers = self._offers(sample, choices, rng, self.recipe.data.reduced_decoding)
         shown = [(choice.slot, offers[choice], piece) for choice, piece in pieces]
         return with_posteriors(sample, self.presenter.segments(shown, rng))
 
@@ -217,11 +218,15 @@ class Modus(Unified[ModusRecipe]):
         return Chain(runner, self.measurer, self.composer, self.presenter, self.picture, rng)
 
     def _offers(
-        self, sample: Sample, choices: Sequence[Choice], rng: np.random.Generator
+        self,
+        sample: Sample,
+        choices: Sequence[Choice],
+        rng: np.random.Generator,
+        may_reduce: bool | None = None,
     ) -> dict[Choice, Offer]:
         offered = self.reader.offers(sample, [choice.slot for choice in choices])
         pairs = zip(choices, offered, strict=True)
-        return {choice: loaded(own[choice.offer], sample.files, rng) for choice, own in pairs}
+        return {c: loaded(own[c.offer], sample.files, rng, may_reduce) for c, own in pairs}
 
     def _statistics(self) -> Tensor:
         """[2, modalities, features]: the means and the deviations of their latents."""

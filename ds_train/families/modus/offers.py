@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from PIL.Image import Image
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from ds_train.data.buckets import Size
@@ -19,6 +18,7 @@ from ds_train.data.captions import (
 )
 from ds_train.data.conversations import without_missing
 from ds_train.data.images import checked_image, is_image
+from ds_train.data.reduced import Picture
 from ds_train.data.row_pictures import column_named
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
 class Offer(NamedTuple):
     """One way to show a modality: a caption, a phrase's box, a category's masks."""
 
-    value: str | np.ndarray | Stored | Masks | Image
+    value: str | np.ndarray | Stored | Masks | Picture
     """A text, the ids between the markers, or a picture."""
     words: str = ""
     """The phrase or the category."""

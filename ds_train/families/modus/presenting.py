@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL.Image import Image
 
 from ds_train.data.images import decode_image
+from ds_train.data.reduced import Picture, StoredPicture
 from ds_train.families.modus.masks import Masks
 from ds_train.families.modus.offers import Offer, Stored, asking, telling
 from ds_train.families.modus.packing import ModalText
@@ -19,10 +19,15 @@ from ds_train.families.unified.segments import Latents, Segment
 from ds_train.families.unified.timesteps import draw_time
 
 
-def loaded(offer: Offer, files: Mapping[str, bytes], rng: np.random.Generator) -> Offer:
-    """With its picture decoded or painted."""
+def loaded(
+    offer: Offer, files: Mapping[str, bytes], rng: np.random.Generator, may_reduce: bool | None
+) -> Offer:
+    """With its picture decoded or painted. Given `may_reduce`, decoding waits for a size."""
     if isinstance(offer.value, Stored):
-        return offer._replace(value=decode_image(files[offer.value.field]))
+        content = files[offer.value.field]
+        if may_reduce is None:
+            return offer._replace(value=decode_image(content))
+        return offer._replace(value=StoredPicture(content, may_reduce))
     if isinstance(offer.value, Masks):
         return offer._replace(value=offer.value.painted(rng))
     return offer
@@ -48,7 +53,7 @@ class Presenter:
             return maker.prompt(text)
         if not isinstance(piece, View | Drawing):
             return piece
-        assert isinstance(offer.value, Image)
+        assert isinstance(offer.value, Picture)
         if isinstance(piece, View):
             return replace(maker.seen(offer.value, piece.grid), ids=markers)
         clean = Latents(markers, piece.grid, maker.canvas(offer.value, piece.grid, rng))

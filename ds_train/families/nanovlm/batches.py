@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ds_train.data.chat import Chat, asking
 from ds_train.data.conversations import IMAGE, Message, Tokens, read_conversation, without
-from ds_train.data.images import all_images, decode_image
+from ds_train.data.images import all_images
+from ds_train.data.reduced import StoredPicture
 from ds_train.data.samples import Sample, Visit
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.nanovlm.formats import Format, Grid
@@ -75,7 +76,8 @@ class BatchMaker:
 
     def encode(self, sample: Sample) -> Example:
         tokens, fields, num_tiles = self.tokenize(*self.read(sample), sample.visit)
-        pictures = (decode_image(sample.files[field]) for field in fields)
+        may_reduce = self.recipe.data.reduced_decoding
+        pictures = (StoredPicture(sample.files[field], may_reduce) for field in fields)
         tiles = [tile for picture in pictures for tile in self.format.tiles(picture)]
         if len(tiles) != num_tiles:
             raise SkipSample("its image has changed its size since it was indexed")

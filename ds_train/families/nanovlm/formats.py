@@ -11,6 +11,7 @@ from PIL import Image
 
 from ds_train.data.buckets import Size
 from ds_train.data.conversations import IMAGE
+from ds_train.data.reduced import Picture
 from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, PLACEHOLDER
 
 Grid = tuple[int, int]  # columns and rows of tiles
@@ -31,7 +32,7 @@ class Format(ABC):
     def grid(self, size: Size) -> Grid: ...
 
     @abstractmethod
-    def tiles(self, picture: Image.Image) -> list[np.ndarray]:
+    def tiles(self, picture: Picture) -> list[np.ndarray]:
         """Each [tile size, tile size, 3], in the order of their placeholders."""
 
     @abstractmethod
@@ -50,7 +51,7 @@ class Format(ABC):
         whole_tiles = math.ceil(max(size) / self.tile_size) * self.tile_size
         return self.max_side if self.enlarge else min(self.max_side, whole_tiles)
 
-    def _stretched(self, picture: Image.Image, grid: Grid, how: Image.Resampling) -> Image.Image:
+    def _stretched(self, picture: Picture, grid: Grid, how: Image.Resampling) -> Image.Image:
         return picture.resize((grid[0] * self.tile_size, grid[1] * self.tile_size), how)
 
     def _cut(self, stretched: Image.Image) -> list[np.ndarray]:
@@ -73,7 +74,7 @@ class NanoVlmFormat(Format):
         columns, rows = (math.ceil(side * across / max(size)) for side in size)
         return columns, rows
 
-    def tiles(self, picture: Image.Image) -> list[np.ndarray]:
+    def tiles(self, picture: Picture) -> list[np.ndarray]:
         stretched = self._stretched(picture, self.grid(picture.size), Image.Resampling.BICUBIC)
         tiles = self._cut(stretched)
         if len(tiles) > 1 and self.has_global_view:
@@ -100,7 +101,7 @@ class SmolVlmFormat(Format):
         columns, rows = (math.ceil(side / self.tile_size) for side in self._fitted(size))
         return columns, rows
 
-    def tiles(self, picture: Image.Image) -> list[np.ndarray]:
+    def tiles(self, picture: Picture) -> list[np.ndarray]:
         # Two steps blur more than one would, but they are what the model was trained on.
         how = Image.Resampling.LANCZOS
         fitted = picture.resize(self._fitted(picture.size), how)

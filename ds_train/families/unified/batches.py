@@ -4,12 +4,11 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
-from PIL.Image import Image
 
-from ds_train.data.images import decode_image
+from ds_train.data.reduced import Picture, StoredPicture
 from ds_train.data.samples import Sample
 from ds_train.errors import FilteredOut
 from ds_train.families.unified.documents import Entry, Reader, Role, Task, to_measures
@@ -61,8 +60,8 @@ class SegmentMaker:
         entries = Reader(sample, outliner.recipe).entries(Task(sample.visit.measures[0]))
 
         @cache
-        def picture(field: str) -> Image:
-            return decode_image(sample.files[field])
+        def picture(field: str) -> Picture:
+            return StoredPicture(sample.files[field], outliner.recipe.data.reduced_decoding)
 
         @cache
         def canvas(field: str, grid: Grid) -> Canvas:
@@ -93,15 +92,19 @@ class SegmentMaker:
     def prompt(self, text: str) -> Text:
         return Text(self.vocabulary.framed(text), self.outliner.answers.mode)
 
-    def seen(self, picture: Image, grid: Grid) -> Seen:
+    def seen(self, picture: Picture, grid: Grid) -> Seen:
         return Seen(self.vocabulary.image_markers, self.outliner.sizers.vit.pixels(picture, grid))
 
-    def canvas(self, picture: Image, grid: Grid, rng: np.random.Generator) -> Canvas:
-        pixels = self.outliner.sizers.latents.pixels(picture, grid)
+    def canvas(self, picture: Picture, grid: Grid, rng: np.random.Generator) -> Canvas:
+        sizer, other_pixels = self.outliner.sizers.latents, None
+        pixels = sizer.pixels(picture, grid)
         if (vae := self.outliner.recipe.encoders.vae) is None:
             return Canvas(pixels, None)
         shape = (vae.channels, *(side * self.latent_patch for side in grid))
-        return Canvas(pixels, rng.standard_normal(shape, np.float32))
+        if isinstance(picture, StoredPicture):
+            other = StoredPicture(picture.content, not picture.may_reduce)
+            other_pixels = partial(sizer.pixels, other, grid)
+        return Canvas(pixels, rng.standard_normal(shape, np.float32), other_pixels=other_pixels)
 
     def noised(self, clean: Latents, t: float, rng: np.random.Generator) -> Latents:
         noise = rng.standard_normal((math.prod(clean.grid), self.branches.latent_width), np.float32)

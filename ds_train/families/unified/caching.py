@@ -32,7 +32,9 @@ def with_posteriors(sample: Sample, segments: list[Segment]) -> list[Segment]:
 
     @cache
     def filled(canvas: Canvas) -> Canvas:
-        return replace(canvas, posterior=stored.get(_name(canvas.pixels)))
+        if (name := _name(canvas.pixels)) not in stored and canvas.other_pixels:
+            name = _name(canvas.other_pixels())
+        return replace(canvas, posterior=stored.get(name))
 
     return [
         replace(each, canvas=filled(each.canvas))

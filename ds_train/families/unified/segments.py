@@ -1,6 +1,6 @@
 """A sample is a list of segments. Here is what each takes of positions, and what it sees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -43,6 +43,8 @@ class Canvas:
     posterior_noise: np.ndarray | None  # [channels, latent rows, latent columns]
     posterior: Tensor | None = None
     """From a cache."""
+    other_pixels: Callable[[], np.ndarray] | None = None
+    """Under the other value of `data.reduced_decoding`, with which a cache may have been made."""
 
 
 @dataclass(frozen=True)

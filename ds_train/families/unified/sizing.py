@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ds_train.data.buckets import Size
+from ds_train.data.reduced import Picture
 from ds_train.errors import UserError
 from ds_train.families.unified.recipe import Limits
 from ds_train.families.unified.segments import Grid
@@ -25,7 +26,7 @@ class Sizer:
         budget = limits.max_pixels / num_pictures
         return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
 
-    def pixels(self, picture: Image.Image, grid: Grid) -> np.ndarray:
+    def pixels(self, picture: Picture, grid: Grid) -> np.ndarray:
         size = grid[1] * self.stride, grid[0] * self.stride
         return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
 
