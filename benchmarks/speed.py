@@ -1,0 +1,172 @@
+"""Times `ds-train train` and a plain PyTorch loop over stock models, in turns.
+
+It needs no network, and sizes itself for the CPU or the first GPU. docs/speed.md has the method.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+
+import torch
+from speed_cases import report, sizes, timing
+from speed_cases.cases import CASES, TARGETS, Commands
+from speed_cases.recipes import Recipes
+from speed_cases.timing import Command, Failure, Run
+
+from ds_train.engine import devices
+from ds_train.processes import usable_cores
+
+HERE = Path(__file__).resolve().parent
+MIN_ROWS = 128
+
+
+@dataclass
+class Bench:
+    commands: Commands
+    size: sizes.Sizes
+    matmul_rate: float
+    _latest: dict[Command, Run] = field(default_factory=dict)
+
+    def run(self, command: Command) -> Run:
+        """With one round, two cases that have one baseline share its run."""
+        size, work = self.size, self.commands.recipes.work
+        if size.rounds > 1 or command not in self._latest:
+            self._latest[command] = timing.run(command, work, size.warm_up_steps, size.timed_steps)
+        return self._latest[command]
+
+    def compare(self, name: str) -> dict[str, object]:
+        case, ours, baseline = CASES[name], [], []
+        sides, note = case.sides(self.commands), case.note
+        stated_peak = f"log.peak_tflops={self.matmul_rate / 1e12:f}"
+        for _ in range(self.size.rounds):
+            ours.append(self.run((*sides.ours, stated_peak)))
+            baseline.append(self.run(sides.baseline))
+            if case.has_same_loss:
+                lines = ours[-1].lines, baseline[-1].lines
+                difference = timing.check_same_training(*lines, self.size.precision)
+                note = f"losses and gradient norms agree within {difference:.0e}"
+        rates = [
+            median(report.values(runs, f"{case.unit}_per_second")) for runs in (ours, baseline)
+        ]
+        flops = report.useful_flops(ours, self.matmul_rate)
+        print(f"{name}: {rates[0] / rates[1]:.2f} times the baseline ({note})")
+        for side, runs in (("ours", ours), ("baseline", baseline)):
+            known = flops if runs is ours or case.has_same_loss else []
+            print(f"  {side:<9}{report.describe_side(runs, case.unit, known, self.matmul_rate)}")
+        return {"case": name, "ours": rates[0], "baseline": rates[1], "ratio": rates[0] / rates[1]}
+
+    def measure_target(self, name: str) -> None:
+        command, title = TARGETS[name]
+        run = timing.run(command(self.commands), self.commands.recipes.work, warm_up=2, timed=5)
+        print(f"{name}: {title}\n  {report.describe_target(run)}")
+
+
+def measure_matmul_rate(size: sizes.Sizes) -> float:
+    """The best of some large products, in operations a second."""
+    side, repeats = (8192, 10) if size.device == "cuda" else (1024, 1)
+    matrix = torch.randn(side, side, device=size.device, dtype=devices.DTYPES[size.precision])
+    seconds = []
+    for _ in range(12):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            product = torch.nn.functional.linear(matrix, matrix)
+        product[0, 0].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+    return repeats * 2 * side**3 / min(seconds)
+
+
+def share_settings(work: Path, threads: int) -> None:
+    """Through the environment, which both sides' processes inherit."""
+    torch.set_num_threads(threads)
+    paths = [str(HERE), str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ.update(
+        OMP_NUM_THREADS=str(threads),
+        PYTHONPATH=os.pathsep.join(paths),
+        DS_TRAIN_CACHE=str(work / "indexes"),
+        HF_HUB_OFFLINE="1",
+        TOKENIZERS_PARALLELISM="false",
+    )
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found no GPU
+
+
+def read_gsm8k(folder: str) -> list[dict[str, str]]:
+    file = Path(folder, "train.jsonl")
+    try:
+        records = map(json.loads, filter(str.strip, file.read_text("utf-8-sig").split("\n")))
+        rows = [{key: record[key] for key in ("question", "answer")} for record in records]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{file} is not GSM8K's: {error!r}") from None
+    if len(rows) < MIN_ROWS:
+        raise argparse.ArgumentTypeError(f"{file} has fewer than {MIN_ROWS} rows")
+    return rows
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--case", action="append", choices=[*CASES, *TARGETS], help="by default all; may repeat")
+    add("--json", type=Path, metavar="FILE", help="where to write the throughputs")
+    add("--rounds", type=int, help="turns of each side; by default 2, or 1 on a GPU")
+    add(
+        "--gsm8k",
+        type=read_gsm8k,
+        default=str(HERE / "speed_cases/gsm8k"),
+        metavar="FOLDER",
+        help="one with train.jsonl, in place of the bundled excerpt",
+    )
+    add("overrides", nargs="*", metavar="key=value", help="recipe keys, for our side alone")
+    arguments = parser.parse_intermixed_args()
+    if not torch.cuda.is_available() and (asked := TARGETS.keys() & set(arguments.case or ())):
+        parser.error(f"{min(asked)} needs a GPU")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        parser.error(f"--json: {arguments.json} must be a file in a folder that exists")
+    if stray := [each for each in arguments.overrides if "=" not in each]:
+        parser.error(f"{stray[0]} is not key=value. A case's name goes after --case")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    size, cores = sizes.CUDA if torch.cuda.is_available() else sizes.CPU, usable_cores()
+    workers = min(size.workers, max(cores // 2, 1))
+    size = replace(size, workers=workers, rounds=arguments.rounds or size.rounds)
+    names = arguments.case or [*CASES, *(TARGETS if size.device == "cuda" else ())]
+    results, failed, threads = [], [], max(cores - workers, 1)
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory(prefix="ds-train-speed-") as folder:
+        share_settings(work := Path(folder), threads)
+        commands = Commands(Recipes(work, size, arguments.gsm8k), arguments.overrides)
+        bench = Bench(commands, size, measure_matmul_rate(size))
+        torch.cuda.empty_cache()
+        print(
+            f"{devices.device_name(torch.device(size.device))}, {size.precision}, torch "
+            f"{torch.__version__}, {threads} thread(s), {workers} loader worker(s); matmul rate "
+            f"{bench.matmul_rate / 1e9:,.0f} GFLOP/s. Medians, with quartiles in brackets."
+        )
+        for name in dict.fromkeys(names):
+            started = time.monotonic()
+            try:
+                if name in TARGETS:
+                    bench.measure_target(name)
+                else:
+                    results.append(bench.compare(name))
+                print(f"  took {time.monotonic() - started:.0f} s")
+            except Failure as failure:
+                failed.append(name)
+                print(f"{name} FAILED: {failure}", file=sys.stderr)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

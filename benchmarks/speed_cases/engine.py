@@ -1,0 +1,41 @@
+"""ds_train's own model, loader and loss in the bare loop. What is left is the engine's cost."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_train.data.loader import load_steps
+from speed_cases.loop import DEVICE, Baseline, Step, plans_of, train
+
+
+class Bare(Baseline):
+    def __init__(self, family: Any) -> None:
+        super().__init__(family)
+        family.load_encoders(DEVICE, self.dtype)
+        with DEVICE:
+            self.model = family.build_model()
+        self.start_from_our_weights({})
+
+    def collate(self, examples: list[Any]) -> Any:
+        return self.family.collate(examples)
+
+    def steps(self) -> Iterator[Step]:
+        for step in load_steps(plans_of(self.family), self.family, 0, 1, DEVICE.type == "cuda"):
+            (whole,) = step.micro_batches
+            yield Step(whole.batch, len(whole.tokens), sum(whole.tokens))
+
+    def losses(self, batch: Any) -> Iterator[Tensor]:
+        with torch.no_grad():
+            inputs = self.family.prepare(batch)
+        counts = self.family.counts(batch)
+        weights, sums = (
+            self.family.loss_weights(counts),
+            self.family.losses(self.model, inputs).sums,
+        )
+        yield sum(weights[term] / counts[term] * total for term, total in sums.items())
+
+
+if __name__ == "__main__":
+    train(Bare)

@@ -1,0 +1,165 @@
+"""Each family's recipe at the benchmark's sizes, with the files that it names.
+
+A baseline reads the same recipe for its data, its optimizer's settings and its precision.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from speed_cases import inputs, sizes
+from speed_cases.sizes import Values
+
+NUM_SAMPLES = 128
+ONE_PASS = 1_000_000  # a micro-batch that holds the whole step, as the baseline's does
+LUMINA_TRAINING = {
+    "family": "lumina",
+    "flow": {"timesteps": "lognorm"},
+    "optimizer": {"lr": 2e-4, "eps": 1e-15, "clip": 2.0},
+    "ema": {"decay": 0.95},
+}
+
+
+@dataclass
+class Recipes:
+    work: Path
+    sizes: sizes.Sizes
+    rows: list[dict[str, str]]
+    """GSM8K's questions and answers."""
+
+    def write(self, name: str, recipe: Values, **sections: Values) -> Path:
+        """The run is ended from outside, so that no checkpoint is ever written."""
+        endless = {"steps": 100_000, "precision": self.sizes.precision}
+        common = {"train": endless, "data": {"workers": self.sizes.workers}, "log": {"every": 1}}
+        for changes in (common | {"checkpoint": {"every": 0}}, sections):
+            recipe = recipe | {key: recipe.get(key, {}) | new for key, new in changes.items()}
+        (file := self.work / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
+        return file
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return inputs.train_tokenizer(self.rows)
+
+    @cached_property
+    def tokenizer_folder(self) -> str:
+        self.tokenizer.save_pretrained(folder := self.work / "tokenizer")
+        return str(folder)
+
+    def engine(self) -> Values:
+        """Lumina without its encoders, whose time would hide the engine's."""
+        size = self.sizes.lumina
+        side = size.side // 8  # as many pixels as there would be latents
+        return LUMINA_TRAINING | {
+            "model": size.transformer,
+            "encoders": {"text": {"path": "builtin"}, "vae": None},
+            "data": {"sources": ["builtin:scenes"], "resolutions": [_square(side)]},
+            "train": {"batch_size": 8, "micro_batch_tokens": ONE_PASS},
+        }
+
+    def lumina_weights(self, name: str, size: sizes.Lumina) -> Path:
+        torch.manual_seed(0)
+        inputs.write_lumina(folder := self.work / name, size, self.tokenizer, self.sizes.device)
+        torch.cuda.empty_cache()
+        return folder
+
+    def lumina(self, weights: Path, size: sizes.Lumina, count: int = NUM_SAMPLES) -> Values:
+        rng = np.random.default_rng(0)
+        samples = [
+            {
+                "jpg": inputs.photo(size.side * 4 // 3, size.side, number % inputs.NUM_PHOTOS),
+                "txt": inputs.caption(row, size.caption_words, rng),
+            }
+            for number, row in enumerate(self.rows[:count])
+        ]
+        shards = inputs.write_shards(self.work / f"{weights.name}-{size.side}px", samples)
+        text = {"path": str(weights / "text_encoder"), "max_tokens": size.max_tokens, "cache": 0}
+        return LUMINA_TRAINING | {
+            "model": size.transformer | {"init_from": str(weights / "transformer")},
+            "encoders": {"text": text, "vae": {"path": str(weights / "vae")}},
+            "data": {"sources": [shards], "resolutions": [_square(size.side)]},
+            "train": {"batch_size": size.batch_size, "micro_batch_tokens": ONE_PASS},
+        }
+
+    def nanovlm(self) -> Values:
+        size, rng = self.sizes.nanovlm, np.random.default_rng(0)
+        max_side = 4 * size.vision["tile_size"]
+        samples = [
+            {
+                "jpg": inputs.any_photo(max_side // 2, rng),
+                "json": inputs.conversation(
+                    rng.choice(self.rows, 1 + rng.integers(size.max_exchanges))
+                ),
+            }
+            for _ in range(NUM_SAMPLES)
+        ]
+        language = inputs.write_llama_config(self.work / "llama", size.language, self.tokenizer)
+        return {
+            "family": "nanovlm",
+            "model": {"vision": size.vision, "language": language, "pretrained": False},
+            "images": {"max_side": max_side, "enlarge": True},
+            "data": {"sources": [inputs.write_shards(self.work / "conversations", samples)]},
+            "train": {"batch_size": size.batch_size, "micro_batch_tokens": ONE_PASS},
+            "optimizer": {"lr": 5e-5, "betas": [0.9, 0.999], "weight_decay": 0.01},
+        }
+
+    def llada2(self) -> Values:
+        size = self.sizes.llada2
+        return {
+            "family": "llada2",
+            "model": size.model | {"tokenizer": self.tokenizer_folder},
+            "diffusion": {"fill": "full"},
+            "data": {"sources": [inputs.write_rows(self.work / "gsm8k.jsonl", self.rows)]},
+            "train": {"batch_size": size.batch_size, "micro_batch_tokens": 2048},
+            "optimizer": {"lr": 1e-5, "betas": [0.9, 0.999], "weight_decay": 0.1},
+        }
+
+    def unified(self, name: str, size: sizes.Unified, count: int = NUM_SAMPLES // 2) -> Values:
+        """BAGEL's three tasks, equally weighted."""
+        rng, words = np.random.default_rng(0), self.sizes.lumina.caption_words
+        tasks: dict[str, list[Values]] = {"draw": [], "edit": [], "answer": []}
+        for row in self.rows[:count]:
+            picture, text = inputs.any_photo(size.side, rng), inputs.caption(row, words, rng)
+            instruction = inputs.caption(row, (4, 20), rng)
+            tasks["draw"].append({"jpg": picture, "txt": text})
+            pair = {"src_img.jpg": picture, "edited_img.jpg": picture}
+            tasks["edit"].append(pair | {"txt": instruction})
+            tasks["answer"].append({"jpg": picture, "json": inputs.conversation([row])})
+        sources = [
+            {"path": inputs.write_shards(self.work / f"{name}-{task}", samples), "task": task}
+            for task, samples in tasks.items()
+        ]
+        torch.manual_seed(0)
+        towers = {"language": size.language, "vision": size.vision}
+        return {
+            "family": "bagel",
+            "model": towers | {"tokenizer": self.tokenizer_folder},
+            "encoders": {"vae": inputs.write_vae(self.work / f"{name}-vae", size.vae_width)},
+            "images": size.images,
+            "data": {"sources": sources},
+            "train": {"batch_tokens": size.batch_tokens, "micro_batch_tokens": ONE_PASS},
+            "optimizer": {"lr": 1e-4, "eps": 1e-15},
+            "ema": {"decay": 0.9999},
+        }
+
+    def loader(self) -> Values:
+        samples = [
+            {"jpg": inputs.photo(2048, 1536, number % inputs.NUM_PHOTOS), "txt": row["question"]}
+            for number, row in enumerate(self.rows[:NUM_SAMPLES])
+        ]
+        shards = inputs.write_shards(self.work / "photos", samples)
+        return {
+            "family": "lumina",
+            "encoders": {"text": {"path": "builtin"}},
+            "data": {"sources": [shards], "resolutions": [_square(512)]},
+            "train": {"batch_size": 8},
+        }
+
+
+def _square(side: int) -> Values:
+    """diffusers' transformer takes one size in a batch, so both sides get one bucket."""
+    return {"size": side, "buckets": [f"{side}x{side}"]}
