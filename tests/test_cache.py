@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ds_train.cache.command import cache
 from ds_train.cache.encoding import Encoder
+from ds_train.data.encoded import stored_tensors
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from tests.families.lumina.conftest import encoders, gemma, vae  # noqa: F401
@@ -91,6 +92,15 @@ def test_a_unified_model_draws_from_the_cached_posterior(tmp_path, vae, name):  
     torch.testing.assert_close(found.latents, expected.latents, atol=1e-5, rtol=0)
 
 
+def test_masks_in_drawn_colours_do_not_fill_the_cache(tmp_path, vae):  # noqa: F811
+    settings = [*SMALL, sources(write_scenes(tmp_path / "a.tar", 4), "seg"), "train.batch_size=4"]
+    settings += [f"encoders.vae={{path: {vae}, channels: 4, stride: 2}}"]
+    cache(load_recipe("modus/tiny", [*settings, "model.latents.patch_size=2"]), tmp_path / "out")
+    planner = build_planner(build_family(recipe=tmp_path / "out/recipe.yaml"))
+    visits = next(planner.steps(planner.start)).visits
+    assert 1 <= max(len(stored_tensors(visit.read())) for visit in visits) <= 8  # of up to 26
+
+
 def test_other_encoders_or_buckets_are_refused(tmp_path, cached, vae, gemma):  # noqa: F811
     def planner(*overrides):
         return build_planner(build_family(*overrides, recipe=cached / "recipe.yaml"))
@@ -134,6 +144,33 @@ def test_it_goes_on_where_it_was_cut_off(tmp_path, settings, cached, monkeypatch
     for file in cached.glob("*/*.tar"):
         with tarfile.open(file) as whole, tarfile.open(tmp_path / file.relative_to(cached)) as tar:
             assert [(m.name, m.size) for m in tar] == [(m.name, m.size) for m in whole]
+
+
+def test_damage_is_named_and_repaired(tmp_path, settings, cached, capsys):
+    recipe, out = load_recipe("lumina/tiny", settings), shutil.copytree(cached, tmp_path / "out")
+    first, *_, last = sorted(out.glob("*/*.tar"))
+    sizes = first.stat().st_size, last.stat().st_size
+    first.write_bytes(first.read_bytes()[:5000])
+    last.write_bytes(last.read_bytes().replace(b'"identity"', b'"identiti"'))
+    with pytest.raises(UserError, match="is damaged"):
+        build_planner(build_family(*settings, f"data.sources=[{last}]"))
+    cache(recipe, out)
+    assert (first.stat().st_size, last.stat().st_size) == sizes
+    assert b"identiti" not in last.read_bytes()
+    assert "That recipe differs" in capsys.readouterr().out  # it names the folder before the copy
+    (out / "recipe.yaml").unlink()
+    cache(recipe, out, dry_run=True)
+    assert not (out / "recipe.yaml").exists()
+    for text in ('{"vers', "{}", "[]"):
+        (out / "cache.json").write_text(text)
+        with pytest.raises(UserError, match=r"cache\.json is damaged"):
+            cache(recipe, out)
+
+
+def test_a_cache_inside_its_source_is_refused(tmp_path, small):
+    for path in (tmp_path, f"{tmp_path}/*"):
+        with pytest.raises(UserError, match="lies in the source"):
+            cache(load_recipe("lumina/tiny", [*small, f"data.sources=['{path}']"]), tmp_path / "c")
 
 
 def test_the_size_is_announced_and_webdataset_reads_the_shards(tmp_path, settings, cached, capsys):

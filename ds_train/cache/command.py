@@ -1,6 +1,7 @@
 """Mirrors a recipe's sources. Several copies of the command may share the work."""
 
 import json
+import shlex
 import shutil
 import tarfile
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from ds_train.cache.mirror import Mirror
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_source, source_names
 from ds_train.data.encoded import CACHE_VERSION, Header
+from ds_train.data.index import summarize
 from ds_train.data.sources import READING_KEYS
 from ds_train.engine import devices
 from ds_train.engine.initial import saved_files
@@ -40,8 +42,7 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
     if (cacher := family.cacher()) is None:
         raise UserError(f"this {recipe.family} recipe has no frozen encoder to cache. Just train.")
     out = out.resolve()
-    if out.exists() and not (out / _PLAN).exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} is not an empty folder. Choose another, or empty it.")
+    _check_place(recipe, out)
     settings = cacher.settings()
     mirrors = _mirrors(family, settings, out)
     plan = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
@@ -58,13 +59,33 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
         with replacing(out / _PLAN) as scratch:
             scratch.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
         _write(missing, num_left, encoder, out)
+    elif dry_run:
+        print(f"All samples are in {out} already.")
+        return
     with FileLock(out / ".lock"):
         if not all(_is_written(mirror, out) for mirror in mirrors):
             print("Another copy of this command has the remaining shards, and will finish.")
             return
-        _finish(recipe, out)
+        _finish(out)
+        file, text = out / "recipe.yaml", _cached_recipe(recipe, out)
+        if not file.exists():  # or its user may have edited it
+            with replacing(file) as scratch:
+                scratch.write_text(text, "utf-8")
     size = decimal(sum(file.stat().st_size for file in out.glob("*/*.tar")))
-    print(f"The cache is whole ({size}). To use it: ds-train train {out / 'recipe.yaml'}")
+    print(f"The cache is whole ({size}). To use it: ds-train train {shlex.quote(str(file))}")
+    if read_text(file) != text:
+        print("That recipe differs from this one, and was kept. To renew it, delete it and repeat.")
+
+
+def _check_place(recipe: Recipe, out: Path) -> None:
+    for source in (*recipe.data.sources, *recipe.validation.sources):
+        # Shards below a folder would be read in place of its pictures, or beside its own shards.
+        read = Path(source.path).resolve()
+        if any(each == read or each.match(str(read)) for each in (out, *out.parents)):
+            raise UserError(f"{out} lies in the source {source.path}. Choose a folder outside it.")
+    # The pattern also takes the plan's scratch file, which another copy may be writing.
+    if out.is_file() or (any(out.glob("*")) and not any(out.glob(f"*{_PLAN}"))):
+        raise UserError(f"{out} is not an empty folder. Choose another, or empty it.")
 
 
 def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[Mirror]:
@@ -93,20 +114,30 @@ def _folder_name(source_name: str) -> str:
 def _check_plan(out: Path, plan: dict[str, Any]) -> None:
     if not (out / _PLAN).exists():
         return
-    begun = json.loads(read_text(out / _PLAN))
+    try:
+        begun = json.loads(read_text(out / _PLAN))
+        then, changed = dict(begun["settings"]), [key for key in plan if begun[key] != plan[key]]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{out / _PLAN} is damaged, or is not a cache's. Choose another folder."
+        ) from None
     causes = {
         "version": "another format",
         "fp32": "another choice of --fp32",
         "shards": "other data",
     }
-    then, now = begun["settings"], plan["settings"]
+    now = plan["settings"]
     causes["settings"] = f"other {', '.join(k for k in then | now if then.get(k) != now.get(k))}"
-    for key in (key for key in plan if begun[key] != plan[key]):
+    for key in changed:
         raise UserError(f"{out} holds a cache with {causes[key]}. Choose another folder.")
 
 
 def _is_written(mirror: Mirror, out: Path) -> bool:
-    return mirror.path.exists() or _place_of(mirror.path, out).exists()
+    if mirror.path.exists():
+        return True
+    with suppress(UserError):  # a damaged shard is written again
+        return (place := _place_of(mirror.path, out)).exists() and bool(summarize(place))
+    return False
 
 
 def _place_of(unfinished: Path, out: Path) -> Path:
@@ -148,9 +179,9 @@ def _write(mirrors: Sequence[Mirror], num_left: int, encoder: Encoder, out: Path
                         print(f"Wrote shard {number:,} of {len(mirrors):,}", flush=True)
 
 
-def _finish(recipe: Recipe, out: Path) -> None:
+def _finish(out: Path) -> None:
     for folder in {file.parent for file in (out / _UNFINISHED).glob("*/*.tar")}:
-        if (place := _place_of(folder, out)).exists():  # some of its shards had been deleted
+        if (place := _place_of(folder, out)).exists():  # some of its shards were deleted or damaged
             for file in folder.glob("*.tar"):
                 file.replace(place / file.name)
         else:
@@ -158,8 +189,9 @@ def _finish(recipe: Recipe, out: Path) -> None:
                 lock.unlink()
             folder.replace(place)
     shutil.rmtree(out / _UNFINISHED, ignore_errors=True)
-    if (out / "recipe.yaml").exists():  # its user may have edited it
-        return
+
+
+def _cached_recipe(recipe: Recipe, out: Path) -> str:
     values = recipe.model_dump(mode="json")
     sources = [*values["data"]["sources"], *values["validation"]["sources"]]
     names = source_names([*recipe.data.sources, *recipe.validation.sources])
@@ -167,5 +199,4 @@ def _finish(recipe: Recipe, out: Path) -> None:
         for key in (*READING_KEYS, "limit"):
             del source[key]
         source |= {"path": str(out / _folder_name(name)), "name": name}
-    with replacing(out / "recipe.yaml") as scratch:
-        scratch.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -64,7 +64,7 @@ def stored_tensors(sample: Sample) -> "dict[str, Tensor]":
     try:
         return load(sample.files[TENSORS]) if TENSORS in sample.files else {}
     except SafetensorError:
-        raise UserError(f"{sample.visit.shard} is damaged. Make the cache again.") from None
+        raise _damaged(sample.visit.shard) from None
 
 
 def read_header(shard: object, stream: IO[bytes]) -> Header | None:
@@ -78,15 +78,15 @@ def read_header(shard: object, stream: IO[bytes]) -> Header | None:
             first = next(iter(tar))
             stream.seek(first.offset_data)
             values = json.loads(stream.read(first.size))
-    except (tarfile.TarError, ValueError):
-        raise UserError(f"{shard} is damaged. Make the cache again.") from None
-    if values["version"] > CACHE_VERSION:
-        raise UserError(f"{shard} has cache format {values['version']}. Upgrade ds_train.")
-    return Header(**values)
+        if values["version"] > CACHE_VERSION:
+            raise UserError(f"{shard} has cache format {values['version']}. Upgrade ds_train.")
+        return Header(**values)
+    except (tarfile.TarError, ValueError, KeyError, TypeError):
+        raise _damaged(shard) from None
 
 
 def mirrored_samples(
-    files: Sequence[tuple[str, Member]], stream: IO[bytes]
+    shard: object, files: Sequence[tuple[str, Member]], stream: IO[bytes]
 ) -> list[tuple[Origin, dict[str, Member]]]:
     samples, members = [], {}
     for name, member in files:
@@ -94,7 +94,10 @@ def mirrored_samples(
             members[field] = member
             continue
         stream.seek(member.offset)
-        origin = Origin(**json.loads(stream.read(member.num_bytes)))
+        try:
+            origin = Origin(**json.loads(stream.read(member.num_bytes)))
+        except (ValueError, TypeError):
+            raise _damaged(shard) from None
         pictures = {
             field: Member(*members.get(field, (0, 0))[:2], *size)
             for field, size in origin.sizes.items()
@@ -102,6 +105,10 @@ def mirrored_samples(
         samples.append((origin, members | pictures))
         members = {}
     return samples
+
+
+def _damaged(shard: object) -> UserError:
+    return UserError(f"{shard} is damaged. Delete it, and run 'ds-train cache' again.")
 
 
 def check_headers(path: str, headers: Sequence[Header], cacher: Cacher | None) -> None:

@@ -112,7 +112,7 @@ def _index_tar(shard: Path | Url, file: Path) -> None:
         with shard.open("rb") as stream:
             files, cut = _scan(shard, stream)
             if header := read_header(shard, stream):
-                _index_mirror(header, mirrored_samples(files, stream), cut, file)
+                _index_mirror(header, mirrored_samples(shard, files, stream), cut, file)
                 return
     except OSError as error:
         raise UserError(f"{shard} cannot be read: {error.strerror}.") from None

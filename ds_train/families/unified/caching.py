@@ -4,6 +4,7 @@ The pictures stay, for the ViT and the teacher. One that the cache lacks goes th
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -64,7 +65,7 @@ class UnifiedCacher:
 
     def inputs(self, sample: Sample) -> dict[str, np.ndarray]:
         pictures: dict[str, np.ndarray] = {}
-        last_news = -1
+        last_news, showings = -1, Counter[str]()
         for number in range(_MOST_VISITS):
             visit = sample.visit._replace(entropy=(*sample.visit.entropy, number))
             try:
@@ -76,9 +77,11 @@ class UnifiedCacher:
             found = {_name(canvas.pixels): canvas.pixels for canvas in shown if canvas}
             last_news = number if found.keys() - pictures.keys() else last_news
             pictures |= found
+            showings.update(found.keys())
             if number - last_news >= _VISITS_WITHOUT_NEWS:
                 break
-        return pictures
+        # Rare ones are left out, as masks in drawn colours would hardly ever be found again.
+        return {name: pixels for name, pixels in pictures.items() if showings[name] > number // 8}
 
     def outputs(self, inputs: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Tensor]]:
         vae = self.family.codec
