@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from ds_train.bundled import RECIPES, ZERO_CONFIGS
 from ds_train.data.pack import Lines, pack
-from ds_train.errors import without_traceback
+from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
 
 app = typer.Typer(
@@ -226,9 +226,11 @@ def export(
     from ds_train.recipe.option_schema import ExportSection
     from ds_train.recipe.validation import validate
 
+    if public and not push:
+        raise UserError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
     flags = {"format": format, "ema": ema, "adapter": adapter, "dtype": dtype}
     flags |= {"push": push, "public": public}
-    settings = validate(ExportSection, flags, lambda path: f"--{path[0]}")
+    settings = validate(ExportSection, flags, lambda _: "command line")
     from ds_train.export.command import export as write
 
     write(run, out, settings, overrides or [])

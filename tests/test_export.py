@@ -65,6 +65,13 @@ def test_a_new_run_starts_from_an_export_as_from_its_checkpoint(tmp_path, family
     torch.testing.assert_close({name: found[name] for name in expected}, expected)
 
 
+def test_converting_a_unified_model_keeps_its_other_files(tmp_path):
+    first = export(RUNS["modus"], tmp_path / "first")
+    second = export(first, tmp_path / "second", dtype="bf16")
+    assert {file.name for file in second.iterdir()} == {file.name for file in first.iterdir()}
+    assert json.loads((second / "llm_config.json").read_text())["dtype"] == "bfloat16"
+
+
 def test_the_ema_and_half_precision(tmp_path):
     out = export(RUNS["lumina"], tmp_path / "out", ema=True, dtype="bf16")
     checkpoint = Checkpoint.find(RUNS["lumina"])

@@ -1,9 +1,9 @@
 """Exports a run or converts a published model, from the command line or at the end of a run."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_train import lora
 from ds_train.data.shard_writer import new_folder
@@ -38,7 +38,9 @@ def export(
         for file in scratch.rglob("*.safetensors"):
             file.chmod(scratch.stat().st_mode & 0o666)  # libraries leave theirs private
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
-    what = f"{'EMA' if settings.ema else 'raw'} {'adapters' if settings.adapter else 'weights'}"
+    # A release may hold its EMA alone, so only a checkpoint's weights are known to be raw.
+    what = "EMA " if settings.ema else "raw " * bool(checkpoint)
+    what += "adapters" if settings.adapter else "weights"
     what += ", adapters merged," * bool(recipe.lora and not settings.adapter)
     say(f"Exported the {what} of {trained.path} to {out} ({settings.format}, {size / 1e6:,.1f} MB)")
     if trained.has_ema and checkpoint and not settings.ema:
@@ -79,11 +81,13 @@ def _checked_exporter(
             f"{recipe.family} has no {settings.format} format. "
             f"Choose from: {', '.join(exporter.formats)}."
         )
+    if is_published and settings.ema and not exporter.publishes_ema:
+        raise UserError(f"--ema: {base} has no EMA. Leave the flag out.")
     if settings.adapter:
         if recipe.lora is None:
             raise UserError("--adapter: these weights were not trained with LoRA. Leave it out.")
         merge = "Export without the adapter option, which merges them."
-        if recipe.model.init_from is None:
+        if _adapters_start(recipe).init_from is None:
             raise UserError(f"without model.init_from, no model exists for the adapters. {merge}")
         if unfit := sorted(set(recipe.lora.full_parts) - set(exporter.parts_in_adapters)):
             raise UserError(f"adapter files cannot hold lora.full_parts' '{unfit[0]}'. {merge}")
@@ -93,15 +97,32 @@ def _checked_exporter(
     return exporter
 
 
-def _published_base(recipe: Recipe) -> str | None:
+class _Start(NamedTuple):
+    init_from: str | None
+    init_ema: bool
+    checkpoint: Checkpoint | None
+
+
+def _starts(recipe: Recipe) -> Iterator[_Start]:
     """Followed back through the runs that started from one another."""
-    location, seen = recipe.model.init_from, set()
-    while location and (checkpoint := Checkpoint.find(Path(location))):
+    model, seen = recipe.model.model_dump(), set[Path]()
+    while (location := model["init_from"]) and (checkpoint := Checkpoint.find(Path(location))):
         if checkpoint.path in seen:
-            return None
+            location = None
+            break
         seen.add(checkpoint.path)
-        location = checkpoint.manifest.recipe["model"]["init_from"]
-    return location
+        yield _Start(location, model["init_ema"], checkpoint)
+        model = checkpoint.manifest.recipe["model"]
+    yield _Start(location, model["init_ema"], None)
+
+
+def _published_base(recipe: Recipe) -> str | None:
+    return [*_starts(recipe)][-1].init_from
+
+
+def _adapters_start(recipe: Recipe) -> _Start:
+    """Adapters that went on from an earlier run's belong on the model under those."""
+    return next(s for s in _starts(recipe) if not s.checkpoint or s.checkpoint.lora != recipe.lora)
 
 
 def _write_adapters(exporter: Exporter[Any], source: Checkpoint, ema: bool, out: Folder) -> None:
@@ -110,6 +131,11 @@ def _write_adapters(exporter: Exporter[Any], source: Checkpoint, ema: bool, out:
     layers = lora.adapted_layers(weights)
     adapters = {layer: lora.read_adapter(weights, layer, settings) for layer in layers}
     whole = {name: weights[name] for name in source.manifest.trained if not lora.is_adapter(name)}
-    exporter.write_adapters(layout.adapters(adapters), layout.weights(whole), out)
-    model = exporter.recipe.model
-    out.notes.append(f"Load them onto {'the EMA of ' * model.init_ema}{model.init_from}.")
+    base, is_ema, run = _adapters_start(exporter.recipe)
+    exporter.write_adapters(layout.adapters(adapters), layout.weights(whole), str(base), out)
+    out.notes.append(f"Load them onto {'an export of ' * bool(run)}{'the EMA of ' * is_ema}{base}.")
+    if exporter.recipe.model.allowed_differences():
+        out.notes.append(
+            "They lack any tensor that the run did not find there and drew anew. If it listed "
+            "some as 'not loaded', export it merged."
+        )

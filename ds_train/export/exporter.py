@@ -25,6 +25,7 @@ class Exporter(Generic[RecipeT]):
     formats: ClassVar[tuple[ExportFormat, ...]] = ("upstream",)
     parts_in_adapters: ClassVar[tuple[str, ...]] = ()
     """Parts that an adapter file can also hold whole."""
+    publishes_ema: ClassVar[bool] = False
 
     recipe: RecipeT
     format: ExportFormat
@@ -49,14 +50,16 @@ class Exporter(Generic[RecipeT]):
             shutil.copytree(self.files, out.path, dirs_exist_ok=True)
         out.sharded("model.safetensors", weights)
 
-    def write_adapters(self, adapters: Mapping[str, Adapter], whole: Weights, out: Folder) -> None:
+    def write_adapters(
+        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: Folder
+    ) -> None:
         """In peft's files. Both are named as in the layout. The scale is a part of the values."""
         ranks = {layer: len(adapter.down) for layer, adapter in adapters.items()}
         ((usual, _),) = Counter(ranks.values()).most_common(1)
         unusual = {re.escape(layer): rank for layer, rank in ranks.items() if rank != usual}
         config = {
             "peft_type": "LORA",
-            "base_model_name_or_path": self.recipe.model.init_from,
+            "base_model_name_or_path": base,
             "target_modules": list(adapters),
             "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
             "r": usual,

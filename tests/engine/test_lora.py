@@ -1,12 +1,14 @@
 """Adapters under the real engine."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
 from ds_train.lora import is_adapter
 from tests.engine.test_survival import settings_of
-from tests.helpers import assert_same_state, refusal, train, zero_config
+from tests.helpers import assert_same_state, export, refusal, train, zero_config
 
 pytestmark = pytest.mark.timeout(250)
 LORA = ["lora={rank: 2, alpha: 6}", "train.activation_checkpointing=true"]
@@ -59,6 +61,15 @@ def test_a_run_from_adapters_starts_with_them_merged(tmp_path, small, adapted):
     stored, layer = adapted.tensors(), "context_refiner.0.attention.qkv"
     change = 3 * stored[f"{layer}.lora_B.weight"] @ stored[f"{layer}.lora_A.weight"]
     torch.testing.assert_close(weights[f"{layer}.weight"], stored[f"{layer}.weight"] + change)
+
+
+def test_continued_adapters_belong_on_the_first_model(tmp_path, small, base):
+    start = base.path
+    for name in ("first", "second"):
+        settings = [*small, *LORA, "train.steps=1", f"model.init_from={start}"]
+        start = train(tmp_path / name, *settings).path
+    config = export(start, tmp_path / "out", adapter=True) / "adapter_config.json"
+    assert json.loads(config.read_text())["base_model_name_or_path"] == str(base.path)
 
 
 def test_mistakes_are_named(tmp_path, small, base):

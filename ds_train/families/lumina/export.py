@@ -37,6 +37,7 @@ _TO_DIFFUSERS = {
 
 class LuminaExporter(Exporter[LuminaRecipe]):
     formats = ("upstream", "diffusers")
+    publishes_ema = True
 
     def check(self) -> None:
         shape = self.recipe.model.architecture()
@@ -69,9 +70,11 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         )
         write_pipeline(self.recipe, config["cap_feat_dim"], self.is_published, out)
 
-    def write_adapters(self, adapters: Mapping[str, Adapter], whole: Weights, out: Folder) -> None:
+    def write_adapters(
+        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: Folder
+    ) -> None:
         if self.format == "upstream":
-            super().write_adapters(adapters, whole, out)
+            super().write_adapters(adapters, whole, base, out)
         else:
             tensors = stored_adapters(adapters, "transformer.")
             out.safetensors("pytorch_lora_weights.safetensors", tensors)

@@ -65,6 +65,8 @@ def write_pipeline(recipe: LuminaRecipe, width: int, is_published: bool, out: Fo
         "vae": ["diffusers", "AutoencoderKL"],
     }
     out.json("model_index.json", index)
+    if is_published:  # whose own encoders, if it is a pipeline, are never read
+        out.notes.append(f"Its encoders are {text.path} and {settings.path}: see encoders.*.path.")
     if (prompt := recipe.sampling_system_prompt()) == "none":
         out.notes.append(
             "It was trained without a system prompt, but the pipeline always adds one. "

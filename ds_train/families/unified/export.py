@@ -17,14 +17,17 @@ from ds_train.families.unified.architecture import LATENT_PATCH, VIT_GRID, Archi
 from ds_train.families.unified.recipe import UnifiedRecipe
 from ds_train.nn.flux_autoencoder import flux_weights
 from ds_train.nn.vae import Vae
-from ds_train.pretrained import fetch, fetch_file
+from ds_train.pretrained import fetch, fetch_file, read_json
 from ds_train.weights import Weights
 
 _CONFIGS = ("llm_config.json", "vit_config.json")
+_TOKENS = ("tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja")
 _LATENT_GRID = 64
 
 
 class UnifiedExporter(Exporter[UnifiedRecipe]):
+    publishes_ema = True
+
     @cached_property
     def architecture(self) -> Architecture:
         if self.files:
@@ -46,11 +49,19 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
             out.safetensors("ema.safetensors", weights)
 
         if self.is_published:
-            folder = fetch(published.KEY, str(self.base), *_CONFIGS)
-            out.copy(folder / name for name in _CONFIGS)
+            names = (
+                *_CONFIGS,
+                "modalities.json",
+                *(() if self.recipe.model.tokenizer else _TOKENS),
+            )
+            folder = fetch(published.KEY, str(self.base), *names)
+            out.copy(file for name in names for file in folder.glob(name))
+            config = read_json(folder / "llm_config.json")
+            types = dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, out.dtype_name)
+            out.json("llm_config.json", config | types)
         else:
             self._write_configs(out)
-        if family := self.family_or_note(out):
+        if not (out.path / "tokenizer.json").exists() and (family := self.family_or_note(out)):
             _write_tokenizer(family.vocabulary.tokenizer, out)
         try:
             self._write_vae(out)
