@@ -21,6 +21,8 @@ def loading(key: str, location: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
+        if Path(location).is_absolute() and not Path(location).exists():
+            raise UserError(f"{key}: {location} does not exist.") from None
         if "trust_remote_code" in str(error):
             hint = "It runs its own code; if you trust it, set trust_remote_code beside this key."
         else:

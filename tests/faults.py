@@ -12,10 +12,10 @@ import torch
 from tests.helpers import Run, run_ranks
 
 
-def train_with(fault, path, *overrides, ranks=2, recipe="lumina/tiny", patient=True):
+def train_with(fault, path, *overrides, ranks=2, recipe="lumina/tiny", patient=True, gpu=False):
     """`fault` is one of the functions below and its arguments. Returns the status and the run."""
     arguments = ["--recipe", str(recipe), *overrides, f"run.dir={path}"]
-    outcome = run_ranks(ranks, _main, fault, arguments, patient=patient)
+    outcome = run_ranks(ranks, _main, fault, arguments, patient=patient, gpu=gpu)
     return outcome.status, Run(Path(path), outcome.output)
 
 

@@ -18,6 +18,7 @@ from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
 from ds_train.launchers import end_with_parent
+from ds_train.nn.streams import copy_stream
 from ds_train.processes import usable_cores
 
 Job = list[tuple[Visit, Cost]]
@@ -104,6 +105,18 @@ def load_steps(
 
 def to_device(value: Any, device: torch.device) -> Any:
     return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def to_device_meanwhile(value: Any, device: torch.device) -> Any:
+    """Copies on a stream of its own, while the GPU still works on the micro-batch before."""
+    if device.type != "cuda":
+        return value
+    computing, copying = torch.cuda.current_stream(device), copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = to_device(value, device)
+    computing.wait_stream(copying)
+    _map_tensors(lambda tensor: tensor.record_stream(computing), moved)
+    return moved
 
 
 def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ds_train.data.loader import Step, to_device
+from ds_train.data.loader import Step, to_device_meanwhile
 from ds_train.engine.between_steps import preview, validate
 from ds_train.engine.ending import end_run
 from ds_train.engine.meter import StepTotals
@@ -68,7 +68,7 @@ def take_step(session: Session, step: Step, totals: StepTotals, rate_factor: flo
     }
     for micro_batch in step.micro_batches:
         with stage("encoders"), torch.no_grad():
-            inputs = family.prepare(to_device(micro_batch.batch, ranks.device))
+            inputs = family.prepare(to_device_meanwhile(micro_batch.batch, ranks.device))
         with session.bad_steps.tracing(micro_batch):
             with stage("forward"):
                 losses = family.losses(engine, inputs)

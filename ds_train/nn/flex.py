@@ -89,14 +89,21 @@ def _times_covered(starts: np.ndarray, stops: np.ndarray, count: int) -> np.ndar
 
 def block_sparse_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
     """[tokens, heads, dim]. Outside a compiler, `flex_attention` would score every pair."""
-    return (_attend if torch.compiler.is_compiling() else _compiled())(query, key, value, blocks)
+    if torch.compiler.is_compiling():
+        return _attend(query, key, value, blocks)
+    for x in (query, key, value):
+        torch._dynamo.mark_static(x, (1, 2))
+    return _compiled()(query, key, value, blocks)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
     mask, (tokens, heads, dim) = blocks.mask(), query.shape
-    padding = (0, max(_MIN_HEAD_DIM - dim, 0), 0, 0, 0, mask.seq_lengths[0] - tokens)
-    q, k, v = (F.pad(x, padding).transpose(0, 1)[None] for x in (query, key, value))
-    scale = int(dim) ** -0.5
+    length, _ = mask.seq_lengths
+    q, k, v = (
+        F.pad(x.transpose(0, 1)[None], (0, max(_MIN_HEAD_DIM - dim, 0), 0, length - len(x)))
+        for x in (query, key, value)
+    )
+    scale = dim**-0.5
     output = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=heads != k.shape[1])
     assert isinstance(output, Tensor)
     return output[0].transpose(0, 1)[:tokens, :, :dim]

@@ -1,7 +1,7 @@
 """Ways for a block to hold fewer activations between its forward and its backward pass."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+
+from ds_train.nn.streams import copy_stream
 
 Forward = Callable[..., Tensor]
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -61,7 +63,10 @@ def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
     device, tensor = tensor.device, tensor.detach()
     if device.type != "cuda":
         return tensor.clone().detach
-    copy, stream = torch.empty_like(tensor, device="cpu", pin_memory=True), _copy_stream(device)
+    copy, stream = (
+        torch.empty_like(tensor, device="cpu", pin_memory=True),
+        copy_stream(device, "to the host"),
+    )
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):  # beside the next block's work
         copy.copy_(tensor, non_blocking=True)
@@ -73,8 +78,3 @@ def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
         return copy.to(device, non_blocking=True)
 
     return restore
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

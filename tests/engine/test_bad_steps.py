@@ -63,3 +63,14 @@ def test_determinism_makes_gpu_runs_repeat(tmp_path, small):
     settings = [*small, "train={steps: 6, deterministic: true, precision: bf16}"]
     ranks = min(torch.cuda.device_count(), 2)
     assert_same_state(*(train(tmp_path / name, *settings, ranks=ranks, gpu=True) for name in "ab"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["sample", "gradient"])
+def test_a_gpu_skips_the_update_in_bf16(tmp_path, small, where):
+    settings = [*small, "train={steps: 4, precision: bf16}", "checkpoint.every=1"]
+    fault, ranks = (faults.bad_numbers_at, 0, [3], where), min(torch.cuda.device_count(), 2)
+    status, run = train_with(fault, tmp_path, *settings, ranks=ranks, gpu=True)
+    assert status == 0 and "x CPU" not in run.output, run.output
+    assert_same_state(*(Run(tmp_path / f"checkpoints/step-0000000{step}") for step in (2, 3)))
+    assert list(run.curve("updates")) == [1, 2, 2, 3] and np.isfinite(run.curve()[3])

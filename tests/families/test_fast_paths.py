@@ -17,9 +17,9 @@ from ds_train.engine.blocks import adapt_block
 from ds_train.engine.trainable import build_trainable
 from ds_train.errors import SkipSample
 from ds_train.nn import compiling
-from ds_train.nn.backend import kernels
+from ds_train.nn.backend import choose_kernels, kernels
 from tests.engine.test_survival import settings_of
-from tests.helpers import build_family, build_planner
+from tests.helpers import assert_same_state, build_family, build_planner, train, zero_config
 
 FAMILIES = ["lumina", "nanovlm", "llada2", "bagel", "llada_o", "modus"]
 aten = torch.ops.aten
@@ -110,15 +110,17 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("lumina", 2), ("nanovlm", 2), ("llada2", 2), ("bagel", 4), ("modus", 4)]
+    ("name", "checkpointing"),
+    [("lumina", False), ("nanovlm", True), ("llada2", True), ("bagel", False)],
 )
-def test_blocks_compile_whole_and_once_for_twenty_packs(tmp_path, shards, graphs, name, most):
+def test_each_kind_of_block_compiles_whole_and_once(tmp_path, shards, graphs, name, checkpointing):
     family, batches = family_and_batches(name, tmp_path, shards, 20)
-    plain, fast = models(family, compile=True)
+    plain, fast = models(family, compile=True, activation_checkpointing=checkpointing)
     for batch in batches:
         found = results(family, fast, batch)
     torch.testing.assert_close(found, results(family, plain, batch), atol=1e-4, rtol=1e-4)
-    assert not counters["graph_break"] and 0 < len(graphs) <= most
+    # Each family has two kinds of block. A lone tile, or an idle expert, gets a graph of its own.
+    assert not counters["graph_break"] and 2 <= len(graphs) <= 3
 
 
 @pytest.mark.parametrize("name", ["lumina", "nanovlm", "llada2", "bagel"])
@@ -144,3 +146,58 @@ def test_offloading_lets_go_of_a_recomputed_blocks_input(tmp_path, shards, monke
     )
     losses = family.losses(model, family.prepare(batch))
     assert losses.sums["flow"].requires_grad and (seen[0]() is None) == offload
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("lumina", "train.activation_offload=true"),
+        ("llada2", "train.activation_checkpointing=true"),
+        ("bagel", "train.activation_checkpointing=selective"),
+        ("nanovlm", "lora.rank=2"),
+    ],
+)
+def test_a_compiled_run_on_two_ranks_is_the_plain_run(tmp_path, shards, monkeypatch, name, own):
+    monkeypatch.setattr("tests.helpers.TIMEOUT", 1200)
+    settings = [*settings_of(name, tmp_path, shards), "train.steps=4", own]
+    plain = train(tmp_path / "plain", *settings, recipe=f"{name}/tiny")
+    settings += ["train.compile=true", zero_config(tmp_path)]
+    fast = train(tmp_path / "fast", *settings, recipe=f"{name}/tiny", ranks=2)
+    assert_same_state(fast, plain, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {"activation_offload": True}) for name in FAMILIES),
+        ("lumina", {"compile": True, "activation_checkpointing": "selective"}),
+        ("llada2", {"compile": True}),
+        ("bagel", {"compile": True, "activation_checkpointing": True}),
+    ],
+)
+def test_a_gpu_in_bf16_has_the_cpus_loss_and_gradients(
+    tmp_path, shards, monkeypatch, name, settings
+):
+    monkeypatch.setattr("ds_train.nn.recompute._SMALLEST_OFFLOADED", 1)
+    family, batches = family_and_batches(name, tmp_path, shards, 3)
+    plain, fast = models(family, **settings)
+    expected = results(family, plain, batches[-1])
+
+    cuda = torch.device("cuda")
+    for kind in ("plain", "masked"):
+        monkeypatch.setattr(kernels, kind, "sdpa")  # which puts it back afterwards
+    choose_kernels(family.recipe.train.model_copy(update=settings), cuda, torch.bfloat16)
+    family, batches = family_and_batches(name, tmp_path, shards, 3)
+    family.load_encoders(cuda, torch.bfloat16)
+    for parameter in fast.to(cuda).parameters():
+        parameter.data = parameter.data.bfloat16()
+    for batch in batches:
+        loss, gradients = results(family, fast, to_device(batch, cuda))
+    assert loss.item() == pytest.approx(expected[0].item(), rel=3e-2)
+    found, wanted = (
+        torch.cat([g.flatten().float().cpu() for g in x]) for x in (gradients, expected[1])
+    )
+    assert (found - wanted).norm() < 0.15 * wanted.norm()

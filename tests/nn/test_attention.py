@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from ds_train.data.loader import to_device
 from ds_train.nn.attention import flash_attention, packed_attention
+from ds_train.nn.backend import kernels
 from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility, count_pairs, is_visible
 from ds_train.objectives.masked_diffusion import Diffusion
@@ -59,7 +60,8 @@ def test_the_flash_path_pads_and_restores_odd_head_sizes():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [96, 108])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_cuda_kernels_equal_dense_attention(dim, dtype):
+def test_cuda_kernels_equal_dense_attention(monkeypatch, dim, dtype):
+    monkeypatch.setattr(kernels, "plain", "sdpa" if dtype == torch.float32 else "flash")
     assert_equals_dense([130, 130, 1, 0, 257], dim, "cuda", dtype, atol=5e-2, rtol=5e-2)
 
 
@@ -70,7 +72,8 @@ def test_causal_sequences(seed):
 
 
 @pytest.mark.gpu
-def test_causal_cuda_kernels_equal_dense_attention():
+def test_causal_cuda_kernels_equal_dense_attention(monkeypatch):
+    monkeypatch.setattr(kernels, "plain", "flash")
     assert_equals_dense([130, 1, 257], 64, "cuda", torch.bfloat16, True, atol=5e-2, rtol=5e-2)
 
 

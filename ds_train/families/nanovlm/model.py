@@ -30,7 +30,9 @@ class Vision(nn.Module):
         self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.post_layernorm(run_layers(self.layers, self.embeddings(pixels)))
+        # They come transposed, which every layer's sum would inherit, and its norms would copy.
+        patches = self.embeddings(pixels).contiguous()
+        return self.post_layernorm(run_layers(self.layers, patches))
 
 
 class VisionLanguageModel(nn.Module):

@@ -11,6 +11,7 @@ from ds_train.families.llada2.published import open_published
 from ds_train.nn.visibility import is_visible
 from ds_train.objectives.masked_diffusion import Noised
 from tests.helpers import build_family
+from tests.nn.test_flex import flex_mask
 from tests.text_helpers import numbered_tokenizer, starting_model
 
 pytestmark = pytest.mark.reference
@@ -57,7 +58,7 @@ def test_the_mask_and_the_positions(case):
     rows = torch.tensor([*(length + position for position in clean), *noisy])  # theirs, for ours
     ours = is_visible(torch.from_numpy(diffusion.spans(length, 0)), torch.arange(len(rows)))
     theirs = case.tensors["attention_mask"][rows]
-    assert torch.equal(ours, theirs[:, rows])
+    assert ours.equal(theirs[:, rows]) and ours.equal(flex_mask(diffusion.spans(length, 0)))
     assert ours.sum() == theirs.sum(), "the rows that we leave out must be seen by none of ours"
     positions = diffusion.pack(case.samples([0])).positions
     assert torch.equal(positions, case.tensors["position_ids"][rows])

@@ -16,6 +16,7 @@ from ds_train.families.unified.timesteps import noise_level
 from ds_train.nn.patches import patchify
 from ds_train.nn.visibility import is_visible
 from tests.families.unified.helpers import published_family
+from tests.nn.test_flex import flex_mask
 from tests.text_helpers import starting_model
 
 pytestmark = pytest.mark.reference
@@ -104,6 +105,7 @@ def test_positions_and_masks(case):
     for number, (order, _, spans) in enumerate(case.arranged):
         ours = is_visible(torch.from_numpy(spans), torch.arange(len(spans)))
         assert torch.equal(ours, case.tensors[f"expected.mask.{number}"][order][:, order])
+        assert torch.equal(ours, flex_mask(spans))
 
 
 def test_states_token_losses_and_velocities(case):
