@@ -6,6 +6,7 @@ It needs no network, and sizes itself for the CPU or the first GPU. docs/speed.m
 import argparse
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -142,6 +143,8 @@ def main() -> None:
     names = arguments.case or [*CASES, *(TARGETS if size.device == "cuda" else ())]
     results, failed, threads = [], [], max(cores - workers, 1)
     sys.stdout.reconfigure(line_buffering=True)
+    # As Ctrl-C does, so that the endless run of the moment is ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="ds-train-speed-") as folder:
         share_settings(work := Path(folder), threads)
         commands = Commands(Recipes(work, size, arguments.gsm8k), arguments.overrides)
