@@ -19,6 +19,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.columnar import VisitColumns
 from ds_train.data.encoded import Cacher
 from ds_train.data.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
@@ -145,6 +146,10 @@ class Family(ABC, Generic[RecipeT]):
     @abstractmethod
     def cost(self, visit: Visit) -> Cost:
         """What a sample will take, from its index entry alone. May raise `SkipSample`."""
+
+    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
+        """Internal. What `cost` gives each, but sooner; None, or no list, leaves them to `cost`."""
+        return ()
 
     @abstractmethod
     def encode(self, sample: Sample) -> Any:

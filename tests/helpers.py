@@ -212,7 +212,8 @@ def build_planner(family):
     from ds_train.data.dataset import open_sources
     from ds_train.data.plan import Planner
 
-    return Planner(family.recipe, open_sources(family.recipe.data, measurer=family), family.cost)
+    sources = open_sources(family.recipe.data, measurer=family)
+    return Planner(family.recipe, sources, family.cost, family.costs_together)
 
 
 def export(run, out, *overrides, **settings):

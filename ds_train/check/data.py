@@ -57,7 +57,7 @@ class Data:
         self.sources = open_sources(recipe.data, builders, family)
         self.held_out = open_held_out(recipe, self.sources, builders, family)
         family.is_cached = is_all_cached([*self.sources, *self.held_out])
-        self.planner = Planner(recipe, self.sources, family.cost)
+        self.planner = Planner(recipe, self.sources, family.cost, family.costs_together)
         self.survey = self.planner.survey(SURVEYED_SAMPLES)
         self.plans = list(self._full_steps()) if self.survey.buckets else []
         """The first steps, each with the batch that follows any warm-up."""

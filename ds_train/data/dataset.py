@@ -3,12 +3,14 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ds_train.data.caching import Builders
+from ds_train.data.columnar import Ragged, VisitColumns
+from ds_train.data.generators import Generators
 from ds_train.data.samples import Visit
 from ds_train.data.shards import OpenShard, Reader, Shard, open_shards
 from ds_train.errors import UserError, without_secrets
@@ -106,6 +108,34 @@ def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
     return names
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The turns that some shards give together, in one epoch."""
+
+    source: int
+    turns: range
+    order: np.ndarray  # [turns, (shard, position in it, sample of the source)]
+    opened: Mapping[int, OpenShard]
+    entropy: tuple[int, ...]
+    """Of its visits, but for the sample."""
+
+    def visit(self, turn: int) -> Visit:
+        shard, position, sample = self.order[turn - self.turns.start].tolist()
+        return self.opened[shard].visit(position, self.source, turn, (*self.entropy, sample))
+
+    def columns(self, turns: range, settings: HeldOutSource | None) -> VisitColumns:
+        shards, positions, samples = self.order[turns.start - self.turns.start :][: len(turns)].T
+        measures, sizes = zip(
+            *(self.opened[n].columns(positions[shards == n]) for n in np.unique(shards).tolist()),
+            strict=True,
+        )
+        order = shards.argsort(kind="stable").argsort()
+        generators = Generators(self.entropy, samples)
+        return VisitColumns(
+            Ragged.joined(measures, order), Ragged.joined(sizes, order), generators, settings
+        )
+
+
 class ShuffledStream:
     """Each epoch shuffles the shards, then the samples within each window of shards.
 
@@ -118,21 +148,16 @@ class ShuffledStream:
         self._entropy = (seed, number)
         self._window_shards = window_shards
         self._sizes = np.array([shard.num_samples for shard in source.shards])
-        self._first_sample: list[int] = (np.cumsum(self._sizes) - self._sizes).tolist()
+        self._first_sample = np.cumsum(self._sizes) - self._sizes
         self._num_samples = source.num_samples
-        self._window = range(0)  # the turns that are loaded
-        self._order = np.empty((0, 2), np.int64)  # [window samples, (shard, row)]
-        self._opened: dict[int, OpenShard] = {}
+        self._window = Window(number, range(0), np.empty((0, 3), np.int64), {}, ())
 
-    def __getitem__(self, turn: int) -> Visit:
-        if turn not in self._window:
-            self._load_window(turn)
-        shard, row = self._order[turn - self._window.start].tolist()
-        epoch, sample = turn // self._num_samples, self._first_sample[shard] + row
-        entropy = (_SAMPLE_DRAWS, *self._entropy, epoch, sample)
-        return self._opened[shard].visit(row, self._number, turn, entropy)
+    def window_at(self, turn: int) -> Window:
+        if turn not in self._window.turns:
+            self._window = self._load_window(turn)
+        return self._window
 
-    def _load_window(self, turn: int) -> None:
+    def _load_window(self, turn: int) -> Window:
         epoch, position = divmod(turn, self._num_samples)
         rng = np.random.default_rng((_SHARD_ORDER, *self._entropy, epoch))
         shuffled = rng.permutation(len(self._shards))
@@ -143,10 +168,14 @@ class ShuffledStream:
         sizes = self._sizes[shards]
         rows = np.concatenate([np.arange(size) for size in sizes])
         rng = np.random.default_rng((_WINDOW_ORDER, *self._entropy, epoch, first))
-        self._order = np.stack([shards.repeat(sizes), rows], axis=1)[rng.permutation(len(rows))]
+        owners = shards.repeat(sizes)
+        order = np.stack([owners, rows, self._first_sample[owners] + rows], axis=1)
         start = epoch * self._num_samples + int(self._sizes[shuffled[:first]].sum())
-        self._window = range(start, start + len(rows))
-        self._opened = {
-            shard: self._opened.get(shard) or OpenShard(self._shards[shard])
-            for shard in shards.tolist()
-        }
+        kept = self._window.opened
+        return Window(
+            self._number,
+            range(start, start + len(rows)),
+            order[rng.permutation(len(rows))],
+            {shard: kept.get(shard) or OpenShard(self._shards[shard]) for shard in shards.tolist()},
+            (_SAMPLE_DRAWS, *self._entropy, epoch),
+        )

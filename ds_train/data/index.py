@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ds_train.data.caching import Builders, file_identity, read_or_build
+from ds_train.data.columnar import Ragged
 from ds_train.data.encoded import Header, Origin, mirrored_samples, read_header
 from ds_train.data.images import is_image, upright_size
 from ds_train.data.remote import Url
@@ -52,6 +53,9 @@ class ShardIndex:
         if self._identities is not None:
             return self._identities
         return np.array([identity_of(os.fsencode(key)) for key in self._keys.tolist()])
+
+    def sizes(self, rows: np.ndarray) -> Ragged:
+        return Ragged.of_rows(self._members.reshape(-1, 4)[:, 2:], self._first_member, rows)
 
     def __getitem__(self, row: int) -> tuple[str, dict[str, Member]]:
         rows = slice(*self._first_member[row : row + 2].tolist())

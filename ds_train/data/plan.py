@@ -5,26 +5,51 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from ds_train.data.dataset import IndexedSource, ShuffledStream
-from ds_train.data.mixing import whose_turn
+from ds_train.data.columnar import VisitColumns
+from ds_train.data.dataset import IndexedSource, ShuffledStream, Window
+from ds_train.data.mixing import turns_from
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import Recipe
 
 Cursors = tuple[int, ...]  # samples drawn so far from each source: all that a resume needs
 MAX_MANDATORY_SKIPS = 1000
+# Of the visits that are costed together. Fewer are quicker one by one.
+_FEWEST_TOGETHER, _MOST_TOGETHER = 32, 2048
+_CostsTogether = Callable[[VisitColumns], Sequence[Cost | None]]
+_Taken = Visit | tuple[Window, int]  # or the turn that gives it
+
+
+class _Visits(Sequence[Visit]):
+    """Looks a visit up only when it is wanted, as a rank reads few of its step's samples."""
+
+    def __init__(self, taken: list[_Taken]) -> None:
+        self._taken = taken
+
+    def __len__(self) -> int:
+        return len(self._taken)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(found := self._taken[place], list):
+            return _Visits(found)
+        return found if isinstance(found, Visit) else found[0].visit(found[1])
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    visits: list[Visit]
+    taken: list[_Taken]
     costs: list[Cost]
     skipped: list[Skipped]
     cursors: Cursors
     """After this step."""
     mandatory_draws: int = 0
     """How many of those have opened steps. They take no weighted turn, and use up no epoch."""
+
+    @property
+    def visits(self) -> Sequence[Visit]:
+        return _Visits(self.taken)
 
     def add(self, visit: Visit, cost_of: Callable[[Visit], Cost]) -> Cost | None:
         """Returns None if it is skipped."""
@@ -35,7 +60,7 @@ class StepPlan:
         except SkipSample as reason:
             self.skipped.append(Skipped.of(visit, reason))
             return None
-        self.visits.append(visit)
+        self.taken.append(visit)
         return self.costs[-1]
 
 
@@ -46,18 +71,55 @@ class Survey:
     skipped: list[Skipped]
 
 
+class _CostedStream:
+    """A source's visits, whose costs are worked out ahead where the family can."""
+
+    def __init__(
+        self,
+        stream: ShuffledStream,
+        source: IndexedSource,
+        cost: Callable[[Visit], Cost],
+        together: _CostsTogether | None,
+    ) -> None:
+        self._stream, self._cost, self._settings = stream, cost, source.shards[0].settings
+        self._together = together if all(each.measures_file for each in source.shards) else None
+        self._turns = range(0)
+        self._costs: Sequence[Cost | None] = ()
+
+    def add_to(self, plan: StepPlan, turn: int) -> Cost | None:
+        if turn not in self._turns:
+            self._look_ahead(turn)
+        if not (cost := self._costs[turn - self._turns.start] if self._costs else None):
+            return plan.add(self._window.visit(turn), self._cost)
+        plan.taken.append((self._window, turn))
+        plan.costs.append(cost)
+        return cost
+
+    def _look_ahead(self, turn: int) -> None:
+        self._window = window = self._stream.window_at(turn)
+        self._turns, self._costs = range(turn, window.turns.stop)[:_MOST_TOGETHER], ()
+        if self._together and len(self._turns) >= _FEWEST_TOGETHER:
+            self._costs = self._together(window.columns(self._turns, self._settings))
+
+
 class Planner:
     def __init__(
-        self, recipe: Recipe, sources: Sequence[IndexedSource], cost: Callable[[Visit], Cost]
+        self,
+        recipe: Recipe,
+        sources: Sequence[IndexedSource],
+        cost: Callable[[Visit], Cost],
+        together: _CostsTogether | None = None,
     ) -> None:
         self._train = recipe.train
-        self._cost = cost
         self._weights = [source.weight for source in sources]
         self._mandatory = [
             n for n, each in enumerate(recipe.data.sources) for _ in range(each.mandatory)
         ]
+        seed, window_shards = recipe.run.seed, recipe.data.shuffle_shards
         self._streams = [
-            ShuffledStream(source, number, recipe.run.seed, recipe.data.shuffle_shards)
+            _CostedStream(
+                ShuffledStream(source, number, seed, window_shards), source, cost, together
+            )
             for number, source in enumerate(sources)
         ]
         self.epoch_size = sum(source.num_samples for source in sources)
@@ -112,8 +174,8 @@ class Planner:
         drawn, plan = list(cursors), StepPlan([], [], [], ())
         for count, source in enumerate(self._mandatory):
             first = drawn[source]
-            while len(plan.visits) == count:
-                plan.add(self._streams[source][drawn[source]], self._cost)
+            while len(plan.costs) == count:
+                self._streams[source].add_to(plan, drawn[source])
                 drawn[source] += 1
                 if drawn[source] - first > MAX_MANDATORY_SKIPS:
                     shard, key, reason = plan.skipped[-1]
@@ -127,16 +189,17 @@ class Planner:
     def _take(self, plan: StepPlan, max_draws: float, max_tokens: float) -> StepPlan:
         """Adds the weighted samples to a step's opening."""
         drawn, first_turn = list(plan.cursors), sum(plan.cursors) - plan.mandatory_draws
-        tokens, num_opening = sum(cost.tokens for cost in plan.costs), len(plan.visits)
-        for count in itertools.takewhile(lambda count: count < max_draws, itertools.count()):
+        tokens, num_opening = sum(cost.tokens for cost in plan.costs), len(plan.costs)
+        for count, source in enumerate(turns_from(self._weights, first_turn)):
+            if count >= max_draws:
+                break
             if max_draws == math.inf and len(plan.skipped) >= self.epoch_size:
                 break  # a step of tokens would never fill
-            source = whose_turn(self._weights, first_turn + count)
-            if cost := plan.add(self._streams[source][drawn[source]], self._cost):
+            if cost := self._streams[source].add_to(plan, drawn[source]):
                 tokens += cost.tokens
                 # One is always taken, or a long sample could hold up its source for ever.
-                if len(plan.visits) > num_opening + 1 and tokens > max_tokens:
-                    del plan.visits[-1], plan.costs[-1]  # it leads the next step
+                if tokens > max_tokens and len(plan.costs) > num_opening + 1:
+                    del plan.taken[-1], plan.costs[-1]  # it leads the next step
                     break
             drawn[source] += 1
         return replace(plan, cursors=tuple(drawn))

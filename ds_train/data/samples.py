@@ -117,7 +117,9 @@ class Cost(_WithAttributes, _CostFields):
     def __new__(
         cls, tokens: int, work: float, group: str = "", bucket: str = "", tiles: int = 0
     ) -> Self:
-        return super().__new__(cls, tokens, work, group, bucket)._having(tiles=tiles)
+        cost = tuple.__new__(cls, (tokens, work, group, bucket))
+        cost.tiles = tiles
+        return cost
 
 
 class _SkippedFields(NamedTuple):

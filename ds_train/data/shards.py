@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ds_train.data.caching import Builders, read_or_build
+from ds_train.data.columnar import Ragged
 from ds_train.data.encoded import Cacher, Header, check_headers
 from ds_train.data.folders import holds_samples
 from ds_train.data.images import is_image
@@ -49,8 +50,8 @@ class Shard:
     index_file: Path
     digest: str
     num_stored: int
-    rows: Sequence[int] | np.ndarray
-    """Those of its samples that are in use."""
+    rows: range | np.ndarray
+    """Those of its samples that are in use: the first ones, or any."""
     stretch: Stretch | None = None
     num_missing: int = 0
     """Of the pictures that a table names. When one turns up, its measures are out of date."""
@@ -94,6 +95,13 @@ class OpenShard:
         visit.is_filtered = self._measures is not None and row in self._measures.filtered
         visit.settings = shard.settings
         return visit
+
+    def columns(self, positions: np.ndarray) -> tuple[Ragged, Ragged]:
+        """The measures and the members' sizes of some samples of a measured shard."""
+        assert self._measures
+        in_use = self._shard.rows
+        rows = in_use[positions] if isinstance(in_use, np.ndarray) else positions
+        return self._measures.of_rows(rows), self._index.sizes(rows)
 
 
 def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None) -> list[Shard]:
@@ -180,6 +188,9 @@ class _Measures:
                 raise ValueError("older measures, which do not tell faults from filters")
             self.filtered = set(map(int, arrays.get("filtered", ())))  # rows
 
+    def of_rows(self, rows: np.ndarray) -> Ragged:
+        return Ragged.of_rows(self._values, self._first_value, rows)
+
     def __getitem__(self, row: int) -> tuple[tuple[int, ...], str]:
         values = self._values[slice(*self._first_value[row : row + 2].tolist())]
         return tuple(values.tolist()), str(self._problems[row])
@@ -200,6 +211,12 @@ def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
             measures.append(())
             problems.append(str(reason))
             filtered += [row] * isinstance(reason, FilteredOut)
+    write_measures(file, measures, problems, filtered)
+
+
+def write_measures(
+    file: Path, measures: Sequence[Sequence[int]], problems: Sequence[str], filtered: Sequence[int]
+) -> None:
     with replacing(file) as scratch:
         np.savez_compressed(
             scratch,

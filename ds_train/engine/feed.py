@@ -28,7 +28,7 @@ class Feed:
         self.sources = open_sources(family.recipe.data, builders, family)
         self.held_out = open_held_out(family.recipe, self.sources, builders, family)
         family.is_cached = is_all_cached([*self.sources, *self.held_out])
-        self.planner = Planner(family.recipe, self.sources, family.cost)
+        self.planner = Planner(family.recipe, self.sources, family.cost, family.costs_together)
         survey = self.planner.survey(SURVEYED_SAMPLES)
         if not survey.buckets:
             raise _nothing_usable(survey.skipped[0])

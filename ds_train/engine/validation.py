@@ -108,7 +108,7 @@ class Validator:
                 f"validation: every held-out sample of {source.path} is skipped, such as "
                 f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
             )
-        return plan.visits
+        return list(plan.visits)
 
     def _find_examples(self, of_sources: Sequence[list[Visit]]) -> list[tuple[Prompt, str]]:
         """The first held-out questions that the family can put, from each source in turn."""

@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.chat import Tokenizer
+from ds_train.data.columnar import VisitColumns
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
 from ds_train.errors import FilteredOut
@@ -93,6 +94,9 @@ class Modus(Unified[ModusRecipe]):
         # The summary then shows at a glance which conditions the data really has.
         given = f"from {chosen[0][0].slot.name}"
         return self.cost_of(pieces, f"to {target}")._replace(bucket=given)
+
+    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
+        return () if visits.settings.target else super().costs_together(visits)
 
     def encode(self, sample: Sample) -> list[Segment]:
         if not sample.visit.settings.target:

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from ds_train.data.generators import Generators
 from ds_train.families.unified.recipe import MaskedTextSection, TextSection
 from ds_train.families.unified.segments import Mode, Text
 from ds_train.families.unified.vocabulary import Vocabulary
@@ -31,8 +32,14 @@ class Answers(Protocol):
     mode: ClassVar[Mode]
     """Of text that is not scored."""
 
+    @property
+    def scored_mode(self) -> Mode: ...
+
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         """For an answer of `length` tokens with its end, which is number `turn` from 1."""
+
+    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
+        """The lengths that `shape` draws, or 0 where there may be chunks or a copy."""
 
     def segments(
         self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator
@@ -49,11 +56,15 @@ def _fitted(ids: np.ndarray, length: int, vocabulary: Vocabulary) -> np.ndarray:
 @dataclass(frozen=True)
 class CausalAnswers:
     mode: ClassVar[Mode] = "causal"
+    scored_mode: ClassVar[Mode] = "causal"
     settings: TextSection
     vocabulary: Vocabulary
 
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         return AnswerShape(length)
+
+    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
+        return lengths
 
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         fed, length = _fitted(ids, shape.length, self.vocabulary), shape.length
@@ -66,6 +77,10 @@ class MaskedAnswers:
     mode: ClassVar[Mode] = "full"
     settings: MaskedTextSection
     vocabulary: Vocabulary
+
+    @property
+    def scored_mode(self) -> Mode:
+        return "noise" if self.settings.layout == "sft" else "full"
 
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         layout, chance = self.settings.layout, rng.random()
@@ -81,18 +96,27 @@ class MaskedAnswers:
             return _split_shape(length + 1, rng)
         return AnswerShape(length)
 
+    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
+        layout, chances = self.settings.layout, rng.random(among)
+        lengths = lengths + -(lengths + 1) % self.settings.fill
+        if layout == "ada_len":
+            padded, cut = chances < 0.1, (chances >= 0.1) & (chances < 0.2) & (lengths > 16)
+            lengths[padded] += 1 + rng.integers(among[padded], lengths[padded])
+            lengths[cut] = 1 + rng.integers(among[cut], lengths[cut] - 1)
+        lengths[(layout == "sft") | (layout == "ada_len_split") & (chances < 0.2)] = 0
+        return lengths
+
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         settings, clean = self.settings, _fitted(ids, shape.length, self.vocabulary)
         mask, rate = draw_some_mask(shape.length, LEAST_RATE, settings.mask_last, rng)
         masked = np.concatenate([[False], mask])
         noisy = np.where(masked, self.vocabulary.mask, clean)
         weight = self.weight(shape.length, rate)
-        mode: Mode = "noise" if settings.layout == "sft" else "full"
         segments = []
         for places in np.array_split(np.arange(len(clean)), shape.chunks):
             scored = np.flatnonzero(masked[places])
             labels, weights = clean[places[scored]], np.full(len(scored), weight)
-            segments.append(Text(noisy[places], mode, scored, labels, weights))
+            segments.append(Text(noisy[places], self.scored_mode, scored, labels, weights))
         if shape.copy_length:
             segments.append(Text(_fitted(ids, shape.copy_length - 1, self.vocabulary), "full"))
         return segments

@@ -1,18 +1,19 @@
 """What BAGEL and LLaDA-o have in common, as the loop sees it."""
 
-import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.chat import Tokenizer
+from ds_train.data.columnar import VisitColumns
 from ds_train.data.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
@@ -21,6 +22,7 @@ from ds_train.families import backbones
 from ds_train.families.unified import assembly, published, showing, towers
 from ds_train.families.unified.answers import Answers
 from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
+from ds_train.families.unified.bulk import BulkOutline
 from ds_train.families.unified.caching import UnifiedCacher, with_posteriors
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.documents import Reader, Role, Task
@@ -30,14 +32,7 @@ from ds_train.families.unified.experts import GEN, Layer
 from ds_train.families.unified.losses import Term, item_losses, terms_of
 from ds_train.families.unified.model import UnifiedNetwork, initial_value
 from ds_train.families.unified.model_schema import PARTS
-from ds_train.families.unified.outline import (
-    Drawing,
-    Outliner,
-    Piece,
-    View,
-    Words,
-    count_tokens,
-)
+from ds_train.families.unified.outline import Drawing, Load, Outliner, Piece, load_of
 from ds_train.families.unified.packing import Batch, Packer
 from ds_train.families.unified.prompting import Order, Prompter
 from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, UnifiedRecipe
@@ -116,12 +111,27 @@ class Unified(Family[RecipeT]):
         return self.cost_of(self.outliner.outline(visit, visit.rng()), task)
 
     def cost_of(self, pieces: Sequence[Piece], task: str) -> Cost:
-        tokens = count_tokens(pieces)
-        views = [math.prod(piece.grid) for piece in pieces if isinstance(piece, View)]
-        outputs = sum(p.answer.length for p in pieces if isinstance(p, Words) and p.answer)
-        work = self._flops(tokens, tokens**2, outputs, sum(views), sum(n**2 for n in views))
-        pictures = len(views) + sum(isinstance(piece, Drawing) for piece in pieces)
-        return Cost(tokens, work, task, f"up to {2 ** (tokens - 1).bit_length()} tokens", pictures)
+        load = load_of(pieces, self.outliner.answers)
+        work = self._work(load, any(isinstance(piece, Drawing) for piece in pieces))
+        return Cost(load.tokens, work, task, _length_bucket(load.tokens), load.pictures)
+
+    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
+        outline = BulkOutline(self.outliner, visits)
+        load, names = outline.load, [task.name.lower() for task in Task]
+        work = self._work(load, outline.has_latents)
+        columns = outline.is_known, load.tokens, work, outline.tasks, load.pictures
+        return [
+            Cost(tokens, work, names[task], _length_bucket(tokens), pictures) if is_known else None
+            for is_known, tokens, work, task, pictures in zip(
+                *(column.tolist() for column in columns), strict=True
+            )
+        ]
+
+    def _work(self, load: Load[Any], has_latents: Any) -> Any:
+        """Of numbers, or of arrays of them."""
+        is_merged = self.merges_segments * (1 - has_latents)
+        pairs = load.pairs + is_merged * (load.tokens**2 - load.pairs)
+        return self._flops(load.tokens, pairs, load.outputs, load.patches, load.patch_pairs)
 
     def encode(self, sample: Sample) -> list[Segment]:
         return with_posteriors(sample, self.maker.encode(sample))
@@ -293,5 +303,10 @@ class Unified(Family[RecipeT]):
     def _flops(self, tokens: int, pairs: int, outputs: int, patches: int, of_patches: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.
         share = 1 if self.recipe.optimizer.peak_lr("vit") else 1 / 3
-        vision = share * vit_flops(self.architecture, patches, of_patches) if patches else 0
+        vision = share * vit_flops(self.architecture, patches, of_patches)
         return vision + self.decoder.flops(tokens, pairs, outputs)
+
+
+@cache
+def _length_bucket(tokens: int) -> str:
+    return f"up to {2 ** (tokens - 1).bit_length()} tokens"

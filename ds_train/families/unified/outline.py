@@ -6,7 +6,7 @@ They need only the cached measures, so planning knows each sample's tokens exact
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from ds_train.errors import FilteredOut
 from ds_train.families.unified.answers import Answers, AnswerShape
 from ds_train.families.unified.documents import Entry, Role, Task, from_measures
 from ds_train.families.unified.recipe import UnifiedRecipe
-from ds_train.families.unified.segments import Gap, Grid
+from ds_train.families.unified.segments import Gap, Grid, Mode
 from ds_train.families.unified.sizing import Sizer
+
+Count = TypeVar("Count", int, np.ndarray)
 
 
 class Words(NamedTuple):
@@ -50,6 +52,52 @@ class Sizers(NamedTuple):
     latents: Sizer
     vit: Sizer
     vit_condition: Sizer
+
+
+class Load(NamedTuple, Generic[Count]):
+    """What decides the work of a sample, or of each of many."""
+
+    tokens: Count
+    pairs: Count
+    """Of a token and one that it sees."""
+    outputs: Count
+    patches: Count
+    patch_pairs: Count
+    pictures: Count
+
+
+def load_of(pieces: Sequence[Piece], answers: Answers) -> Load[int]:
+    pairs = shared = 0
+    for piece in pieces:
+        for length, mode in _segments_of(piece, answers):
+            pairs += length * shared + own_pairs(length, mode)
+            shared += length * (mode != "noise")
+    views = [math.prod(piece.grid) for piece in pieces if isinstance(piece, View)]
+    return Load(
+        count_tokens(pieces),
+        pairs,
+        outputs=sum(p.answer.length for p in pieces if isinstance(p, Words) and p.answer),
+        patches=sum(views),
+        patch_pairs=sum(area**2 for area in views),
+        pictures=len(views) + sum(isinstance(piece, Drawing) for piece in pieces),
+    )
+
+
+def own_pairs(length: Count, mode: Mode) -> Count:
+    """Within a segment."""
+    return length * (length + 1) // 2 if mode == "causal" else length**2
+
+
+def _segments_of(piece: Piece, answers: Answers) -> list[tuple[int, Mode]]:
+    if isinstance(piece, Gap):
+        return []
+    if not isinstance(piece, Words):
+        return [(piece.tokens, "noise" if is_scored(piece) else "full")]
+    if piece.answer is None:
+        return [(piece.tokens, answers.mode)]
+    length, count, copy_length = piece.answer
+    chunks = [((length + count - n) // count, answers.scored_mode) for n in range(count)]
+    return [*chunks, (copy_length, "full")]
 
 
 def count_tokens(pieces: Sequence[Piece]) -> int:
