@@ -7,9 +7,10 @@ import torch
 import torch._dynamo  # libraries import it late, which fails while zero.Init patches Tensor
 
 from ds_train.engine.blocks import adapt_block
-from ds_train.engine.internals import Engine
+from ds_train.engine.internals import Engine, keep_weights_whole, remember_walks
 from ds_train.engine.trainable import build_trainable
 from ds_train.family import Family
+from ds_train.recipe.zero import offloads_weights
 
 
 def build_engine(family: Family[Any], config: dict[str, Any]) -> Engine:
@@ -31,4 +32,8 @@ def build_engine(family: Family[Any], config: dict[str, Any]) -> Engine:
         fused=True,
     )
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    if is_stage_3:
+        remember_walks(model)
+        if engine.world_size == 1 and not offloads_weights(config):
+            keep_weights_whole(engine)
     return engine

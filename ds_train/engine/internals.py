@@ -3,13 +3,15 @@
 tests/engine/test_internals.py fails when a release moves one of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from torch import Tensor
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor, nn
 
 Engine = Any  # a DeepSpeedEngine, which has no type annotations
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -29,6 +31,35 @@ def prepare_cpu() -> None:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     # DeepSpeed refuses fp16 on CPUs without native instructions, although torch emulates them.
     get_accelerator().is_fp16_supported = lambda: True
+
+
+def keep_weights_whole(engine: Engine) -> None:
+    """For a lone rank at stage 3, whose partitions are the weights: each becomes a view of its own.
+
+    DeepSpeed would gather and release them all the same, at a cost in Python for every tensor.
+    """
+    zero = engine.optimizer
+    zero.parameter_offload.partition_all_parameters()
+    zero.parameter_offload._remove_module_hooks()
+    zero.parameter_offload.partition_all_parameters = lambda: None
+    zero.persistent_parameters = []
+    for parameter in engine.module.parameters():
+        parameter.data = partition(parameter, 0)[0].view(parameter.ds_shape)
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+
+
+def remember_walks(model: nn.Module) -> None:
+    """Stage 3 walks the model's tree dozens of times in a step, though the tree never changes."""
+
+    def remembered(walk: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+        listed = cache(lambda *arguments, **keywords: list(walk(*arguments, **keywords)))
+        return lambda *arguments, **keywords: iter(listed(*arguments, **keywords))
+
+    for module in filter(deepspeed.utils.z3_leaf_module, model.modules()):
+        vars(module)["named_parameters"] = remembered(module.named_parameters)
+    vars(model).update(
+        modules=remembered(model.modules), named_parameters=remembered(model.named_parameters)
+    )
 
 
 def full_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -71,8 +71,7 @@ class ZeroConfig:
             )
         # DeepSpeed's own F.linear lets go of gathered weights, at a cost in Python for each call.
         # A lone rank has gathered none, and compiled blocks would only trace through it.
-        is_alone = num_ranks == 1 and zero.get("offload_param", {}).get("device") != "cpu"
-        if is_alone or self.recipe.train.compile:
+        if (num_ranks == 1 and not offloads_weights(config)) or self.recipe.train.compile:
             zero.setdefault("memory_efficient_linear", False)
         for half in _HALF:
             config.setdefault(half, {})["enabled"] = precision == half
@@ -89,6 +88,10 @@ class ZeroConfig:
         }
 
 
+def offloads_weights(config: dict[str, Any]) -> bool:
+    return config["zero_optimization"].get("offload_param", {}).get("device") == "cpu"
+
+
 def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
     try:
         path = ZERO_CONFIGS.find(recipe.deepspeed)
@@ -101,12 +104,12 @@ def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
     checked = validate(ZeroFile, _auto_as_null(raw), lambda _: str(path))
     zero = checked.zero_optimization
     per_host = raw["zero_optimization"].get("zero_hpz_partition_size") == "auto"
-    offloads_weights = zero.offload_param is not None and zero.offload_param.device == "cpu"
+    values = checked.model_dump(exclude_none=True)
     if zero.stage != 3 and (
-        per_host or offloads_weights or (zero.zero_hpz_partition_size or 1) > 1
+        per_host or offloads_weights(values) or (zero.zero_hpz_partition_size or 1) > 1
     ):
         raise UserError(f"{path}: offload_param and zero_hpz_partition_size need stage 3.")
-    config = ZeroConfig(path, checked.model_dump(exclude_none=True), per_host, recipe, recipe_name)
+    config = ZeroConfig(path, values, per_host, recipe, recipe_name)
     is_open = config.precision("bf16") != config.precision("fp32")
     config.check_against_recipe(None if is_open else config.precision("fp32"))
     return config
