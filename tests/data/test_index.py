@@ -129,4 +129,4 @@ def test_img2dataset_layout(tmp_path):
     planner = build_planner(family)
     example = family.encode(next(planner.steps(planner.start)).visits[0].read())
     assert example.text == family.text_encoder.tokenize("a boat")
-    assert example.pixels.shape[1] > example.pixels.shape[0]
+    assert example.picture.shape[1] > example.picture.shape[0]
