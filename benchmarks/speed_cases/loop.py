@@ -132,7 +132,8 @@ class Log:
 
 def plans_of(family: Any) -> Iterator[StepPlan]:
     recipe = family.recipe
-    planner = Planner(recipe, open_sources(recipe.data, measurer=family), family.cost)
+    sources = open_sources(recipe.data, measurer=family)
+    planner = Planner(recipe, sources, family.cost, family.costs_together)
     return itertools.islice(planner.steps(planner.start), recipe.train.steps)
 
 

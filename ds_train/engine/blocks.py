@@ -38,7 +38,7 @@ def _require_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[A
 
 
 def _when_training(training: Forward, plain: Forward) -> Forward:
-    """Validation, previews, and packs of one row or none are too rare to be worth graphs of their own."""
+    """Validation, previews and packs of at most one row are too rare to deserve graphs."""
 
     def forward(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_training = torch.is_grad_enabled() and hidden.shape[:-1].numel() > 1

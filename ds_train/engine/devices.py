@@ -1,5 +1,6 @@
 """What differs between devices: the default precision, the peak rate and the memory gauge."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -16,6 +17,7 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Dense 16-bit rates. The first name that the device's name contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": None, "NVL": None, "H100": 989, "H200": 989, "A100": 312}
 
@@ -40,6 +42,16 @@ def use_deterministic_kernels() -> None:
     torch.use_deterministic_algorithms(True)
     # That would fill new memory with NaNs, and DeepSpeed sums the padding of its partitions.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def reuse_freed_memory() -> None:
+    """Gives the CPU what PyTorch's allocator gives a GPU.
+
+    glibc returns large blocks to the system, and each step would fault their pages in again.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def encoder_dtype(precision: Precision) -> torch.dtype:

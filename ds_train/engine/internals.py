@@ -3,13 +3,15 @@
 tests/engine/test_internals.py fails when a release moves one of them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
@@ -50,15 +52,11 @@ def keep_weights_whole(engine: Engine) -> None:
 
 def remember_walks(model: nn.Module) -> None:
     """Stage 3 walks the model's tree dozens of times in a step, though the tree never changes."""
-
-    def remembered(walk: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
-        listed = cache(lambda *arguments, **keywords: list(walk(*arguments, **keywords)))
-        return lambda *arguments, **keywords: iter(listed(*arguments, **keywords))
-
-    for module in filter(deepspeed.utils.z3_leaf_module, model.modules()):
-        vars(module)["named_parameters"] = remembered(module.named_parameters)
-    vars(model).update(
-        modules=remembered(model.modules), named_parameters=remembered(model.named_parameters)
+    modules = list(model.modules())
+    vars(model)["modules"] = lambda: iter(modules)
+    listed = cache(lambda module, recurse: list(module.named_parameters(recurse=recurse)))
+    partitioned_param_coordinator.get_all_parameters = lambda module, recurse=False: chain(
+        listed(module, recurse), module.ds_external_parameters()
     )
 
 

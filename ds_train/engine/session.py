@@ -92,6 +92,8 @@ class Session:
             say(line)
         watch.enter("reading the weights", is_timed=False)
         start.load(self.engine, self.state, say)
+        if ranks.device.type == "cpu":  # only now, so that what building took is given back
+            devices.reuse_freed_memory()
         if checkpoint and ranks.is_first:
             self.retention.link_best()
 

@@ -92,7 +92,7 @@ def block_sparse_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Bl
     if torch.compiler.is_compiling():
         return _attend(query, key, value, blocks)
     for x in (query, key, value):
-        torch._dynamo.mark_static(x, (1, 2))
+        torch._dynamo.mark_static(x, [1, 2])
     return _compiled()(query, key, value, blocks)
 
 
