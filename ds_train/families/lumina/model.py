@@ -174,7 +174,7 @@ class NextDiT(nn.Module):
         return self.final_layer(image, time, layout.image_of_patch)
 
     def rotations(self, positions: Tensor) -> Tensor:
-        """[tokens, 3] -> [tokens, 1, head_dim / 2, 2]: each axis turns its own pairs of channels."""
+        """[tokens, 3] -> [tokens, 1, head_dim / 2, 2]: each axis turns its own channel pairs."""
         per_axis = [
             position[:, None, None] * frequencies(dim // 2, positions.device)
             for position, dim in zip(positions.unbind(1), self.rope_dims, strict=True)
