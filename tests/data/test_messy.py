@@ -53,7 +53,7 @@ def encoded(path, **keys):
     family = build_family(source(path, **keys), "captions.dropout=0")
     samples, skipped = first_epoch(family)
     batches = {key: family.collate([each]) for key, each in samples.items()}
-    return {key: (b.pixels[0].tolist(), list(b.texts[0])) for key, b in batches.items()}, skipped
+    return {key: (b.buckets[0].tolist(), list(b.texts[0])) for key, b in batches.items()}, skipped
 
 
 def test_messy_shards_and_folders_equal_clean_ones(tmp_path):

@@ -117,7 +117,7 @@ def test_stored_pictures_class_names_and_columns_serve_lumina(tmp_path):
     family = build_family(source(tmp_path, columns={"caption": "label"}), "captions.dropout=0")
     encoded, skipped = first_epoch(family)
     assert not skipped
-    assert encoded["row 0"].pixels.shape == (24, 32, 3) and encoded["row 1"].pixels.shape[0] == 32
+    assert encoded["row 0"].picture.shape == (24, 32, 3) and encoded["row 1"].picture.shape[0] == 32
     assert encoded["row 1"].text == family.text_encoder.tokenize("tall")
 
 
