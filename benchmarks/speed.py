@@ -5,6 +5,7 @@ It needs no network, and sizes itself for the CPU or the first GPU. docs/speed.m
 
 import argparse
 import json
+import operator
 import os
 import signal
 import sys
@@ -34,29 +35,34 @@ class Bench:
     matmul_rate: float
     _latest: dict[Command, Run] = field(default_factory=dict)
 
-    def run(self, command: Command) -> Run:
-        """With one round, two cases that have one baseline share its run."""
-        size, work = self.size, self.commands.recipes.work
-        if size.rounds > 1 or command not in self._latest:
-            self._latest[command] = timing.run(command, work, size.warm_up_steps, size.timed_steps)
-        return self._latest[command]
+    def run(self, *commands: Command) -> list[Run]:
+        """A GPU holds one side at a time. With one round, its cases share a common baseline."""
+        size = self.size
+        settings = self.commands.recipes.work, size.warm_up_steps, size.timed_steps
+        if size.device == "cpu":
+            return timing.run_in_turns(commands, *settings)
+        for command in commands:
+            if size.rounds > 1 or command not in self._latest:
+                self._latest[command] = timing.run(command, *settings)
+        return [self._latest[command] for command in commands]
 
     def compare(self, name: str) -> dict[str, object]:
         case, ours, baseline = CASES[name], [], []
         sides, note = case.sides(self.commands), case.note
         stated_peak = f"log.peak_tflops={self.matmul_rate / 1e12:f}"
         for _ in range(self.size.rounds):
-            ours.append(self.run((*sides.ours, stated_peak)))
-            baseline.append(self.run(sides.baseline))
+            mine, theirs = self.run((*sides.ours, stated_peak), sides.baseline)
+            ours.append(mine)
+            baseline.append(theirs)
             if case.has_same_loss:
-                lines = ours[-1].lines, baseline[-1].lines
-                difference = timing.check_same_training(*lines, self.size.precision)
+                precision = self.size.precision
+                difference = timing.check_same_training(mine.lines, theirs.lines, precision)
                 note = f"losses and gradient norms agree within {difference:.0e}"
-        rates = [
-            median(report.values(runs, f"{case.unit}_per_second")) for runs in (ours, baseline)
-        ]
+        steps = [report.values(runs, f"{case.unit}_per_second") for runs in (ours, baseline)]
+        rates = list(map(median, steps))
         flops = report.useful_flops(ours, self.matmul_rate)
         print(f"{name}: {rates[0] / rates[1]:.2f} times the baseline ({note})")
+        print(f"  by step  {report.with_spread(list(map(operator.truediv, *steps)))} times")
         for side, runs in (("ours", ours), ("baseline", baseline)):
             known = flops if runs is ours or case.has_same_loss else []
             print(f"  {side:<9}{report.describe_side(runs, case.unit, known, self.matmul_rate)}")
@@ -114,7 +120,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--case", action="append", choices=[*CASES, *TARGETS], help="by default all; may repeat")
     add("--json", type=Path, metavar="FILE", help="where to write the throughputs")
-    add("--rounds", type=int, help="turns of each side; by default 2, or 1 on a GPU")
+    add("--rounds", type=int, help="how often both sides are started; by default once")
     add(
         "--gsm8k",
         type=read_gsm8k,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_train.data.loader import load_steps
+from ds_train.engine.devices import reuse_freed_memory
 from speed_cases.loop import DEVICE, Baseline, Step, plans_of, train
 
 
@@ -17,6 +18,8 @@ class Bare(Baseline):
         with DEVICE:
             self.model = family.build_model()
         self.start_from_our_weights({})
+        if DEVICE.type == "cpu":  # as the engine does, or this gain would hide its cost
+            reuse_freed_memory()
 
     def collate(self, examples: list[Any]) -> Any:
         return self.family.collate(examples)

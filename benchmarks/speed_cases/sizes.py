@@ -80,9 +80,9 @@ CPU = Sizes(
     device="cpu",
     precision="fp32",
     workers=1,
-    rounds=2,
+    rounds=1,
     warm_up_steps=2,
-    timed_steps=6,
+    timed_steps=16,
     lumina=Lumina(
         {"width": 288, "layers": 6, "refiner_layers": 1, "heads": 3, "kv_heads": 1},
         gemma=layers(288, 6, 4, 2, 1152) | {"head_dim": 64},

@@ -1,12 +1,15 @@
-"""Runs one side of a case until it has logged enough steps, and compares the sides' losses."""
+"""Runs the sides of a case until they have logged enough steps, and compares their losses."""
 
 import json
 import shlex
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from signal import SIGCONT, SIGKILL, SIGSTOP
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -14,6 +17,7 @@ Command = tuple[str, ...]
 Line = dict[str, float]
 FOLDER = "{folder}"  # in a command: where it writes metrics.jsonl
 MAX_SECONDS = 900
+RATES = {"samples_per_second", "tokens_per_second", "mfu"}
 
 
 class Failure(Exception):
@@ -31,32 +35,88 @@ class Run(NamedTuple):
         return self.warm_up + self.timed
 
 
+class Side:
+    """A process that is killed in mid-run, so its loader never idles and it saves nothing."""
+
+    def __init__(self, command: Command, work: Path) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="run-", dir=work))
+        self.command = [part.replace(FOLDER, str(self.folder / "run")) for part in command]
+        with (self.folder / "output.txt").open("w") as file:
+            self.process = psutil.Popen(self.command, stdout=file, stderr=subprocess.STDOUT)
+        self.lines: list[Line] = []
+
+    def wait_for(self, count: int) -> list[Line]:
+        """Returns the new lines, once there are `count` in all."""
+        deadline = time.monotonic() + MAX_SECONDS
+        while len(lines := _whole_lines(self.folder / "run/metrics.jsonl")) < count:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                tail = (self.folder / "output.txt").read_text(errors="replace")[-3000:]
+                raise Failure(f"only {len(lines)} steps came of {shlex.join(self.command)}\n{tail}")
+            time.sleep(0.005)
+        self.lines += (new := list(map(json.loads, lines[len(self.lines) :])))
+        return new
+
+    def take_step(self) -> None:
+        """From a pause to the next one. The process's own clock would count the pause."""
+        started = time.perf_counter()
+        self.signal(SIGCONT)
+        new = self.wait_for(len(self.lines) + 1)
+        self.signal(SIGSTOP)
+        seconds = (time.perf_counter() - started) / len(new)
+        for line in new:
+            for rate in line.keys() & RATES:
+                line[rate] *= line["step_seconds"] / seconds
+            line["step_seconds"] = seconds
+
+    def signal(self, number: int) -> None:
+        self._for_each(lambda process: process.send_signal(number))
+
+    def cpu_seconds(self) -> float:
+        return sum(self._for_each(lambda process: sum(process.cpu_times()[:2])))
+
+    def mark(self) -> tuple[int, float]:
+        return len(self.lines), self.cpu_seconds()
+
+    def result(self, since: tuple[int, float], warm_up: int, timed: int) -> Run:
+        each = (self.cpu_seconds() - since[1]) / max(len(self.lines) - since[0], 1)
+        return Run(self.lines[:warm_up], self.lines[warm_up : warm_up + timed], each)
+
+    def close(self) -> None:
+        self.signal(SIGKILL)
+        self.process.wait()
+
+    def _for_each(self, action: Callable[[psutil.Process], Any]) -> list[Any]:
+        """Loader and compiler workers included, which may end at any moment."""
+        processes, results = [self.process], []
+        with suppress(psutil.NoSuchProcess):
+            processes += self.process.children(recursive=True)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                results.append(action(process))
+        return results
+
+
 def run(command: Command, work: Path, warm_up: int, timed: int) -> Run:
-    """The process is killed in mid-run, so its loader never idles and it saves nothing."""
-    folder = Path(tempfile.mkdtemp(prefix="run-", dir=work))
-    command = tuple(part.replace(FOLDER, str(folder / "run")) for part in command)
-    output, deadline = folder / "output.txt", time.monotonic() + MAX_SECONDS
-    with output.open("w") as file:
-        process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
+    with closing(Side(command, work)) as side:
+        side.wait_for(warm_up)
+        mark = side.mark()
+        side.wait_for(warm_up + timed)
+        return side.result(mark, warm_up, timed)
 
-    def wait_for(count: int) -> tuple[list[Line], float]:
-        while len(lines := _whole_lines(folder / "run/metrics.jsonl")) < count:
-            if process.poll() is not None or time.monotonic() > deadline:
-                tail = output.read_text(errors="replace")[-3000:]
-                raise Failure(f"only {len(lines)} steps came of {shlex.join(command)}\n{tail}")
-            time.sleep(0.02)
-        family = [process, *process.children(recursive=True)]
-        return list(map(json.loads, lines)), sum(_cpu_seconds(each) for each in family)
 
-    try:
-        first, started = wait_for(warm_up)
-        lines, ended = wait_for(warm_up + timed)
-    finally:
-        if process.poll() is None:
-            process.kill()  # its workers end with it
-        process.wait()
-    each = (ended - started) / max(len(lines) - len(first), 1)
-    return Run(lines[:warm_up], lines[warm_up : warm_up + timed], each)
+def run_in_turns(commands: Iterable[Command], work: Path, warm_up: int, timed: int) -> list[Run]:
+    """A step each, while the other is paused, so that a host's changing speed meets both alike."""
+    with ExitStack() as stack:
+        sides = []
+        for command in commands:
+            sides.append(side := stack.enter_context(closing(Side(command, work))))
+            side.wait_for(warm_up)
+            side.signal(SIGSTOP)
+        marks = [side.mark() for side in sides]
+        for _ in range(timed):
+            for side in sides:
+                side.take_step()
+        return [side.result(mark, warm_up, timed) for side, mark in zip(sides, marks, strict=True)]
 
 
 def check_same_training(ours: list[Line], baseline: list[Line], precision: str) -> float:
@@ -81,10 +141,3 @@ def check_same_training(ours: list[Line], baseline: list[Line], precision: str) 
 
 def _whole_lines(file: Path) -> list[str]:
     return file.read_text().split("\n")[:-1] if file.exists() else []
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    try:
-        return sum(process.cpu_times()[:2])
-    except psutil.NoSuchProcess:  # a compiler's worker has just ended
-        return 0.0
