@@ -49,6 +49,8 @@ def reuse_freed_memory() -> None:
 
     glibc returns large blocks to the system, and each step would fault their pages in again.
     """
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ:  # the user has chosen
+        return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
