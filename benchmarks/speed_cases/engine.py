@@ -37,7 +37,7 @@ class Bare(Baseline):
             self.family.loss_weights(counts),
             self.family.losses(self.model, inputs).sums,
         )
-        yield sum(weights[term] / counts[term] * total for term, total in sums.items())
+        yield sum(weights[term] / counts[term] * sums[term] for term in sums if counts[term])
 
 
 if __name__ == "__main__":

@@ -51,7 +51,10 @@ class Side:
         while len(lines := _whole_lines(self.folder / "run/metrics.jsonl")) < count:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 tail = (self.folder / "output.txt").read_text(errors="replace")[-3000:]
-                raise Failure(f"only {len(lines)} steps came of {shlex.join(self.command)}\n{tail}")
+                raise Failure(
+                    f"only {len(lines)} steps came of {shlex.join(self.command)}, whose exit "
+                    f"status is {self.process.poll()}\n{tail}"
+                )
             time.sleep(0.005)
         self.lines += (new := list(map(json.loads, lines[len(self.lines) :])))
         return new

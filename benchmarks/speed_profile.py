@@ -1,0 +1,76 @@
+"""Where the time of speed.py's cases goes on a CPU, and how much arithmetic each side does.
+
+It profiles the encoders and both passes of the same steps, without the engine or the optimizer.
+"""
+
+import itertools
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from speed import HERE, read_gsm8k, share_settings
+from speed_cases import engine, lumina, nanovlm, sizes, unified
+from speed_cases.cases import CASES, Commands
+from speed_cases.loop import Baseline
+from speed_cases.recipes import Recipes
+from torch.utils.flop_counter import FlopCounterMode
+
+from ds_train.engine.devices import reuse_freed_memory
+from ds_train.families import load_family
+from ds_train.recipe.loading import load_recipe
+
+STEPS = 4
+BASELINES = {
+    "lumina": lumina.Lumina,
+    "lumina-cached": lumina.Lumina,
+    "nanovlm": nanovlm.SmolVlm,
+    "unified": unified.Unified,
+}
+KINDS = {"attention": "attention", "mm": "products", "conv": "products"}  # by a part of the name
+
+
+def profile(kind: type[Baseline], command: tuple[str, ...]) -> str:
+    (recipe,) = (part for part in command if part.endswith(".yaml"))
+    side = kind(load_family(load_recipe(recipe, ["data.workers=0"])))
+
+    def batches() -> list[object]:
+        return [step.batch for step in itertools.islice(side.steps(), STEPS)]
+
+    def run(batches: list[object]) -> None:
+        for batch in batches:
+            side.model.zero_grad()
+            sum(side.losses(batch)).backward()
+
+    counted, timed = batches(), batches()
+    with FlopCounterMode(display=False) as counter:  # which also warms up
+        run(counted)
+    with torch.profiler.profile() as profiler:
+        run(timed)
+    times = Counter[str]()
+    for event in profiler.key_averages():
+        times[kind_of(event.key)] += event.self_cpu_time_total
+    counts = counter.get_flop_counts()["Global"]
+    flops = sum(count for name, count in counts.items() if kind_of(str(name)) == "products")
+    shares = ", ".join(f"{name} {time / times.total():.0%}" for name, time in times.most_common())
+    return f"{shares}; {flops / STEPS / 1e9:.1f} GFLOP of products a step"
+
+
+def kind_of(operation: str) -> str:
+    return next((kind for part, kind in KINDS.items() if part in operation), "other")
+
+
+def main() -> None:
+    reuse_freed_memory()  # or page faults would be counted as the kernels' time
+    with tempfile.TemporaryDirectory() as folder:
+        share_settings(work := Path(folder), threads=1)
+        rows = read_gsm8k(str(HERE / "speed_cases/gsm8k"))
+        commands = Commands(Recipes(work, sizes.CPU, rows), [])
+        for name, baseline in BASELINES.items():
+            sides = CASES[name].sides(commands)
+            print(f"{name}, ours: {profile(engine.Bare, sides.ours)}", flush=True)
+            print(f"{name}, baseline: {profile(baseline, sides.baseline)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
