@@ -25,6 +25,7 @@ from ds_train.engine import devices
 from ds_train.processes import usable_cores
 
 HERE = Path(__file__).resolve().parent
+BUNDLED_GSM8K = str(HERE / "speed_cases/gsm8k")
 MIN_ROWS = 128
 
 
@@ -33,6 +34,7 @@ class Bench:
     commands: Commands
     size: sizes.Sizes
     matmul_rate: float
+    rounds: int
     _latest: dict[Command, Run] = field(default_factory=dict)
 
     def run(self, *commands: Command) -> list[Run]:
@@ -42,7 +44,7 @@ class Bench:
         if size.device == "cpu":
             return timing.run_in_turns(commands, *settings)
         for command in commands:
-            if size.rounds > 1 or command not in self._latest:
+            if self.rounds > 1 or command not in self._latest:
                 self._latest[command] = timing.run(command, *settings)
         return [self._latest[command] for command in commands]
 
@@ -50,7 +52,7 @@ class Bench:
         case, ours, baseline = CASES[name], [], []
         sides, note = case.sides(self.commands), case.note
         stated_peak = f"log.peak_tflops={self.matmul_rate / 1e12:f}"
-        for _ in range(self.size.rounds):
+        for _ in range(self.rounds):
             mine, theirs = self.run((*sides.ours, stated_peak), sides.baseline)
             ours.append(mine)
             baseline.append(theirs)
@@ -120,11 +122,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--case", action="append", choices=[*CASES, *TARGETS], help="by default all; may repeat")
     add("--json", type=Path, metavar="FILE", help="where to write the throughputs")
-    add("--rounds", type=int, help="how often both sides are started; by default once")
+    add("--rounds", type=int, default=1, help="how often both sides are started; by default once")
     add(
         "--gsm8k",
         type=read_gsm8k,
-        default=str(HERE / "speed_cases/gsm8k"),
+        default=BUNDLED_GSM8K,
         metavar="FOLDER",
         help="one with train.jsonl, in place of the bundled excerpt",
     )
@@ -132,7 +134,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_intermixed_args()
     if not torch.cuda.is_available() and (asked := TARGETS.keys() & set(arguments.case or ())):
         parser.error(f"{min(asked)} needs a GPU")
-    if arguments.rounds is not None and arguments.rounds < 1:
+    if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json: {arguments.json} must be a file in a folder that exists")
@@ -145,7 +147,7 @@ def main() -> None:
     arguments = parse_arguments()
     size, cores = sizes.CUDA if torch.cuda.is_available() else sizes.CPU, usable_cores()
     workers = min(size.workers, max(cores // 2, 1))
-    size = replace(size, workers=workers, rounds=arguments.rounds or size.rounds)
+    size = replace(size, workers=workers)
     names = arguments.case or [*CASES, *(TARGETS if size.device == "cuda" else ())]
     results, failed, threads = [], [], max(cores - workers, 1)
     sys.stdout.reconfigure(line_buffering=True)
@@ -154,7 +156,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="ds-train-speed-") as folder:
         share_settings(work := Path(folder), threads)
         commands = Commands(Recipes(work, size, arguments.gsm8k), arguments.overrides)
-        bench = Bench(commands, size, measure_matmul_rate(size))
+        bench = Bench(commands, size, measure_matmul_rate(size), arguments.rounds)
         torch.cuda.empty_cache()
         print(
             f"{devices.device_name(torch.device(size.device))}, {size.precision}, torch "

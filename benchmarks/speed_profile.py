@@ -6,10 +6,11 @@ It profiles the encoders and both passes of the same steps, without the engine o
 import itertools
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import torch
-from speed import HERE, read_gsm8k, share_settings
+from speed import BUNDLED_GSM8K, read_gsm8k, share_settings
 from speed_cases import engine, lumina, nanovlm, sizes, unified
 from speed_cases.cases import CASES, Commands
 from speed_cases.loop import Baseline
@@ -30,6 +31,7 @@ BASELINES = {
 KINDS = {"attention": "attention", "mm": "products", "conv": "products"}  # by a part of the name
 
 
+@cache  # both Lumina cases have one baseline
 def profile(kind: type[Baseline], command: tuple[str, ...]) -> str:
     (recipe,) = (part for part in command if part.endswith(".yaml"))
     side = kind(load_family(load_recipe(recipe, ["data.workers=0"])))
@@ -42,7 +44,7 @@ def profile(kind: type[Baseline], command: tuple[str, ...]) -> str:
             side.model.zero_grad()
             sum(side.losses(batch)).backward()
 
-    counted, timed = batches(), batches()
+    counted, timed = batches(), batches()  # a baseline may take its batch apart
     with FlopCounterMode(display=False) as counter:  # which also warms up
         run(counted)
     with torch.profiler.profile() as profiler:
@@ -64,8 +66,7 @@ def main() -> None:
     reuse_freed_memory()  # or page faults would be counted as the kernels' time
     with tempfile.TemporaryDirectory() as folder:
         share_settings(work := Path(folder), threads=1)
-        rows = read_gsm8k(str(HERE / "speed_cases/gsm8k"))
-        commands = Commands(Recipes(work, sizes.CPU, rows), [])
+        commands = Commands(Recipes(work, sizes.CPU, read_gsm8k(BUNDLED_GSM8K)), [])
         for name, baseline in BASELINES.items():
             sides = CASES[name].sides(commands)
             print(f"{name}, ours: {profile(engine.Bare, sides.ours)}", flush=True)

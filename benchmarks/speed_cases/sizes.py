@@ -51,7 +51,6 @@ class Sizes:
     device: str
     precision: str
     workers: int
-    rounds: int
     warm_up_steps: int
     timed_steps: int
     lumina: Lumina
@@ -80,7 +79,6 @@ CPU = Sizes(
     device="cpu",
     precision="fp32",
     workers=1,
-    rounds=1,
     warm_up_steps=2,
     timed_steps=16,
     lumina=Lumina(
@@ -121,7 +119,6 @@ CUDA = Sizes(
     device="cuda",
     precision="bf16",
     workers=8,
-    rounds=1,
     warm_up_steps=4,
     timed_steps=12,
     lumina=Lumina(

@@ -44,6 +44,11 @@ class Side:
         with (self.folder / "output.txt").open("w") as file:
             self.process = psutil.Popen(self.command, stdout=file, stderr=subprocess.STDOUT)
         self.lines: list[Line] = []
+        self._lines_before, self._cpu_seconds_before = 0, 0.0
+
+    def warm_up(self, count: int) -> None:
+        self.wait_for(count)
+        self._lines_before, self._cpu_seconds_before = len(self.lines), self.cpu_seconds()
 
     def wait_for(self, count: int) -> list[Line]:
         """Returns the new lines, once there are `count` in all."""
@@ -77,11 +82,9 @@ class Side:
     def cpu_seconds(self) -> float:
         return sum(self._for_each(lambda process: sum(process.cpu_times()[:2])))
 
-    def mark(self) -> tuple[int, float]:
-        return len(self.lines), self.cpu_seconds()
-
-    def result(self, since: tuple[int, float], warm_up: int, timed: int) -> Run:
-        each = (self.cpu_seconds() - since[1]) / max(len(self.lines) - since[0], 1)
+    def result(self, warm_up: int, timed: int) -> Run:
+        spent = self.cpu_seconds() - self._cpu_seconds_before
+        each = spent / max(len(self.lines) - self._lines_before, 1)
         return Run(self.lines[:warm_up], self.lines[warm_up : warm_up + timed], each)
 
     def close(self) -> None:
@@ -101,10 +104,9 @@ class Side:
 
 def run(command: Command, work: Path, warm_up: int, timed: int) -> Run:
     with closing(Side(command, work)) as side:
-        side.wait_for(warm_up)
-        mark = side.mark()
+        side.warm_up(warm_up)
         side.wait_for(warm_up + timed)
-        return side.result(mark, warm_up, timed)
+        return side.result(warm_up, timed)
 
 
 def run_in_turns(commands: Iterable[Command], work: Path, warm_up: int, timed: int) -> list[Run]:
@@ -113,13 +115,12 @@ def run_in_turns(commands: Iterable[Command], work: Path, warm_up: int, timed: i
         sides = []
         for command in commands:
             sides.append(side := stack.enter_context(closing(Side(command, work))))
-            side.wait_for(warm_up)
+            side.warm_up(warm_up)
             side.signal(SIGSTOP)
-        marks = [side.mark() for side in sides]
         for _ in range(timed):
             for side in sides:
                 side.take_step()
-        return [side.result(mark, warm_up, timed) for side, mark in zip(sides, marks, strict=True)]
+        return [side.result(warm_up, timed) for side in sides]
 
 
 def check_same_training(ours: list[Line], baseline: list[Line], precision: str) -> float:
