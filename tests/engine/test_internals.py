@@ -15,8 +15,10 @@ pytestmark = pytest.mark.timeout(200)
 
 def check_internals(overrides):
     import deepspeed
+    from deepspeed.runtime.zero import partitioned_param_coordinator as coordinator
     from deepspeed.utils import safe_get_full_fp32_param
 
+    assert "get_all_parameters" in vars(coordinator), "remember_walks would replace nothing"
     recipe, zero = preflight("lumina/tiny", overrides)
     session = Session(recipe, zero, Watch(Ranks.from_environment(), recipe.run).__enter__())
     engine, stage = session.engine, session.engine.zero_optimization_stage()
