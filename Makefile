@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CODE := ds_train tests benchmarks examples setup.py
 
 .PHONY: install demo test format
 
@@ -14,11 +15,11 @@ demo: install
 	$(BIN)/ds-train train lumina/tiny
 
 test: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 format: install
-	$(BIN)/ruff check --fix-only --quiet .
-	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix-only --quiet $(CODE)
+	$(BIN)/ruff format $(CODE)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import tempfile
@@ -5,17 +6,23 @@ from pathlib import Path
 
 import pytest
 
-REFERENCE_DIR = Path(__file__).parent / "reference"
+ROOT = Path(__file__).parent.parent
+REFERENCE_DIR = ROOT / "tests/reference"
 
-# `datasets` reads these as it is imported.
-_TABLES = tempfile.TemporaryDirectory()
-os.environ |= {"HF_DATASETS_CACHE": _TABLES.name, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+# No test sees the user's caches. The libraries read these variables as they are imported.
+_CACHES = tempfile.TemporaryDirectory()
+for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "DS_TRAIN_CACHE", "XDG_CACHE_HOME"):
+    os.environ[name] = str(Path(_CACHES.name, name.lower()))
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(_CACHES.name, "compiler")))
+# For the processes that tests start, as they do not run in the checkout.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--reference-dir",
-        type=Path,
+        type=lambda folder: Path(folder).absolute(),
         default=REFERENCE_DIR,
         help="a folder with a folder of reference cases for each family",
     )
@@ -41,8 +48,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["DS_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def outside_the_checkout(tmp_path_factory):
+    """Relative paths, such as a recipe's default `runs/`, must not find a user's files."""
+    with contextlib.chdir(tmp_path_factory.mktemp("working-folder")):
+        yield
 
 
 @pytest.fixture(scope="session")

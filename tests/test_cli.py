@@ -133,9 +133,10 @@ def test_a_mistake_ends_with_status_2_and_one_line(tmp_path, arguments, message)
 
 def test_the_wheel_trains_outside_the_checkout_without_a_compiler(tmp_path):
     source, site, empty = (tmp_path / name for name in ("source", "site", "empty"))
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+    for folder in ("ds_train", "recipes", "ds_configs", "modalities"):
+        shutil.copytree(ROOT / folder, source / folder)
+    for file in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "constraints.txt"):
+        shutil.copy(ROOT / file, source)
     succeed([sys.executable, "-m", "build", "--no-isolation", source], tmp_path)
     (wheel,) = source.glob("dist/*.whl")
     install = ["install", "--no-deps", "--no-index", "--target", site, wheel]
