@@ -4,7 +4,6 @@ A checkpoint keeps a layer's adapter as `LAYER.lora_A.weight` and `LAYER.lora_B.
 frozen `LAYER.weight`.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError, suggest
 from ds_train.family import Family
+from ds_train.nn.lora import LoraLinear
 from ds_train.recipe.option_schema import LoraSection
 from ds_train.weights import LazyTensor, Weights
 
@@ -34,19 +34,10 @@ def is_adapter(name: str) -> bool:
 
 
 def add_adapters(model: nn.Module, family: Family[Any], settings: LoraSection) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-
-    config = LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha or settings.rank,
-        # A list would also match every layer whose name ends with one of these.
-        target_modules="|".join(map(re.escape, _targets(model, family, settings))),
-        init_lora_weights=False,
-    )
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    inject_adapter_in_model(config, model)
-    for parameter in trainable:  # peft freezes them all, where the recipe decides
-        parameter.requires_grad_()
+    for name in _targets(model, family, settings):
+        layer = model.get_submodule(name)
+        assert isinstance(layer, nn.Linear)
+        model.set_submodule(name, LoraLinear(layer, settings.rank, settings.scale))
 
 
 def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:

@@ -143,16 +143,8 @@ def renamed(weights: Mapping[str, T], replacements: Mapping[str, str]) -> dict[s
 
 
 def stored_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Tied ones once. A layer that peft has wrapped keeps the names that it had."""
-    return {
-        re.sub(r"(\.lora_[AB])\.default(?=\.weight$)", r"\1", _unwrapped(model, name)): parameter
-        for name, parameter in model.named_parameters()
-    }
-
-
-def _unwrapped(model: nn.Module, name: str) -> str:
-    layer, wrapper, rest = name.rpartition(".base_layer.")
-    return f"{layer}.{rest}" if wrapper and hasattr(model.get_submodule(layer), "lora_A") else name
+    """Tied ones once."""
+    return dict(model.named_parameters())
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

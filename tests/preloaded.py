@@ -3,9 +3,7 @@
 import gc
 
 import datasets  # noqa: F401
-import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (pulls in torch's compiler)
 import diffusers.models.autoencoders.autoencoder_kl  # noqa: F401
-import peft  # noqa: F401
 
 import ds_train.engine.loop
 import ds_train.families.llada2.family
