@@ -15,6 +15,7 @@ from ds_train.nn.attention import packed_attention
 from ds_train.nn.cross_entropy import Head, Scores
 from ds_train.nn.kv_cache import KeyValueCache
 from ds_train.nn.layers import run_layers
+from ds_train.nn.rows import Embedding
 from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility
 
@@ -95,7 +96,7 @@ class Decoder(nn.Module):
         library = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
         layer, norm = (getattr(library, _TYPES[kind] + end) for end in ("DecoderLayer", "RMSNorm"))
         # No padding index: the end token often doubles as one, and its row must learn too.
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layer(config, n) for n in range(config.num_hidden_layers))
         self.norm = norm(config.hidden_size, eps=config.rms_norm_eps)
         self.lm_head = Head(config.hidden_size, config.vocab_size)

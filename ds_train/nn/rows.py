@@ -5,12 +5,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+# Up to so many rows, CUDA's embedding kernel rounds the running sum of a row's gradients to the
+# table's type after every 32. The kernel for more rows sums in fp32, as compiled code does.
+_MOST_ROUNDED_ROWS = 3072
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    # Unlike indexing, an embedding lookup sums the gradients of repeated rows in fp32 on CUDA.
-    return F.embedding(rows, table)
+    """Unlike indexing, it sums the gradients of a repeated row in fp32."""
+    has_gradient = table.requires_grad and torch.is_grad_enabled()
+    if torch.compiler.is_compiling() or table.dtype.itemsize >= 4 or not has_gradient:
+        return F.embedding(rows, table)
+    if table.is_cpu:  # its kernel rounds after every row
+        return F.embedding(rows, table.float()).to(table.dtype)
+    if not 0 < len(rows) <= _MOST_ROUNDED_ROWS:
+        return F.embedding(rows, table)
+    return F.embedding(F.pad(rows, (0, _MOST_ROUNDED_ROWS + 1 - len(rows))), table)[: len(rows)]
+
+
+class Embedding(nn.Embedding):
+    """For ids that repeat often in a pack, as the mask token does."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return take_rows(self.weight, ids)
 
 
 class Permutation(NamedTuple):

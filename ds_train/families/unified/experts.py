@@ -14,7 +14,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from ds_train.families.unified.architecture import Architecture
 from ds_train.nn.decoder import DecoderShape
-from ds_train.nn.rows import Permutation
+from ds_train.nn.rows import Embedding, Permutation
 
 GEN = "_moe_gen"  # ends the name of a module's twin in the generation expert
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # the layer; queries, keys and values
@@ -109,7 +109,7 @@ class Trunk(Twinned):
     def __init__(self, architecture: Architecture, shape: DecoderShape) -> None:
         super().__init__()
         config = architecture.language
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(
             Layer(architecture, shape.head_dim, n) for n in range(config.num_hidden_layers)
         )

@@ -10,6 +10,7 @@ from ds_train.families.unified.architecture import Architecture
 from ds_train.families.unified.experts import rotate_halves
 from ds_train.nn.attention import packed_attention
 from ds_train.nn.decoder import Config
+from ds_train.nn.rows import Embedding
 from ds_train.nn.segments import Segments
 
 ROPE_THETA = 10_000.0
@@ -53,7 +54,7 @@ class Vit(nn.Module):
             {"patch_embedding": nn.Linear(3 * config.patch_size**2, config.hidden_size)}
         )
         if not architecture.vit_rope:
-            self.embeddings["position_embedding"] = nn.Embedding(self.grid**2, config.hidden_size)
+            self.embeddings["position_embedding"] = Embedding(self.grid**2, config.hidden_size)
         layers = nn.ModuleList(VitLayer(config) for _ in range(config.num_hidden_layers))
         self.encoder = nn.ModuleDict({"layers": layers})
         self.post_layernorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
