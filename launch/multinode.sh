@@ -39,8 +39,10 @@ start_everywhere() {
   ) &>/dev/null &
   local wanted='(|PYTHON|LD_LIBRARY_)PATH|XDG_CACHE_HOME|OMP_NUM_THREADS|(https?|no)_proxy'
   wanted+='|(HTTPS?|NO)_PROXY|(MASTER|DS|HF|GLOO|NCCL|TORCH|PYTORCH|AWS|GOOGLE|AZURE|FSSPEC|FI)_.*'
+  wanted+='|(CUDA|CUBLAS|CUDNN|TRITON|TORCHINDUCTOR|TORCHDYNAMO)_.*'
   {
-    for name in $(compgen -e | grep -Ex "$wanted|${FORWARD:-PATH}"); do
+    # The hostfile says which GPUs a host uses, and this host's own list need not fit the others.
+    for name in $(compgen -e | grep -Ex "$wanted|${FORWARD:-PATH}" | grep -vx CUDA_VISIBLE_DEVICES); do
       value=${!name}
       echo "export $name=${value@Q}"
     done
