@@ -11,6 +11,7 @@ from ds_train.bundled import RECIPES, ZERO_CONFIGS
 from ds_train.data.pack import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
+from ds_train.startup import importing, set_default_environment
 
 app = typer.Typer(
     help="Train image and language models with DeepSpeed ZeRO, from YAML recipes.",
@@ -44,7 +45,8 @@ def train(
     if is_launched():
         nproc = 1
     elif nproc is None:
-        import torch
+        with importing():
+            import torch
 
         nproc = max(torch.cuda.device_count(), 1)
     if nproc == 1:
@@ -237,5 +239,6 @@ def export(
 
 
 def main() -> None:
+    set_default_environment()
     with without_traceback():
         app(prog_name="ds-train")

@@ -28,9 +28,14 @@ def read_text(path: Path, encoding: str | None = None, fix: str = "Save it as UT
         raise UserError(f"{path}: {error.strerror}.") from None
 
 
-def cache_dir() -> Path:
+def cache_path() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds_train"
-    folder = Path(os.environ.get("DS_TRAIN_CACHE") or default)
+    return Path(os.environ.get("DS_TRAIN_CACHE") or default)
+
+
+def cache_dir() -> Path:
+    """The same, once it exists."""
+    folder = cache_path()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -10,6 +10,7 @@ from ds_train.preflight import preflight
 from ds_train.processes import is_launched, local_environments
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
+from ds_train.startup import importing, set_default_environment
 
 
 def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
@@ -17,15 +18,16 @@ def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
         os.environ.update(local_environments(1)[0])
     launchers = find_launchers()
 
-    import torch
+    with importing():
+        import torch
 
-    if not torch.cuda.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns that it found no GPU
+        if not torch.cuda.is_available():
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns of finding no GPU
 
-    from ds_train.engine.loop import train
-    from ds_train.engine.ranks import Ranks
-    from ds_train.engine.session import Session
-    from ds_train.engine.watch import Watch
+        from ds_train.engine.loop import train
+        from ds_train.engine.ranks import Ranks
+        from ds_train.engine.session import Session
+        from ds_train.engine.watch import Watch
 
     with Watch(Ranks.from_environment(), recipe.run, launchers) as watch:
         train(Session(recipe, zero, watch))
@@ -37,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--local_rank", "--local-rank", help="set by the launcher")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args(argv)
+    set_default_environment()
     with without_traceback():
         run_rank(*preflight(arguments.recipe, arguments.overrides))
 
