@@ -15,7 +15,7 @@ from PIL import Image
 from transformers import AutoTokenizer, Gemma2Config
 
 from ds_train.check.command import check
-from ds_train.check.memory import GIB
+from ds_train.engine.layout.hardware import GIB
 from ds_train.preflight import preflight
 
 GPU_GIB = {"lumina": 24, "nanovlm": 8, "llada2": 40, "bagel": 48, "llada_o": 48, "modus": 48}
@@ -75,7 +75,7 @@ def main() -> None:
             recipe, zero = preflight(f"{family}/lora", [*overrides[family], f"run.dir={work}"])
             with contextlib.redirect_stdout(None):
                 need = check(recipe, zero, 1, GPU_GIB[family], 0, 0, None).need
-            tokens = sum(each.cost.tokens for each in need.packing.largest)
+            tokens = need.tokens
             print(
                 f"{family}/lora: {need.sketch.count(True) / 1e6:,.1f}M trained, "
                 f"{need.sketch.count(False) / 1e6:,.0f}M frozen, {need.on_gpu / GIB:.1f} GiB at "

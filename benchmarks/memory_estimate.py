@@ -18,10 +18,11 @@ import torch
 
 from ds_train.bundled import ZERO_CONFIGS
 from ds_train.check.data import Data
-from ds_train.check.model import Sketch
-from ds_train.check.state import ZeroState
 from ds_train.engine.build import build_engine
 from ds_train.engine.devices import DTYPES
+from ds_train.engine.layout.choice import Choice
+from ds_train.engine.layout.sketch import Sketch
+from ds_train.engine.layout.state import ZeroState
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.state import ShardedState
 from ds_train.families import load_family
@@ -33,7 +34,7 @@ CONFIGS = ("zero1", "zero2", "zero3", "zero3_offload")
 PRECISIONS = {
     "fp32": ["train.precision=fp32"],
     "bf16": ["train.precision=bf16"],
-    "bf16, fp32_reduce": ["train={precision: bf16, fp32_reduce: true}"],
+    "bf16 gradients": ["train={precision: bf16, fp32_reduce: false}"],
 }
 TRAINED = {"all": [], "LoRA": ["lora.rank=16"]}
 # The estimate lists these buffers apart, and they would dwarf a small model.
@@ -71,7 +72,7 @@ def compare(ranks: Ranks, name: str, *overrides: str) -> tuple[int, int]:
 
     before = live_storages()  # kept alive, so that no new tensor takes one of their addresses
     with contextlib.redirect_stdout(None):  # one of DeepSpeed's optimizers prints as it starts
-        engine = build_engine(family, config)
+        engine = build_engine(family, config, Choice(1))
     state = ShardedState(engine, ranks, recipe.ema.decay)
     for step in range(2):  # some of DeepSpeed's buffers appear with the first update
         if step:

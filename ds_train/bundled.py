@@ -21,6 +21,9 @@ class Bundle:
             for path in sorted(self.folder.rglob(f"*{self.suffix}"))
         }
 
+    def name_of(self, path: Path) -> str | None:
+        return next((name for name, file in self.files().items() if path.samefile(file)), None)
+
     def find(self, name: str, relative_to: Path = Path()) -> Path:
         """The file at that path if there is one, or else the bundled file of that name."""
         path = relative_to / Path(name).expanduser()

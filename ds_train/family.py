@@ -25,6 +25,7 @@ from ds_train.data.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
 from ds_train.errors import SkipSample, UserError
+from ds_train.nn.encoder_cache import EncoderCache
 from ds_train.recipe.schema import HeldOutSource, Recipe
 from ds_train.recipe.validation import Section
 from ds_train.weights import Weights
@@ -109,6 +110,8 @@ class Family(ABC, Generic[RecipeT]):
     """False under `ds-train sample`, which may need less."""
     is_cached: bool = False
     """Whether all samples come from `ds-train cache`, so that `load_encoders` may load less."""
+    encoder_cache: EncoderCache = EncoderCache()
+    """Internal. The trainer gives it room if `has_costly_encoders`, and the data is seen often."""
     picture_columns: tuple[str, ...] = ()
     """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
 
@@ -219,6 +222,11 @@ class Family(ABC, Generic[RecipeT]):
     def cacher(self) -> Cacher | None:
         """What stores the frozen encoders' outputs, for `ds-train cache`."""
         return None
+
+    @property
+    def has_costly_encoders(self) -> bool:
+        """Internal. Whether `prepare` would gain from room in `encoder_cache`."""
+        return False
 
     def prepare(self, batch: Any) -> Any:
         """Runs the frozen encoders, without gradients."""

@@ -32,6 +32,14 @@ def find_launchers() -> list[psutil.Process]:
     return found
 
 
+def has_chosen_threads() -> bool:
+    """Whether OMP_NUM_THREADS is the user's. torchrun sets it to 1 for those who have not."""
+    if os.environ.get("OMP_NUM_THREADS") == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        with suppress(psutil.Error):  # it gives the variables with which a process was started
+            return "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
+    return "OMP_NUM_THREADS" in os.environ
+
+
 def siblings(pids: Iterable[int]) -> list[psutil.Process]:
     """Those that this one's parent started. In another container, an id means something else."""
     wanted = set(pids)

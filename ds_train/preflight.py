@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from ds_train.checkpoint.migrate import former_defaults
 from ds_train.data.sources import check_source, may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
@@ -15,6 +16,8 @@ from ds_train.recipe.zero import ZeroConfig, load_zero_config
 
 def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     recipe = load_recipe(name, overrides)
+    if defaults := former_defaults(recipe.run.path):
+        recipe = load_recipe(name, overrides, defaults)
     zero = load_zero_config(recipe, name)
     for source in recipe.data.sources:
         check_source(source)
@@ -32,7 +35,7 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     # By its metadata, as any folder named wandb can be imported, and it leaves such folders.
     if recipe.log.wandb and not any(metadata.distributions(name="wandb")):
         raise UserError("log.wandb: Weights & Biases is not installed. Run: pip install wandb")
-    return recipe, zero
+    return zero.recipe, zero
 
 
 def _check_program(program: str) -> None:

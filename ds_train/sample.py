@@ -46,8 +46,7 @@ def sample(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     precision = devices.precision_alone(recipe.train.precision, device)
     devices.use_precision(precision)
-    defaults = recipe.train.model_copy(update={"attention": "auto", "compile": False})
-    choose_kernels(defaults, device, devices.DTYPES[precision])
+    choose_kernels("auto", device, devices.DTYPES[precision], allows_flex=False)  # it compiles
     family = load_family(recipe, trained.files, is_training=False)
     for prompt in prompts:
         family.check_prompt(prompt)

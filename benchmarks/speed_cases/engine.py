@@ -25,7 +25,8 @@ class Bare(Baseline):
         return self.family.collate(examples)
 
     def steps(self) -> Iterator[Step]:
-        for step in load_steps(plans_of(self.family), self.family, 0, 1, DEVICE.type == "cuda"):
+        pins, tokens = DEVICE.type == "cuda", self.recipe.train.micro_batch_tokens
+        for step in load_steps(plans_of(self.family), self.family, 0, 1, pins, tokens):
             (whole,) = step.micro_batches
             yield Step(whole.batch, len(whole.tokens), sum(whole.tokens))
 

@@ -24,7 +24,14 @@ STEPS_PER_WORKER = 3  # in a logged line, as the workers deliver in bursts
 def ours(recipe: Any) -> Iterator[int]:
     """The number of pictures in each step. Their noise is drawn too, as for training."""
     family = load_family(recipe)
-    for step in load_steps(plans_of(family), family, 0, 1, DEVICE.type == "cuda"):
+    for step in load_steps(
+        plans_of(family),
+        family,
+        0,
+        1,
+        DEVICE.type == "cuda",
+        family.recipe.train.micro_batch_tokens,
+    ):
         yield sum(len(micro_batch.sources) for micro_batch in step.micro_batches)
 
 

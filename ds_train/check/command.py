@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
-from ds_train.check.advice import remedies
 from ds_train.check.data import Data
-from ds_train.check.memory import Estimator, Gpus
 from ds_train.check.page import write_page
 from ds_train.check.report import Report, printable
 from ds_train.check.samples import first_cards
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.layout.advice import remedies
+from ds_train.engine.layout.auto import choose
+from ds_train.engine.layout.hardware import Hardware
+from ds_train.engine.layout.memory import Estimator
 from ds_train.engine.run_folder import check_run_folder
 from ds_train.errors import UserError
 from ds_train.export.command import check_export
@@ -34,7 +36,7 @@ def check(
     out = out.expanduser() if out else recipe.run.path / "check.html"
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out takes the name of an .html file, such as check.html, not {out}.")
-    hardware = Gpus.chosen(gpus, gpu_memory)
+    hardware = Hardware.described(gpus, gpu_memory)
     check_run_folder(recipe.run.path)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
     with without_weights():
@@ -48,16 +50,19 @@ def check(
         raise _refusal("every sample is skipped.", data.survey.skipped[0])
     num_read, broken = data.read_in_full(decode)
     cards = first_cards(family, data, samples)
-    estimator = Estimator(family, zero, data, hardware)
-    need = estimator.need()
+    estimator = Estimator(family, lambda: family, zero, data.workload, hardware)
+    choice, reasons = choose(estimator)
+    need, sketched = estimator.need(choice), estimator.sketched
     advice = [] if need.fits else remedies(estimator, need)
-    report = Report(data, num_read, broken, need, estimator.precision, estimator.encoders, advice)
+    report = Report(
+        data, num_read, broken, need, reasons, estimator.precision, sketched.encoders, advice
+    )
     for line in report.lines():
         print(printable(line))
     write_page(out, report, cards)
     print(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
-    if estimator.refusal:
-        raise estimator.refusal
+    if sketched.refusal:
+        raise sketched.refusal
     _refuse_too_many_skips(report, recipe.data.max_skipped)
     return report
 

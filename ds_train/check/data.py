@@ -5,7 +5,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from rich.console import Console
 from rich.progress import track
@@ -13,41 +14,22 @@ from torch.utils.data import DataLoader
 
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
-from ds_train.data.deal import deal
-from ds_train.data.plan import Planner, StepPlan
-from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.data.plan import Planner
+from ds_train.data.samples import Skipped, Visit
 from ds_train.engine.feed import SURVEYED_SAMPLES
+from ds_train.engine.layout.workload import Planned, Workload, first_steps
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
 from ds_train.launchers import end_with_parent
 from ds_train.processes import usable_cores
-from ds_train.recipe.schema import TrainSection
 
-PACKED_STEPS, PACKED_SAMPLES = 100, 10_000
 _SAMPLES_PER_WORKER = 100  # fewer are not worth a process
-
-
-class Planned(NamedTuple):
-    step: int
-    visit: Visit
-    cost: Cost
 
 
 @dataclass(frozen=True)
 class Steps:
     count: int
     is_exact: bool
-
-
-@dataclass(frozen=True)
-class Packing:
-    micro_batches: float
-    """Per GPU and step."""
-    fill: float
-    """The mean share of `train.micro_batch_tokens` that they hold."""
-    empty: float
-    """The share of them that hold nothing."""
-    largest: list[Planned]
 
 
 class Data:
@@ -59,7 +41,7 @@ class Data:
         family.is_cached = is_all_cached([*self.sources, *self.held_out])
         self.planner = Planner(recipe, self.sources, family.cost, family.costs_together)
         self.survey = self.planner.survey(SURVEYED_SAMPLES)
-        self.plans = list(self._full_steps()) if self.survey.buckets else []
+        self.plans = list(first_steps(self.planner, recipe.train)) if self.survey.buckets else []
         """The first steps, each with the batch that follows any warm-up."""
 
     def steps_per_epoch(self) -> Steps:
@@ -78,21 +60,9 @@ class Data:
         at_full_size = train.epochs * self.steps_per_epoch().count
         return Steps(math.ceil(at_full_size + train.batch_warmup_steps / 2), False)
 
-    def packing(self, train: TrainSection, gpus: int) -> Packing:
-        limit = train.micro_batch_tokens
-        batches = [
-            [Planned(step, plan.visits[n], plan.costs[n]) for n in batch]
-            for step, plan in enumerate(self.plans, start=1)
-            for rank in deal(plan.costs, gpus, limit, train.micro_batch_tiles)
-            for batch in rank
-        ]
-        tokens = [sum(each.cost.tokens for each in batch) for batch in batches]
-        return Packing(
-            micro_batches=len(batches) / gpus / len(self.plans),
-            fill=sum(min(count, limit) for count in tokens) / limit / len(batches),
-            empty=batches.count([]) / len(batches),
-            largest=max(batches, key=lambda batch: sum(each.cost.work for each in batch)),
-        )
+    @cached_property
+    def workload(self) -> Workload:
+        return Workload(self.planner, self.survey, self._family.recipe.train, self.length().count)
 
     def in_order(self) -> Iterator[Planned]:
         """The first epoch's samples, as training takes them."""
@@ -108,14 +78,6 @@ class Data:
         first = itertools.islice(self.in_order(), limit)
         visits = list({(v.source, v.shard, v.key): v for _, v, _ in first}.values())
         return len(visits), _unusable(self._family, visits)
-
-    def _full_steps(self) -> Iterator[StepPlan]:
-        train = self._family.recipe.train
-        steps = self.planner.steps(self.planner.start, train.batch_warmup_steps)
-        for plan in itertools.islice(steps, min(train.steps or PACKED_STEPS, PACKED_STEPS)):
-            yield plan
-            if sum(plan.cursors) >= PACKED_SAMPLES:
-                return
 
 
 def _unusable(family: Family[Any], visits: Sequence[Visit]) -> list[Skipped]:

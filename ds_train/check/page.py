@@ -6,9 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from ds_train.check.report import Report, in_bytes, in_steps, printable
+from ds_train.check.report import Report, in_steps, printable
 from ds_train.check.samples import Card
 from ds_train.check.template import PAGE, STYLE
+from ds_train.engine.layout.hardware import in_bytes
 from ds_train.files import replacing
 
 

@@ -7,21 +7,16 @@ from functools import cached_property
 
 import yaml
 
-from ds_train.check.advice import Remedy
 from ds_train.check.data import Data, Steps
-from ds_train.check.memory import GIB, USABLE, Need
 from ds_train.check.samples import by_reason
 from ds_train.data.samples import Skipped
-from ds_train.engine.summary import describe_data, describe_held_out
+from ds_train.engine.layout.advice import Remedy
+from ds_train.engine.layout.hardware import USABLE, host_memory, in_bytes
+from ds_train.engine.layout.memory import Need
+from ds_train.engine.summary import describe_choice, describe_data, describe_held_out
 from ds_train.errors import without_secrets
 
 _LISTED_REASONS = 8
-
-
-def in_bytes(count: float) -> str:
-    if count >= GIB:
-        return f"{count / GIB:,.1f} GiB"
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
 
 
 def in_steps(steps: Steps) -> str:
@@ -40,6 +35,8 @@ class Report:
     broken: list[Skipped]
     """Of the samples that were read in full."""
     need: Need
+    reasons: list[str]
+    """For what the `auto` settings have become."""
     precision: str
     encoders: dict[str, int]
     remedies: list[Remedy]
@@ -66,8 +63,8 @@ class Report:
         zero, gpus = self.need.zero, self.need.gpus
         hosts = f", {gpus.per_host} to a host" if zero.hybrid_per_host else ""
         return (
-            f"ZeRO-{zero.stage} ({zero.path.name}) on {gpus.count:,} GPU(s) of {gpus.gib:.4g} GiB"
-            f"{hosts}, {self.precision}"
+            f"ZeRO-{zero.stage_on(gpus.count)} ({zero.path.name}) on {gpus.count:,} GPU(s) of "
+            f"{gpus.gib:.4g} GiB{hosts}, {self.precision}"
         )
 
     @property
@@ -79,6 +76,14 @@ class Report:
         return f"{'What is counted' if need.gaps else 'It'} fits in {usable}."
 
     @property
+    def host_verdict(self) -> str:
+        need, own = self.need, host_memory()
+        total = f"A host with {need.gpus.per_host} GPU(s) needs {in_bytes(need.on_host)} for these"
+        if need.on_host <= own:
+            return f"{total}."
+        return f"{total}, more than this machine's {in_bytes(own)}."
+
+    @property
     def advice_title(self) -> str:
         is_enough = self.remedies[0].need.fits
         return "Any one of these would fit:" if is_enough else "No setting fits. The nearest is:"
@@ -87,11 +92,10 @@ class Report:
     def advice(self) -> list[tuple[str, str]]:
         """What to add to the command, and what the run would then need."""
         rows = []
-        for overrides, need in self.remedies:
-            count = need.gpus.count
-            words = [*overrides, *["--gpus", str(count)] * (count != self.need.gpus.count)]
-            host = f", and {in_bytes(need.on_host)} of the host's" if need.on_host else ""
-            rows.append((shlex.join(words) or "as it is", f"{in_bytes(need.on_gpu)} per GPU{host}"))
+        for remedy in self.remedies:
+            count = remedy.need.gpus.count
+            words = [*remedy.overrides, *["--gpus", str(count)] * (count != self.need.gpus.count)]
+            rows.append((shlex.join(words) or "as it is", remedy.outcome))
         return rows
 
     @cached_property
@@ -106,7 +110,8 @@ class Report:
 
     @property
     def packing(self) -> str:
-        packing, limit = self.need.packing, self.need.zero.recipe.train.micro_batch_tokens
+        limit = self.need.choice.micro_batch_tokens
+        packing = self.data.workload.packing(limit, self.need.gpus.count)
         empty = f", {packing.empty:.0%} of them empty" if packing.empty else ""
         return (
             f"{packing.micro_batches:.3g} micro-batch(es) per GPU and step{empty}, filled to "
@@ -132,13 +137,16 @@ class Report:
     def lines(self) -> Iterator[str]:
         yield from self.recipe_text.splitlines()
         yield ""
-        width = max(len(row[0]) for row in [*self.parts, *self.need.items])
+        width = max(len(row[0]) for row in [*self.parts, *self.need.items, *self.need.host_items])
         yield _row("Model", f"{'':{width}} {'trained':>15} {'frozen':>15}")
         for name, trained, frozen in self.parts:
             yield _row("", f"{name:{width}} {trained:>15,} {frozen:>15,}")
         yield ""
         yield from self._data_lines()
         yield ""
+        if self.reasons:
+            yield from describe_choice(self.reasons)
+            yield ""
         yield from self._memory_lines(width)
 
     def _data_lines(self) -> Iterator[str]:
@@ -163,8 +171,6 @@ class Report:
         for name, size, is_offloaded in need.items:
             yield _row("", f"{name:{width}} {in_bytes(size):>15}{'  on the host' * is_offloaded}")
         yield _row("", f"{'per GPU':{width}} {in_bytes(need.on_gpu):>15}")
-        if need.on_host:
-            yield _row("", f"{'on the host':{width}} {in_bytes(need.on_host):>15}  for each GPU")
         yield from (_row("Left out", gap) for gap in need.gaps)
         yield _row("", self.verdict)
         if self.remedies:
@@ -172,6 +178,10 @@ class Report:
         for change, outcome in self.advice:
             yield _row("", f"  {change}")
             yield _row("", f"      {outcome}")
+        yield ""
+        for number, (name, size, _) in enumerate(need.host_items):
+            yield _row("" if number else "Host", f"{name:{width}} {in_bytes(size):>15}")
+        yield _row("", self.host_verdict)
 
 
 def _row(label: str, text: str) -> str:

@@ -133,11 +133,20 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
   <td>{{ item.num_bytes | bytes }}
 {% endfor %}
 <tr class="total"><td>per GPU<td>{{ need.on_gpu | bytes }}
-{% if need.on_host %}
-<tr class="total"><td>on the host, for each GPU<td>{{ need.on_host | bytes }}
-{% endif %}
 </table>
 {% for gap in need.gaps %}<p class="bad">Left out. {{ gap | name }}</p>{% endfor %}
+</section>
+{% if report.reasons %}
+<section class="box"><h3>Chosen</h3>
+{% for reason in report.reasons %}<p>{{ reason | name }}</p>{% endfor %}
+</section>
+{% endif %}
+<section class="box"><h3>Memory per host, estimated</h3>
+<table>
+{% for item in need.host_items %}<tr><td>{{ item.name }}<td>{{ item.num_bytes | bytes }}
+{% endfor %}
+</table>
+<p>{{ report.host_verdict }}</p>
 </section>
 {% if report.remedies %}
 <section class="box"><h3>{{ report.advice_title }}</h3>

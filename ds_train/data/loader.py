@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.deal import deal
+from ds_train.data.handover import AsArray, Handover, allow_many_files
 from ds_train.data.plan import Cursors, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
@@ -68,38 +68,57 @@ class _Builder(Dataset[MicroBatch | UserError]):
 
 
 def load_steps(
-    plans: Iterator[StepPlan], family: Family[Any], rank: int, num_ranks: int, pin_memory: bool
+    plans: Iterator[StepPlan],
+    family: Family[Any],
+    rank: int,
+    num_ranks: int,
+    pin_memory: bool,
+    micro_batch_tokens: int,
 ) -> Iterator[Step]:
+    """The workers are forked at once, and not when the first step is asked for."""
+
     def jobs_of(plan: StepPlan) -> list[Job]:
-        train = family.recipe.train
-        mine = deal(plan.costs, num_ranks, train.micro_batch_tokens, train.micro_batch_tiles)[rank]
+        max_tiles = family.recipe.train.micro_batch_tiles
+        mine = deal(plan.costs, num_ranks, micro_batch_tokens, max_tiles)[rank]
         return [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
 
     dealt = ((plan, jobs_of(plan)) for plan in plans)
     if (first := next(dealt, None)) is None:
-        return
+        return iter(())
     for_workers, for_training = itertools.tee(itertools.chain([first], dealt))
     workers = min(family.recipe.data.workers, usable_cores())
+    allow_many_files()
     loader = DataLoader(
         _Builder(family),
         batch_size=None,
         sampler=(job for _, jobs in for_workers for job in jobs),
-        collate_fn=partial(_map_tensors, _ByValue if workers else Tensor.detach),
+        collate_fn=_for_the_rank if workers else partial(_map_tensors, Tensor.detach),
         num_workers=workers,
         worker_init_fn=end_with_parent,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
         prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
         pin_memory=pin_memory,
     )
-    built = iter(loader)
-    for plan, jobs in for_training:
+    return _in_steps(iter(loader), for_training, is_first_rank=rank == 0)
+
+
+def _for_the_rank(result: Any) -> Handover:
+    return Handover(_map_tensors(AsArray, result))
+
+
+def _in_steps(
+    built: Iterator[MicroBatch | UserError],
+    dealt: Iterator[tuple[StepPlan, list[Job]]],
+    is_first_rank: bool,
+) -> Iterator[Step]:
+    for plan, jobs in dealt:
         micro_batches = []
         for result in itertools.islice(built, len(jobs)):
             if isinstance(result, UserError):
                 raise result
             micro_batches.append(result)
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
-        skipped = (plan.skipped if rank == 0 else []) + skipped
+        skipped = (plan.skipped if is_first_rank else []) + skipped
         yield Step(micro_batches, skipped, plan.cursors, plan.mandatory_draws)
 
 
@@ -128,24 +147,3 @@ def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         rebuild = getattr(type(value), "_make", type(value))  # named tuples have _make
         return rebuild(_map_tensors(function, item) for item in value)
     return value
-
-
-@dataclass(frozen=True)
-class _ByValue:
-    """Leaves a worker through its pipe, and arrives as a tensor.
-
-    In shared memory each tensor takes a file descriptor, and a whole step's would exhaust those,
-    or a container's /dev/shm.
-    """
-
-    tensor: Tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        flat = self.tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
-        return _rebuild, (flat.view(torch.uint8).numpy(), self.tensor.dtype, self.tensor.shape)
-
-
-def _rebuild(content: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = content
-    return tensor

@@ -69,6 +69,10 @@ class Survey:
     num_drawn: int
     buckets: Counter[tuple[str, str]]
     skipped: list[Skipped]
+    longest: int
+    """The most tokens of a sample."""
+    heaviest: tuple[Visit, Cost] | None
+    """The sample that takes the most work."""
 
 
 class _CostedStream:
@@ -161,7 +165,10 @@ class Planner:
             StepPlan([], [], [], self.start), min(self.epoch_size, max_samples), math.inf
         )
         buckets = Counter((cost.group, cost.bucket) for cost in plan.costs)
-        return Survey(sum(plan.cursors), buckets, plan.skipped)
+        longest = max((cost.tokens for cost in plan.costs), default=0)
+        at = max(range(len(plan.costs)), key=lambda n: plan.costs[n].work, default=None)
+        heaviest = None if at is None else (plan.visits[at], plan.costs[at])
+        return Survey(sum(plan.cursors), buckets, plan.skipped, longest, heaviest)
 
     def _warmed_up(self, full: int | None, step: int) -> float:
         first, length = self._train.batch_warmup_start, self._train.batch_warmup_steps

@@ -17,7 +17,7 @@ def validate(session: Session, is_save_due: bool = False) -> bool:
     step, metric = session.progress.step, session.recipe.validation.metric
     session.watch.enter(f"validating step {step:,}")
     with _evaluating(session, "validation", validator.uses_ema):
-        line, skipped = validator.measure(session.engine)
+        line, skipped = validator.measure(session.engine, session.choice.micro_batch_tokens)
         questions = [prompt for prompt, _ in validator.examples]
         answers = session.family.generate(session.engine, questions) if questions else []
         figures, generated = validator.assess(session.engine)

@@ -1,4 +1,4 @@
-"""Fits a model's repeated blocks to ZeRO-3, and to the recipe's choices of memory and speed."""
+"""Fits a model's repeated blocks to ZeRO-3, and to the run's choices of memory and speed."""
 
 from typing import Any
 
@@ -6,27 +6,34 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
+from ds_train.engine.layout.choice import Choice, blocks_of
+from ds_train.family import Family
 from ds_train.nn.compiling import compiled
-from ds_train.nn.recompute import Forward, offloading, recomputing
-from ds_train.recipe.schema import TrainSection
+from ds_train.nn.recompute import Forward, offloading
 
 
-def adapt_block(block: nn.Module, train: TrainSection, is_stage_3: bool) -> None:
-    if is_stage_3:
-        # One gather per block instead of one per layer; and inside it, ranks may differ freely.
-        # With no hook inside, it also compiles to one graph.
-        deepspeed.utils.set_z3_leaf_module(block, True)
-        if any(parameter.requires_grad for parameter in block.parameters()):
-            block.register_forward_pre_hook(_require_input_gradient)
-    plain = training = block.forward
-    if train.activation_checkpointing:
-        training = recomputing(training, train.activation_checkpointing == "selective")
-    if train.compile:
-        training = compiled(training)
-    if train.activation_offload:
-        training = offloading(training, block)
-    if training is not plain:
-        block.forward = _when_training(training, plain)
+def adapt_blocks(model: nn.Module, family: Family[Any], choice: Choice, is_stage_3: bool) -> None:
+    for number, block in enumerate(blocks_of(model, family)):
+        if is_stage_3:
+            _make_leaf(block)
+        plain = block.forward
+        training = choice.recompute.wrapped(plain, number)
+        if choice.compile:
+            training = compiled(training)
+        if family.recipe.train.activation_offload:
+            training = offloading(training, block)
+        if training is not plain:
+            block.forward = _when_training(training, plain)
+
+
+def _make_leaf(block: nn.Module) -> None:
+    """One gather per block instead of one per layer; and inside it, ranks may differ freely.
+
+    With no hook inside, it also compiles to one graph.
+    """
+    deepspeed.utils.set_z3_leaf_module(block, True)
+    if any(parameter.requires_grad for parameter in block.parameters()):
+        block.register_forward_pre_hook(_require_input_gradient)
 
 
 def _require_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,28 +1,30 @@
 """Builds a family's model inside a DeepSpeed engine. Its weights are filled in afterwards."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
 import torch
 import torch._dynamo  # libraries import it late, which fails while zero.Init patches Tensor
+from deepspeed.accelerator import get_accelerator
+from torch import nn
 
-from ds_train.engine.blocks import adapt_block
-from ds_train.engine.internals import Engine, keep_weights_whole, remember_walks
+from ds_train.engine import internals
+from ds_train.engine.blocks import adapt_blocks
+from ds_train.engine.internals import Engine
+from ds_train.engine.layout.choice import Choice
 from ds_train.engine.trainable import build_trainable
 from ds_train.family import Family
-from ds_train.recipe.zero import offloads_weights
 
 
-def build_engine(family: Family[Any], config: dict[str, Any]) -> Engine:
+def build_engine(family: Family[Any], config: dict[str, Any], choice: Choice) -> Engine:
     """The optimizer has one group per trained part, with its name under `part`."""
     recipe = family.recipe
     is_stage_3 = config["zero_optimization"]["stage"] == 3
     torch.manual_seed(recipe.run.seed)  # buffers are not broadcast, so ranks must build alike
-    with deepspeed.zero.Init(config_dict_or_path=config, enabled=is_stage_3):
+    with deepspeed.zero.Init(config_dict_or_path=config) if is_stage_3 else _on_device(config):
         model, trained = build_trainable(family)
-    for module in model.modules():
-        if isinstance(module, family.blocks):
-            adapt_block(module, recipe.train, is_stage_3)
+    adapt_blocks(model, family, choice, is_stage_3)
 
     optimizer = torch.optim.AdamW(
         [{"params": parameters, "part": part} for part, parameters in trained.items()],
@@ -33,7 +35,20 @@ def build_engine(family: Family[Any], config: dict[str, Any]) -> Engine:
     )
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if is_stage_3:
-        remember_walks(model)
-        if engine.world_size == 1 and not offloads_weights(config):
-            keep_weights_whole(engine)
+        internals.remember_walks(model)
+        internals.gather_lasting_weights_together(engine)
+    else:
+        internals.sum_gradients_in_few_kernels(engine)
     return engine
+
+
+def _on_device(config: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Moves each parameter as it is made, or the host would first fill the whole model in fp32."""
+    dtype = torch.float16 if config["fp16"]["enabled"] else torch.float32
+    dtype = torch.bfloat16 if config["bf16"]["enabled"] else dtype
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        own = dtype if parameter.is_floating_point() else parameter.dtype
+        parameter.data = parameter.data.to(get_accelerator().current_device_name(), own)
+
+    return nn.modules.module.register_module_parameter_registration_hook(move)

@@ -77,6 +77,8 @@ class _Versioned(BaseModel):
 class Manifest(_Versioned):
     progress: Progress
     recipe: dict[str, Any]
+    defaults: int = 1
+    """The version of the defaults with which the run began."""
     sources: list[SourceRecord]
     adam_steps: dict[str, int]
     loss_scaler: dict[str, float]

@@ -17,6 +17,7 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
+CPU = "CPU"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Dense 16-bit rates. The first name that the device's name contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": None, "NVL": None, "H100": 989, "H200": 989, "A100": 312}
@@ -35,6 +36,8 @@ def precision_alone(asked: Literal["auto", Precision], device: torch.device) -> 
 
 def use_precision(precision: Precision) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    # An H100 would prefer cuDNN's attention, which builds a plan for each new shape of a pack.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def use_deterministic_kernels() -> None:
@@ -62,13 +65,17 @@ def encoder_dtype(precision: Precision) -> torch.dtype:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else CPU
+
+
+def stated_tflops(name: str) -> float | None:
+    """The maker's 16-bit figure, for a GPU that is known."""
+    return next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None)
 
 
 def peak_flops(device: torch.device, precision: Precision) -> float:
     """The maker's figure for a known GPU, and otherwise the best of a few matrix products."""
-    name = device_name(device)
-    tflops = next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None)
+    tflops = stated_tflops(device_name(device))
     if tflops and precision in ("bf16", "fp16"):
         return tflops * 1e12
     side = 4096 if device.type == "cuda" else 512

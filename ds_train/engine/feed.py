@@ -29,7 +29,7 @@ class Feed:
         self.held_out = open_held_out(family.recipe, self.sources, builders, family)
         family.is_cached = is_all_cached([*self.sources, *self.held_out])
         self.planner = Planner(family.recipe, self.sources, family.cost, family.costs_together)
-        survey = self.planner.survey(SURVEYED_SAMPLES)
+        self.survey = survey = self.planner.survey(SURVEYED_SAMPLES)
         if not survey.buckets:
             raise _nothing_usable(survey.skipped[0])
         faulty = [skip for skip in survey.skipped if skip.is_faulty]
@@ -39,10 +39,11 @@ class Feed:
         for line in (*describe_data(self.sources, survey), *describe_held_out(self.held_out)):
             say(line)
 
-    def steps(self, progress: Progress, last_step: int) -> Iterator[Step]:
+    def steps(self, progress: Progress, last_step: int, micro_batch_tokens: int) -> Iterator[Step]:
         ranks, remaining = self._ranks, max(last_step - progress.step, 0)
         plans = islice(self.planner.steps(*progress.place), remaining)
-        return load_steps(plans, self._family, ranks.rank, ranks.count, ranks.device.type == "cuda")
+        pins = ranks.device.type == "cuda"
+        return load_steps(plans, self._family, ranks.rank, ranks.count, pins, micro_batch_tokens)
 
     def epoch(self, progress: Progress) -> float:
         return (sum(progress.cursors) - progress.mandatory_draws) / self.planner.epoch_size

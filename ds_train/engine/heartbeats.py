@@ -1,6 +1,7 @@
 """What each rank tells the first about itself, and what the first concludes from it."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ds_train.recipe.schema import RunSection
@@ -21,6 +22,8 @@ class Status(NamedTuple):
     """The file and line that it is running."""
     is_waiting: bool = False
     """Whether that is inside a collective."""
+    collectives: int = 0
+    """How many it has begun. NCCL's return at once, so a rank waits for them somewhere else."""
     has_lost_a_peer: bool = False
     failure: tuple[int, str] | None = None
     """Its exit status and its message."""
@@ -74,8 +77,9 @@ class Judge:
 
 def _stuck(statuses: Sequence[Status], minutes: float) -> Verdict:
     """The others wait for whoever is furthest behind, and is not itself waiting."""
-    rear = min((status.marks, status.is_waiting) for status in statuses)
-    behind = [status for status in statuses if (status.marks, status.is_waiting) == rear]
+    how_far = attrgetter("marks", "collectives", "is_waiting")
+    rear = min(map(how_far, statuses))
+    behind = [status for status in statuses if how_far(status) == rear]
     names = ", ".join(status.name for status in behind[:_MAX_NAMED])
     names += f" and {len(behind) - _MAX_NAMED} more" if len(behind) > _MAX_NAMED else ""
     return Verdict(

@@ -3,17 +3,22 @@
 tests/engine/test_internals.py fails when a release moves one of them.
 """
 
-from collections.abc import Callable
-from functools import cache
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import bf16_optimizer, compiler
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
+
+from ds_train.engine.accumulation import GradientSums
 
 Engine = Any  # a DeepSpeedEngine, which has no type annotations
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -28,26 +33,85 @@ class Fragment(NamedTuple):
     """Of that part, in the flattened parameter."""
 
 
-def prepare_cpu() -> None:
+def prepare(device: torch.device) -> None:
+    """Before the ranks connect."""
+    _import_muon_uncompiled()
+    # As it starts, this optimizer collects garbage and prints the memory in use, time after time.
+    bf16_optimizer.see_memory_usage = lambda *_, **__: None
+    if device.type == "cuda":
+        # Or the gradients' norm is taken of an fp64 copy. A GPU sums in a tree, so fp32 is enough.
+        get_accelerator().is_fp64_supported = lambda: False
+        return
     # Otherwise start-up compiles a shared-memory operator, which takes a minute and a compiler.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     # DeepSpeed refuses fp16 on CPUs without native instructions, although torch emulates them.
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def keep_weights_whole(engine: Engine) -> None:
-    """For a lone rank at stage 3, whose partitions are the weights: each becomes a view of its own.
+def _import_muon_uncompiled() -> None:
+    """Each stage imports Muon to ask whether it is in use, and Muon would load all of Inductor."""
+    compile, compiler.compile = compiler.compile, lambda: lambda function: function
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        compiler.compile = compile
 
-    DeepSpeed would gather and release them all the same, at a cost in Python for every tensor.
-    """
+
+def give_new_groups(timeout: timedelta) -> None:
+    """DeepSpeed's own groups, in which it does all its work, would get NCCL's ten minutes."""
+    deepspeed.comm.comm.cdb.new_group = partial(torch.distributed.new_group, timeout=timeout)
+
+
+def sum_gradients_in_few_kernels(engine: Engine) -> None:
+    """For stage 1 in bf16, whose optimizer would keep each gradient beside its fp32 sum, and cast,
+    add, measure and clip them one by one."""
     zero = engine.optimizer
+    if not isinstance(zero, bf16_optimizer.BF16_Optimizer):
+        return
+    pairs = zip(chain(*zero.bf16_groups), chain(*zero.fp32_groups_gradients), strict=True)
+    sums, flats = GradientSums(dict(pairs)), zero.fp32_groups_gradients_flat
+    zero.update_hp_grads = lambda clear_lp_grads: sums.add_the_rest()
+    zero.get_grads_for_norm = lambda for_clipping=False: flats if for_clipping else (flats, {})
+
+
+def gather_lasting_weights_together(engine: Engine) -> None:
+    """Stage 3 gathers the weights that persist through a step by one collective each.
+
+    Here they come in a few large ones, before the first forward pass that needs them.
+    """
+    zero, parameters = engine.optimizer, list(engine.module.parameters())
+    lasting, zero.persistent_parameters = zero.persistent_parameters, []
     zero.parameter_offload.partition_all_parameters()
-    zero.parameter_offload._remove_module_hooks()
-    zero.parameter_offload.partition_all_parameters = lambda: None
-    zero.persistent_parameters = []
-    for parameter in engine.module.parameters():
-        parameter.data = partition(parameter, 0)[0].view(parameter.ds_shape)
-        parameter.ds_status = ZeroParamStatus.AVAILABLE
+    if len(lasting) == len(parameters):
+        # Nothing is left to fetch or to release, and frozen weights stay from step to step.
+        zero.parameter_offload._remove_module_hooks()
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        zero._partition_all_parameters = lambda: trained[0].partition(trained)
+
+    def gather(*_: Any) -> None:
+        missing = [each for each in lasting if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        for bucket in _in_buckets(missing, engine.zero_allgather_bucket_size()):
+            bucket[0].all_gather_coalesced(bucket).wait()
+        if not get_accelerator().is_synchronized_device():
+            # The other weights are gathered on a stream of their own, which would not wait for
+            # an update, or a swap with the EMA, that is still being written.
+            written = torch.cuda.current_stream().record_event()
+            zero._get_param_coordinator().wait_for_external_allgather_dependencies([written])
+
+    engine.module.register_forward_pre_hook(torch.no_grad()(gather), prepend=True)
+
+
+def _in_buckets(parameters: Sequence[Any], size: int) -> Iterator[list[Any]]:
+    """Under hybrid sharding, those with a copy in the host are gathered in another group."""
+    for has_copy in (False, True):
+        bucket, numel = [], 0
+        for each in (p for p in parameters if (p.ds_secondary_tensor is not None) == has_copy):
+            bucket.append(each)
+            if (numel := numel + each.ds_numel) >= size:
+                yield bucket
+                bucket, numel = [], 0
+        if bucket:
+            yield bucket
 
 
 def remember_walks(model: nn.Module) -> None:
@@ -118,19 +182,20 @@ def publish_masters(engine: Engine) -> None:
 def before_dropping_gradients(engine: Engine, look: Callable[[], None]) -> None:
     """Calls `look` when DeepSpeed skips an update, while it still holds the step's gradients."""
     zero = engine.optimizer
-    step, zero_grad = zero.step, zero.zero_grad
+    name = "clear_hp_grads" if isinstance(zero, bf16_optimizer.BF16_Optimizer) else "zero_grad"
+    step, drop = zero.step, getattr(zero, name)
 
     def looking_first(*arguments: Any, **keywords: Any) -> None:
         if zero.overflow:
             look()
-        zero_grad(*arguments, **keywords)
+        drop(*arguments, **keywords)
 
     def watched_step(*arguments: Any, **keywords: Any) -> Any:
-        zero.zero_grad = looking_first
+        setattr(zero, name, looking_first)
         try:
             return step(*arguments, **keywords)
         finally:
-            zero.zero_grad = zero_grad
+            setattr(zero, name, drop)
 
     zero.step = watched_step
 

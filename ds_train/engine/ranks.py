@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_train.errors import UserError
+from ds_train.launchers import has_chosen_threads
 from ds_train.processes import usable_cores
 
 T = TypeVar("T")
@@ -59,17 +60,17 @@ class Ranks:
         warnings.filterwarnings(
             "ignore", ".*(all_gather_into|reduce_scatter)_tensor", FutureWarning
         )
-        if "OMP_NUM_THREADS" not in os.environ:
+        if not has_chosen_threads():
             # Threads that compete for a core wait on each other at every small operation.
             torch.set_num_threads(max(self.cores - loader_workers, self.cores // 2, 1))
-        if self.device.type == "cpu":
-            internals.prepare_cpu()
+        internals.prepare(self.device)
         if interface := _interface_toward(os.environ["MASTER_ADDR"]):
             # Or gloo goes by the host's name, which often leads to its loopback, and hangs.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # A rank may read weights for long. It is the watch that tells slow from stuck.
         timeout = timedelta(days=1)
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
+        internals.give_new_groups(timeout)
 
     def disconnect(self) -> None:
         dist.barrier()

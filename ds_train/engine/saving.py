@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_train.engine import checkpoint
 from ds_train.engine.checkpoint import MANIFEST, MODEL_FILES, FileKind, Kind, Manifest, Piece
 from ds_train.engine.integrity import CHECKSUMS, checksum
+from ds_train.engine.layout.hardware import has_host_memory_for
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError, first_line
 from ds_train.files import flush_to_disk, replacing
@@ -61,12 +62,15 @@ class Saver:
         if manifest.base:
             weights = held["weights"]
             held["base"] = {name: weights.pop(name) for name in manifest.base if name in weights}
-        for tensors in held.values() if self._in_background else ():
+        size = sum(each[name].nbytes for each in held.values() for name in each.keys() - frozen)
+        # Better to wait for the disk than to be killed for the copy.
+        in_background = self._in_background and has_host_memory_for(size, self._ranks.per_host)
+        for tensors in held.values() if in_background else ():
             changing = tensors.keys() - frozen
             tensors |= {name: tensors[name].to("cpu", copy=True) for name in changing}
         self._pending = path, threading.Thread(target=self._write, args=(path, held), daemon=True)
         self._pending[1].start()
-        if not self._in_background:
+        if not in_background:
             self.finish()
 
     def finish(self, timeout: float | None = None) -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ds_train.data.loader import Step
 from ds_train.engine import devices, internals
@@ -16,6 +17,9 @@ from ds_train.engine.evaluation import Evaluation
 from ds_train.engine.feed import Feed
 from ds_train.engine.initial import saved_files
 from ds_train.engine.integrity import latest_whole
+from ds_train.engine.layout.hardware import GIB
+from ds_train.engine.layout.tuner import Tuner
+from ds_train.engine.layout.workload import Workload
 from ds_train.engine.meter import Meter, StepTotals
 from ds_train.engine.progress import Display
 from ds_train.engine.resume import source_records
@@ -25,15 +29,17 @@ from ds_train.engine.saving import Saver
 from ds_train.engine.start import Start
 from ds_train.engine.state import ShardedState
 from ds_train.engine.stops import Stops
-from ds_train.engine.summary import describe_training
+from ds_train.engine.summary import describe_choice, describe_training
 from ds_train.engine.tracing import Tracer, check_traced_ranks
 from ds_train.engine.validation import Validator
 from ds_train.engine.watch import Watch, is_lost_connection
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.nn.backend import choose_kernels
+from ds_train.family import Family
+from ds_train.nn.backend import check_attention, choose_kernels
+from ds_train.nn.encoder_cache import EncoderCache
 from ds_train.prompts import preview_prompts
-from ds_train.recipe.schema import Recipe
+from ds_train.recipe.schema import Precision, Recipe
 from ds_train.recipe.zero import ZeroConfig
 
 
@@ -45,8 +51,8 @@ class Session:
         self.stops = Stops(recipe, ranks.is_first)
         checkpoints, say = recipe.run.path / "checkpoints", self.display.say
         precision = zero.precision(devices.default_precision(ranks.device))
-        config = zero.for_deepspeed(precision, ranks.count, ranks.per_host)
-        choose_kernels(recipe.train, ranks.device, devices.DTYPES[precision])
+        zero.for_deepspeed(precision, ranks.count, ranks.per_host)  # for its refusals
+        check_attention(recipe.train.attention, ranks.device, devices.DTYPES[precision])
         check_run_folder(recipe.run.path)
         check_traced_ranks(recipe, ranks.count)
 
@@ -56,7 +62,8 @@ class Session:
         if is_resuming := any(watch.gather(bool(oldest_first(checkpoints)))):
             claim_run_folder(recipe.run.path, watch)
         checkpoint = latest_whole(checkpoints, watch, say)
-        self.family = load_family(recipe, saved_files(recipe, checkpoint, watch))
+        files = saved_files(recipe, checkpoint, watch)
+        self.family = load_family(recipe, files)
         self.prompts = preview_prompts(recipe.sample)
         for prompt in self.prompts:
             self.family.check_prompt(prompt)
@@ -67,7 +74,7 @@ class Session:
         if not is_resuming:
             claim_run_folder(recipe.run.path, watch)
 
-        watch.enter("indexing the data and loading the encoders", is_timed=False)
+        watch.enter("indexing the data", is_timed=False)
         self.feed = feed = Feed(self.family, ranks, say)
         self.validator = Validator(self.family, feed.held_out, ranks) if feed.held_out else None
         start = Start(self.family, feed, checkpoint)
@@ -75,25 +82,21 @@ class Session:
         self.retention = Retention(checkpoints, recipe.checkpoint.keep, progress)
         cursors, step, mandatory_draws = progress.place
         self.last_step = feed.planner.last_step(step, cursors, mandatory_draws)
-        devices.use_precision(precision)
-        if recipe.train.deterministic:
-            devices.use_deterministic_kernels()
-        self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
-        watch.gather(None)  # collectives have a timeout, and indexing has none
+        self._defaults = start.defaults
 
-        watch.enter("connecting and building the model")
-        ranks.connect(recipe.data.workers)
-        self.engine = build_engine(self.family, config)
-        self.engine.register_forward_pre_hook(watch.mark)
-        self.state = ShardedState(self.engine, ranks, recipe.ema.decay)
-        hardware = f"{ranks.count} x {devices.device_name(ranks.device)}"
-        layout = f"ZeRO-{zero.stage} ({zero.path.name}) on {hardware}, {precision}"
-        for line in describe_training(recipe, self.state, layout, self.last_step):
+        def spare_family() -> Family[Any]:
+            spare = load_family(recipe, files)
+            spare.is_cached = self.family.is_cached
+            return spare
+
+        watch.enter("choosing the layout", is_timed=False)
+        workload = Workload(feed.planner, feed.survey, recipe.train, self.last_step)
+        self._tuner = Tuner(self.family, spare_family, zero, workload, watch)
+        self.choice = self._tuner.choice
+        for line in describe_choice(self._tuner.reasons):
             say(line)
-        watch.enter("reading the weights", is_timed=False)
-        start.load(self.engine, self.state, say)
-        if ranks.device.type == "cpu":  # only now, so that what building took is given back
-            devices.reuse_freed_memory()
+        with self._tuner.advising():
+            self._build(zero.named(self.choice.deepspeed), precision, start)
         if checkpoint and ranks.is_first:
             self.retention.link_best()
 
@@ -113,12 +116,47 @@ class Session:
         self._logged_step = self._saved_step = progress.step
         self._rate_factor, self._was_applied = 0.0, False
 
+    def _build(self, zero: ZeroConfig, precision: Precision, start: Start) -> None:
+        """Everything that takes a device's memory."""
+        recipe, ranks, watch, choice = self.recipe, self.ranks, self.watch, self.choice
+        watch.enter("loading the encoders", is_timed=False)
+        devices.use_precision(precision)
+        if recipe.train.deterministic:
+            devices.use_deterministic_kernels()
+        dtype = devices.DTYPES[precision]
+        choose_kernels(recipe.train.attention, ranks.device, dtype, choice.allows_flex)
+        self.family.load_encoders(ranks.device, devices.encoder_dtype(precision))
+        if choice.caches_encoders:
+            self.family.encoder_cache = EncoderCache(recipe.data.encoder_cache_gib * GIB)
+        # The workers fork here. Forked later, they would keep the first values of all state that
+        # lies on the host, such as an offloaded optimizer's, as a second copy.
+        self._steps = self.feed.steps(self.progress, self.last_step, choice.micro_batch_tokens)
+        watch.gather(None)  # collectives have a timeout, and loading has none
+
+        watch.enter("connecting and building the model")
+        ranks.connect(recipe.data.workers)
+        config = zero.for_deepspeed(
+            precision, ranks.count, ranks.per_host, choice.keeps_gathered, choice.compile
+        )
+        self.engine = build_engine(self.family, config, choice)
+        self.engine.register_forward_pre_hook(watch.mark)
+        self.state = ShardedState(self.engine, ranks, recipe.ema.decay)
+        hardware = f"{ranks.count} x {devices.device_name(ranks.device)}"
+        layout = f"ZeRO-{zero.stage_on(ranks.count)} ({zero.path.name}) on {hardware}, {precision}"
+        for line in describe_training(recipe, self.state, layout, self.last_step):
+            self.display.say(line)
+        watch.enter("reading the weights", is_timed=False)
+        start.load(self.engine, self.state, self.display.say)
+        if ranks.device.type == "cpu":  # only now, so that what building took is given back
+            devices.reuse_freed_memory()
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside it, signals ask for a stop. Even a failure lets a checkpoint finish."""
         with self.stops.listening():
             try:
-                yield
+                with self._tuner.advising():
+                    yield
             except Exception as error:
                 if not is_lost_connection(error):
                     self.saver.wait_until_shown(self.recipe.run.silent_seconds)
@@ -127,14 +165,12 @@ class Session:
 
     def steps(self) -> Iterator[Step]:
         """This rank's share of each step that remains."""
-        steps = self.meter.timing_waits(self.feed.steps(self.progress, self.last_step))
+        steps = self.meter.timing_waits(self._steps)
         for number in self._to_run:
-            if number > self._to_run[0]:  # the loader forks in the first, and must not be traced
-                self.tracer.begin_step(number)
+            self.tracer.begin_step(number)
             self.watch.enter(f"loading the data of step {number:,}")
             with self.meter.stage("data"):
                 step = next(steps)
-            self.tracer.begin_step(number)
             self.watch.enter(f"waiting for the other ranks' data of step {number:,}")
             yield step
 
@@ -206,6 +242,7 @@ class Session:
         manifest = Manifest(
             version=2 if base else 1,
             base=base,
+            defaults=self._defaults,
             progress=self.progress,
             recipe=self.recipe.model_dump(mode="json"),
             sources=source_records(self.feed.sources),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ds_train.checkpoint.migrate import DEFAULTS_VERSION
 from ds_train.engine import internals
 from ds_train.engine.checkpoint import Checkpoint, Progress
 from ds_train.engine.feed import Feed
@@ -22,6 +23,7 @@ class Start:
 
     def __init__(self, family: Family[Any], feed: Feed, checkpoint: Checkpoint | None) -> None:
         self._family, self._checkpoint = family, checkpoint
+        self.defaults = checkpoint.manifest.defaults if checkpoint else DEFAULTS_VERSION
         if checkpoint is None:
             self.progress = Progress(cursors=feed.planner.start)
             self._given = open_init_from(family)

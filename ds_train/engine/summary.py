@@ -45,6 +45,11 @@ def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
         yield _row("Held out", f"{_title(source, sources)}: {source.num_samples:,} samples")
 
 
+def describe_choice(reasons: Sequence[str]) -> Iterator[str]:
+    for number, reason in enumerate(reasons):
+        yield _row("" if number else "Chosen", reason)
+
+
 def describe_training(
     recipe: Recipe, state: "ShardedState", hardware: str, last_step: int
 ) -> Iterator[str]:

@@ -41,10 +41,9 @@ class Tracer:
                 )
 
     def begin_step(self, step: int) -> None:
-        """A second call for the same step does nothing."""
         if step not in self._window:
             self.finish()
-        elif step not in self._traced:
+        else:
             if not self._traced:
                 self._start()
             self._traced.append(step)

@@ -56,7 +56,7 @@ class Validator:
         self.examples = self._find_examples(usable)
         self._assessed = [visits[:num_assessed] for visits in usable]
 
-    def measure(self, model: nn.Module) -> Result:
+    def measure(self, model: nn.Module, micro_batch_tokens: int) -> Result:
         """Collective."""
         family, ranks = self._family, self._ranks
         per_step = family.recipe.train.batch_size or _SAMPLES_PER_RANK * ranks.count
@@ -64,7 +64,8 @@ class Validator:
         by_source = SourceLosses([source.name for source in self._sources], family.loss_weights)
         sums = torch.zeros(len(self._terms), dtype=torch.float64, device=ranks.device)
         counts, num_samples, skipped = Counter[str](), 0, []
-        for step in load_steps(plans, family, ranks.rank, ranks.count, ranks.device.type == "cuda"):
+        pins = ranks.device.type == "cuda"
+        for step in load_steps(plans, family, ranks.rank, ranks.count, pins, micro_batch_tokens):
             skipped += step.skipped
             for micro_batch in step.micro_batches:
                 losses = family.losses(

@@ -28,7 +28,8 @@ from ds_train.recipe.schema import RunSection
 
 _MEETING_MINUTES = 20
 _SECONDS_FOR_A_VERDICT = 10
-_LOST_CONNECTION = ("Connection closed", "Connection reset", "Broken pipe", "NCCL", "gloo")
+# In gloo's words, and in NCCL's. Their other errors, such as a lack of memory, are this rank's own.
+_LOST_CONNECTION = ("Connection closed", "Connection reset", "Broken pipe", "ncclRemoteError")
 
 
 class Watch:
@@ -66,6 +67,10 @@ class Watch:
         """Every rank enters the same phases. One that is not timed may take any time."""
         self._status = self._status._replace(phase=phase, is_timed=is_timed)
         self.mark()
+
+    @property
+    def phase(self) -> str:
+        return self._status.phase
 
     def mark(self, *_: Any) -> None:
         self._status = self._status._replace(marks=self._status.marks + 1)
@@ -150,9 +155,10 @@ def _follow(launchers: Sequence[psutil.Process]) -> None:
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Gloo raises plain runtime errors."""
-    is_gloos = isinstance(error, RuntimeError) and any(w in str(error) for w in _LOST_CONNECTION)
-    return is_gloos or isinstance(error, dist.DistError)
+    """Gloo raises plain runtime errors, and NCCL one kind of error for every cause."""
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    return isinstance(error, RuntimeError) and any(w in str(error) for w in _LOST_CONNECTION)
 
 
 def _exit(verdict: Verdict) -> NoReturn:
@@ -183,4 +189,11 @@ def _whereabouts() -> dict[str, Any]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     places = [f"{each.f_code.co_filename}:{line}" for each, line in traceback.walk_stack(frame)]
     is_waiting = any("torch/distributed/" in each or "deepspeed/comm/" in each for each in places)
-    return {"place": places[0], "is_waiting": is_waiting}
+    return {"place": places[0], "is_waiting": is_waiting, "collectives": _collectives_begun()}
+
+
+def _collectives_begun() -> int:
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    with suppress(RuntimeError):  # only gloo and NCCL count them
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    return 0

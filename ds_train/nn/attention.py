@@ -19,7 +19,9 @@ def packed_attention(
         # that gets none on one rank leaves the other ranks waiting.
         return query + key.sum() + value.sum()
     if layout.blocks is not None:
-        return block_sparse_attention(query, key, value, layout.blocks)
+        output = block_sparse_attention(query, key, value, layout.blocks)
+        if output is not None:
+            return output
     if kernels.plain == "flash" and isinstance(layout, Segments):
         return flash_attention(query, key, value, layout)
     return sdpa_attention(query, key, value, layout)

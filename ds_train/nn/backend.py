@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ds_train.errors import UserError
-from ds_train.recipe.schema import TrainSection
+from ds_train.recipe.schema import Attention
 
 
 @dataclass
@@ -14,21 +14,31 @@ class Kernels:
     """For sequences that see all of themselves, or are causal."""
     masked: str = "sdpa"
     """For any other pattern."""
+    can_compile: bool = True
+    """False once the compiler has failed. Flex attention needs it too."""
 
 
 kernels = Kernels()
 
 
-def choose_kernels(train: TrainSection, device: torch.device, dtype: torch.dtype) -> None:
-    is_cuda, is_half = device.type == "cuda", dtype in (torch.bfloat16, torch.float16)
-    has_flash = is_cuda and is_half and torch.cuda.get_device_capability(device) >= (8, 0)
-    if train.attention == "flash" and not has_flash:
+def _has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return device.type == "cuda" and is_half and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def check_attention(attention: Attention, device: torch.device, dtype: torch.dtype) -> None:
+    if attention == "flash" and not _has_flash(device, dtype):
         raise UserError("train.attention: flash needs bf16 or fp16, on an Ampere GPU or a newer.")
-    if train.attention == "flex" and not is_cuda:
+    if attention == "flex" and device.type != "cuda":
         raise UserError("train.attention: flex has no backward pass on a CPU. Set it to auto.")
-    if train.attention == "auto":
-        kernels.masked = "flex" if is_cuda and train.compile else "sdpa"
-        kernels.plain = "flash" if has_flash else kernels.masked
+
+
+def choose_kernels(
+    attention: Attention, device: torch.device, dtype: torch.dtype, allows_flex: bool = True
+) -> None:
+    if attention == "auto":
+        kernels.masked = "flex" if device.type == "cuda" and allows_flex else "sdpa"
+        kernels.plain = "flash" if _has_flash(device, dtype) else kernels.masked
     else:
-        kernels.plain = train.attention
-        kernels.masked = "flex" if train.attention == "flex" else "sdpa"
+        kernels.plain = attention
+        kernels.masked = "flex" if attention == "flex" else "sdpa"

@@ -1,21 +1,43 @@
 """`torch.compile` for functions over packs, whose sizes are new at every call."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch.fx.experimental._config
 
+from ds_train.errors import first_line
+from ds_train.nn.backend import kernels
+
+Function = Callable[..., Any]
+logger = logging.getLogger(__name__)
 # Sizes of 0 and 1 get graphs of their own, as does each kind of block. All share this one limit.
 _MOST_GRAPHS = 64
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Function, eager: Function | None = None) -> Function:
+    """Once the compiler has failed, `eager` runs in its place: by default, the function itself."""
     torch._dynamo.config.recompile_limit = _MOST_GRAPHS
     torch._dynamo.config.specialize_float = True  # they are a model's constants
     # transformers' layers set and reset a global, which would break a recomputed block's graph.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Or sizes that are equal by chance in the first pack would be taken for one.
     torch.fx.experimental._config.use_duck_shape = False
-    return torch.compile(function, dynamic=True)
+    # A failure in the middle of the backward pass would come too late to do without the compiler.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    fast = torch.compile(function, dynamic=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kernels.can_compile:
+            try:
+                return fast(*args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                kernels.can_compile = False
+                cause = first_line(getattr(error, "inner_exception", error))
+                logger.warning(f"Compiling failed, so training goes on eagerly: {cause}")
+        return (eager or function)(*args, **kwargs)
+
+    return call

@@ -87,8 +87,13 @@ def _times_covered(starts: np.ndarray, stops: np.ndarray, count: int) -> np.ndar
     return (opened - closed).reshape(count, count + 1).cumsum(axis=1)[:, :count]
 
 
-def block_sparse_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
-    """[tokens, heads, dim]. Outside a compiler, `flex_attention` would score every pair."""
+def block_sparse_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks
+) -> Tensor | None:
+    """[tokens, heads, dim], or None if its kernel cannot be compiled.
+
+    Outside a compiler, `flex_attention` would score every pair.
+    """
     if torch.compiler.is_compiling():
         return _attend(query, key, value, blocks)
     for x in (query, key, value):
@@ -113,4 +118,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor
 def _compiled() -> Callable[..., Any]:
     from ds_train.nn.compiling import compiled
 
-    return compiled(_attend)
+    return compiled(_attend, eager=lambda *_: None)

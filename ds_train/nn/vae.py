@@ -110,4 +110,6 @@ class Vae:
         return torch.cat([self.model.decode(part).sample for part in parts]).float()
 
     def _split(self, images: Tensor, pixels_each: int) -> tuple[Tensor, ...]:
-        return images.to(self.model.dtype).split(max(MAX_PIXELS_AT_ONCE // pixels_each, 1))
+        # A CPU gains nothing from a batch, whose other images would change an image's last bits.
+        count = 1 if images.is_cpu else max(MAX_PIXELS_AT_ONCE // pixels_each, 1)
+        return images.to(self.model.dtype).split(count)

@@ -17,12 +17,18 @@ Setting = tuple[KeyPath, Any]
 _COMMAND_LINE = "command line"
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`name` is a path or a bundled recipe's name; each override reads `dotted.key=YAML`."""
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), defaults: Mapping[str, Sequence[str]] | None = None
+) -> Recipe:
+    """`name` is a path or a bundled recipe's name; each override reads `dotted.key=YAML`.
+
+    `defaults` holds overrides for single bundled recipes, and under "" for the schema.
+    """
     path = RECIPES.find(name)
-    draft = _Draft(name)
+    draft = _Draft(name, defaults)
     label = path.stem if Path(name).expanduser().is_file() else name.replace("/", "-")
     draft.values["run"] = {"dir": f"runs/{label}"}
+    draft.add_defaults("")
     draft.add_file(path)
     draft.add_overrides(overrides)
     return draft.finish()
@@ -48,8 +54,8 @@ def settings(values: Any, path: KeyPath = ()) -> Iterator[Setting]:
 class _Draft:
     """The settings so far, and where each was written."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, defaults: Mapping[str, Sequence[str]] | None = None) -> None:
+        self.name, self.defaults = name, defaults or {}
         self.values: dict[str, Any] = {}
         self.origins: dict[KeyPath, str] = {}
 
@@ -71,15 +77,20 @@ class _Draft:
         layer = {key: value for key, value in document.value.items() if value is not None}
         self._add_layer(list(settings(layer)) if layer else [], str(path))
         self.origins |= {key: f"{path}:{line}" for key, line in document.lines.items()}
+        if bundled := RECIPES.name_of(path):
+            self.add_defaults(bundled)
 
-    def add_overrides(self, overrides: Sequence[str]) -> None:
+    def add_defaults(self, of: str) -> None:
+        self.add_overrides(self.defaults.get(of, ()), self.name)
+
+    def add_overrides(self, overrides: Sequence[str], origin: str = _COMMAND_LINE) -> None:
         for override in overrides:
             key, equals, text = override.partition("=")
             path = tuple(key.strip().split("."))
             if not equals or not all(path):
                 raise UserError(f"'{override}' is not an override. Write key=value, unspaced.")
             value = parse_yaml(text, f"override {key}").value
-            self._add_layer(list(settings(value, path)), _COMMAND_LINE)
+            self._add_layer(list(settings(value, path)), origin)
 
     def _add_layer(self, layer: list[Setting], origin: str) -> None:
         given = {path for path, value in layer if value is not None}

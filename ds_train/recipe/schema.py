@@ -25,10 +25,12 @@ from ds_train.recipe.validation import (
     Section,
     Whole,
     also_reads,
+    one_of,
     path_alone,
 )
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Attention = Literal["auto", "sdpa", "flash", "flex"]
 Layout = Literal["auto", "files", "metadata", "folders", "pairs"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -121,6 +123,9 @@ class DataSection(Section):
     """Larger images are skipped, without being decoded."""
     reduced_decoding: bool = True
     """Decode a JPEG at 1/2, 1/4 or 1/8 of its size, where that still leaves enough pixels."""
+    encoder_cache_gib: NonNegative = 2.0
+    """The most host memory in which a rank keeps the frozen encoders' outputs, when a small
+    dataset is seen many times. With 0, they are computed at every visit."""
     max_skipped: Fraction = 0.5
     """The run stops if more than this share of the samples is skipped."""
     on_change: Literal["refuse", "restart"] = "refuse"
@@ -140,22 +145,31 @@ class TrainSection(Section):
     """The batch grows in a line to its full size over this many steps."""
     batch_warmup_start: Count = 1
     """The first step's batch under that warm-up, in samples or in tokens as the full one is."""
-    micro_batch_tokens: Count = 16_384
-    """The most tokens in one forward pass of one rank. A longer sample goes alone."""
+    micro_batch_tokens: Annotated[Count | Literal["auto"], one_of("a whole number or auto")] = (
+        16_384
+    )
+    """The most tokens in one forward pass of one rank. A longer sample goes alone. `auto` is the
+    most that fit."""
     micro_batch_tiles: Count | None = None
     """The most pictures, or tiles of them, in such a pass. A sample with more goes alone."""
     precision: Literal["auto", Precision] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
-    fp32_reduce: bool = False
+    fp32_reduce: bool = True
     """Reduce and accumulate gradients in fp32 under bf16 and fp16."""
-    activation_checkpointing: bool | Literal["selective"] = False
-    """Recompute each block in the backward pass. `selective` keeps its costliest results."""
+    activation_checkpointing: Annotated[
+        bool | Literal["selective", "auto"], one_of("true, false, selective or auto")
+    ] = False
+    """Recompute each block in the backward pass. `selective` keeps its costliest results. `auto`
+    recomputes as little as fits, block by block."""
     activation_offload: bool = False
     """Keep what the blocks save for the backward pass in the host's memory."""
-    compile: bool = False
-    """Compile each block, which takes minutes at the start and needs a C++ compiler."""
-    attention: Literal["auto", "sdpa", "flash", "flex"] = "auto"
-    """On GPUs, `auto` is `flash` for plain sequences and, with `compile`, `flex` for masks."""
+    compile: Annotated[bool | Literal["auto"], one_of("true, false or auto")] = "auto"
+    """Compile each block, which takes minutes at the first start and needs a C++ compiler. `auto`
+    does so on GPUs, if the run is long enough to repay it."""
+    memory_gib: Positive | None = None
+    """The memory of each device that `auto` settings plan for. By default, what it has free."""
+    attention: Attention = "auto"
+    """On GPUs, `auto` is `flash` for plain sequences and `flex` for masks."""
     max_bad_steps: Count = 10
     """The run stops after so many steps in a row whose loss or gradients are not finite."""
     detect_anomaly: bool = False
@@ -298,7 +312,8 @@ class Recipe(Section):
     family: Name
     """A bundled family's name, or `module:attribute` for your own."""
     deepspeed: Name = "zero3"
-    """A bundled ZeRO config's name, or the path of a JSON file."""
+    """A bundled ZeRO config's name, the path of a JSON file, or `auto` for the fastest bundled
+    config that fits."""
     run: RunSection
     model: ModelSection = ModelSection()
     data: DataSection

@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WrapValidator,
 )
 from pydantic_core import ErrorDetails
 
@@ -42,6 +43,18 @@ def also_reads(*types: Any) -> Callable[[Reader], Reader]:
         return reader
 
     return note
+
+
+def one_of(choices: str) -> WrapValidator:
+    """One message for a union of types, where pydantic has one for each member."""
+
+    def check(value: Any, validate_union: Reader) -> Any:
+        try:
+            return validate_union(value)
+        except ValidationError:
+            raise ValueError(f"should be {choices}, but is {value!r}.") from None
+
+    return WrapValidator(check)
 
 
 def _read_exponent(value: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from ds_train.recipe.zero_schema import REFUSED, ZeroFile
 
 # Sizes in elements, for those left out or "auto". DeepSpeed's own reduce bucket takes up to 2 GB.
 _BUCKET_SIZES = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 200_000_000}
+_PERSISTENCE = "stage3_param_persistence_threshold"
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 _HALF: tuple[Precision, ...] = ("bf16", "fp16")
 
@@ -56,7 +59,28 @@ class ZeroConfig:
         if conflicts:
             raise UserError("\n".join(conflicts))
 
-    def for_deepspeed(self, precision: Precision, num_ranks: int, per_host: int) -> dict[str, Any]:
+    def stage_on(self, num_ranks: int) -> int:
+        """A lone rank has nothing to partition, and stage 1 costs it the least."""
+        offloads = any(is_offloaded(self.values, what) for what in ("param", "optimizer"))
+        return 1 if num_ranks == 1 and not offloads else self.stage
+
+    def may_keep_gathered(self, num_ranks: int) -> bool:
+        """Whether the config leaves it to the trainer which weights stay gathered."""
+        is_open = _PERSISTENCE not in self.values["zero_optimization"]
+        return is_open and self.stage_on(num_ranks) == 3 and not is_offloaded(self.values, "param")
+
+    def named(self, name: str) -> "ZeroConfig":
+        """The config that `deepspeed: auto` has chosen, or else this one."""
+        return _load(ZERO_CONFIGS.files()[name], self.recipe, self.recipe_name) if name else self
+
+    def for_deepspeed(
+        self,
+        precision: Precision,
+        num_ranks: int,
+        per_host: int,
+        keeps_gathered: bool = False,
+        compiles: bool = False,
+    ) -> dict[str, Any]:
         self.check_against_recipe(precision)
         config = copy.deepcopy(self.values)
         for key in ("optimizer", "scheduler", "train_batch_size"):
@@ -69,9 +93,13 @@ class ZeroConfig:
                 f"{self.path}: zero_hpz_partition_size must divide the {num_ranks} ranks. "
                 'Set it to "auto" for the ranks of one host.'
             )
+        if num_ranks == 1 and self.stage_on(num_ranks) == 1:
+            zero |= {"stage": 1, "overlap_comm": False}
+        if keeps_gathered:
+            zero[_PERSISTENCE] = sys.maxsize
         # DeepSpeed's own F.linear lets go of gathered weights, at a cost in Python for each call.
-        # A lone rank has gathered none, and compiled blocks would only trace through it.
-        if (num_ranks == 1 and not offloads_weights(config)) or self.recipe.train.compile:
+        # Compiled blocks would only trace through it.
+        if keeps_gathered or compiles:
             zero.setdefault("memory_efficient_linear", False)
         for half in _HALF:
             config.setdefault(half, {})["enabled"] = precision == half
@@ -85,18 +113,26 @@ class ZeroConfig:
             "communication_data_type": gradients,
             "data_types": {"grad_accum_dtype": gradients},
             "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
+            "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every pass
         }
 
 
-def offloads_weights(config: dict[str, Any]) -> bool:
-    return config["zero_optimization"].get("offload_param", {}).get("device") == "cpu"
+def is_offloaded(config: Mapping[str, Any], what: str) -> bool:
+    """`what` is `param` or `optimizer`."""
+    return config["zero_optimization"].get(f"offload_{what}", {}).get("device") == "cpu"
 
 
 def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
+    """Under `deepspeed: auto`, the config from which the choice starts."""
     try:
-        path = ZERO_CONFIGS.find(recipe.deepspeed)
+        is_auto = recipe.deepspeed == "auto"
+        path = ZERO_CONFIGS.files()["zero3"] if is_auto else ZERO_CONFIGS.find(recipe.deepspeed)
     except UserError as error:
         raise UserError(f"{recipe_name}: deepspeed: {error}") from None
+    return _load(path, recipe, recipe_name)
+
+
+def _load(path: Path, recipe: Recipe, recipe_name: str) -> ZeroConfig:
     raw = _parse(path)
     for key in raw:
         if key in REFUSED:
@@ -106,13 +142,23 @@ def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
     per_host = raw["zero_optimization"].get("zero_hpz_partition_size") == "auto"
     values = checked.model_dump(exclude_none=True)
     if zero.stage != 3 and (
-        per_host or offloads_weights(values) or (zero.zero_hpz_partition_size or 1) > 1
+        per_host or is_offloaded(values, "param") or (zero.zero_hpz_partition_size or 1) > 1
     ):
         raise UserError(f"{path}: offload_param and zero_hpz_partition_size need stage 3.")
-    config = ZeroConfig(path, values, per_host, recipe, recipe_name)
+    config = ZeroConfig(path, values, per_host, _following(checked, recipe), recipe_name)
     is_open = config.precision("bf16") != config.precision("fp32")
     config.check_against_recipe(None if is_open else config.precision("fp32"))
     return config
+
+
+def _following(config: ZeroFile, recipe: Recipe) -> Recipe:
+    """A config that asks for gradients in 16 bits gets them, unless the recipe has a say."""
+    summed = config.data_types and config.data_types.grad_accum_dtype
+    is_half = summed in _HALF or config.communication_data_type in _HALF
+    if not is_half or "fp32_reduce" in recipe.train.model_fields_set:
+        return recipe
+    train = recipe.train.model_copy(update={"fp32_reduce": False})
+    return recipe.model_copy(update={"train": train})
 
 
 def _parse(path: Path) -> dict[str, Any]:

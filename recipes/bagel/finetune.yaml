@@ -12,7 +12,6 @@ chat:
 train:
   steps: 10000  # none is published
   batch_tokens: 81920  # 10,240 on each of 8 GPUs
-  micro_batch_tokens: 11520
 
 optimizer:
   lr: 2e-5

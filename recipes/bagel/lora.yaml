@@ -16,9 +16,10 @@ chat:
 train:
   steps: 2000
   batch_size: 8
-  micro_batch_tokens: 12288
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  activation_checkpointing: true
 
 optimizer:
   lr: 1e-4

@@ -14,9 +14,10 @@ data:
 train:
   steps: 500000
   batch_tokens: 262144  # 32,768 on each of 8 GPUs
-  micro_batch_tokens: 36864
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  activation_checkpointing: true
 
 optimizer:
   lr: 1e-4

@@ -1,6 +1,6 @@
 # The published fine-tune of LLaDA2.0-mini (16B) on GSM8K, by block diffusion.
 family: llada2
-deepspeed: zero3_offload
+deepspeed: auto  # offloads where the GPUs cannot hold it
 
 model:
   init_from: inclusionAI/LLaDA2.0-mini
@@ -20,9 +20,10 @@ data:
 train:
   epochs: 1
   batch_size: 8
-  micro_batch_tokens: 2048
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  activation_checkpointing: true
 
 optimizer:
   lr: 1e-5

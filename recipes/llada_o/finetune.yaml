@@ -19,9 +19,10 @@ data:
 train:
   steps: 5100
   batch_tokens: 262144  # 32,768 on each of 8 GPUs
-  micro_batch_tokens: 36864
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  activation_checkpointing: true
 
 optimizer:
   lr: 2.5e-5

@@ -22,10 +22,10 @@ flow:
 train:
   steps: 100000
   batch_size: 1024
-  micro_batch_tokens: 69632  # 16 pictures of 4,096 patches, and 256 each for the pooled loss
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  fp32_reduce: true
-  activation_checkpointing: true
 
 optimizer:
   lr: 2e-4

@@ -6,12 +6,14 @@ lora:
 
 data:
   workers: 4
+  pooled_buckets: true  # so that one `ds-train cache` serves this recipe and the full fine-tune
+
+flow:
+  pooled_weight: 0
 
 train:
   steps: 2000
   batch_size: 4
-  micro_batch_tokens: 8704  # 2 pictures
-  fp32_reduce: false
 
 optimizer:
   lr: 1e-4

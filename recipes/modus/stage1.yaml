@@ -25,9 +25,10 @@ chat:
 train:
   steps: 14000  # of the 50,000 configured there, where the next stage took over
   batch_tokens: 917504  # 14,336 on each of 64 GPUs
-  micro_batch_tokens: 14336
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
-  activation_checkpointing: true
 
 optimizer:
   lr: 2e-5

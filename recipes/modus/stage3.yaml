@@ -13,4 +13,3 @@ chat:
 train:
   steps: 50000
   batch_tokens: 1048576  # 16,384 on each of 64 GPUs
-  micro_batch_tokens: 16384

@@ -22,8 +22,9 @@ data:
 train:
   steps: 40000
   batch_tokens: 304000  # what 8 GPUs x 8 passes x 2 rows of 4,096 hold when 58% full
-  micro_batch_tokens: 8192
-  micro_batch_tiles: 96
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
   precision: bf16
 
 optimizer:

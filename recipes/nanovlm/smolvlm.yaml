@@ -7,8 +7,9 @@ model:
 train:
   epochs: 1
   batch_size: 16
-  micro_batch_tokens: 4096
-  activation_checkpointing: true
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  compile: auto
 
 optimizer:
   lr: 2e-5

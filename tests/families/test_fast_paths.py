@@ -11,9 +11,10 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_train.check.model import META, Sketch
 from ds_train.data.loader import to_device
-from ds_train.engine.blocks import adapt_block
+from ds_train.engine.blocks import adapt_blocks
+from ds_train.engine.layout.choice import Choice, Recompute
+from ds_train.engine.layout.sketch import META, Sketch
 from ds_train.engine.trainable import build_trainable
 from ds_train.errors import SkipSample
 from ds_train.nn import compiling
@@ -84,8 +85,9 @@ def models(family, **settings):
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
     fast = copy.deepcopy(plain)
-    for block in (module for module in fast.modules() if isinstance(module, family.blocks)):
-        adapt_block(block, family.recipe.train.model_copy(update=settings), is_stage_3=False)
+    train, adapted = family.recipe.train.model_copy(update=settings), copy.copy(family)
+    adapted.recipe = family.recipe.model_copy(update={"train": train})
+    adapt_blocks(fast, adapted, Choice(1, Recompute.stated(train), train.compile is True), False)
     return plain, fast
 
 
@@ -189,7 +191,7 @@ def test_a_gpu_in_bf16_has_the_cpus_loss_and_gradients(
     cuda = torch.device("cuda")
     for kind in ("plain", "masked"):
         monkeypatch.setattr(kernels, kind, "sdpa")  # which puts it back afterwards
-    choose_kernels(family.recipe.train.model_copy(update=settings), cuda, torch.bfloat16)
+    choose_kernels("auto", cuda, torch.bfloat16)
     family, batches = family_and_batches(name, tmp_path, shards, 3)
     family.load_encoders(cuda, torch.bfloat16)
     for parameter in fast.to(cuda).parameters():

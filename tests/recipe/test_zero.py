@@ -44,7 +44,7 @@ def zero_from(tmp_path):
 def test_deepspeed_accepts_the_bundled_configs(name, precision):
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    _, zero = preflight("lumina/tiny", [f"deepspeed={name}", "train.fp32_reduce=true"])
+    _, zero = preflight("lumina/tiny", [f"deepspeed={name}"])
     parsed = DeepSpeedConfig(zero.for_deepspeed(precision, num_ranks=16, per_host=8))
     assert parsed.zero_optimization_stage == int(name[4])
     assert parsed.bfloat16_config.enabled == (precision == "bf16")
@@ -53,6 +53,7 @@ def test_deepspeed_accepts_the_bundled_configs(name, precision):
         "fp32",
         "torch.float32",
     )
+    assert not parsed.timers_config.enabled, "it would wait for the GPU at every forward pass"
     assert parsed.zero_config.zero_hpz_partition_size == (8 if "hybrid" in name else 1)
 
 
@@ -69,7 +70,7 @@ def test_our_keys_are_deepspeeds():
         assert set(ours.model_fields) <= {f.alias or n for n, f in theirs.model_fields.items()}
     named = {value for value in vars(constants).values() if isinstance(value, str)}
     _, zero = preflight("lumina/tiny", [])
-    assert set(zero.for_deepspeed("fp32", 1, 1)) - named <= {"zero_optimization"}
+    assert set(zero.for_deepspeed("fp32", 1, 1)) - named <= {"zero_optimization", "timers"}
 
 
 def test_auto_values_are_filled_in(zero_from):

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from ds_train.families.lumina.model import block_flops
 from ds_train.families.lumina.prompts import training_text
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe, Resolution
 from ds_train.families.lumina.text import Tokens
+from ds_train.nn.encoder_cache import digest
 from ds_train.objectives import flow
 
 
@@ -56,6 +57,7 @@ class Batch(NamedTuple):
     """The pack holds every picture at full size, then, in the same order, every pooled one."""
 
     buckets: Sequence[Tensor]  # each a stack of `Example.picture`
+    digests: Sequence[Sequence[Hashable]]  # of each bucket's images, for the encoder cache
     texts: Sequence[Tokens]  # the distinct ones
     features: Sequence[Tensor | None]  # of each text
     t: Tensor  # [images]
@@ -122,8 +124,10 @@ class BatchMaker:
         views = [example.views[n] for n in range(len(self.poolings)) for example in examples]
         by_bucket = itertools.groupby((example.picture for example in examples), key=_kind)
         features = {e.text: e.features for e in examples if e.features is not None}
+        buckets = [torch.stack(list(pictures)) for _, pictures in by_bucket]
         return Batch(
-            buckets=[torch.stack(list(pictures)) for _, pictures in by_bucket],
+            buckets=buckets,
+            digests=[[] if b.is_floating_point() else [*map(digest, b.numpy())] for b in buckets],
             texts=texts,
             features=[features.get(text) for text in texts],
             t=torch.tensor([view.t for view in views], dtype=torch.float32),

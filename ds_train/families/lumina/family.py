@@ -1,6 +1,6 @@
 """Lumina as the loop sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,10 +16,11 @@ from ds_train.families.lumina.caching import LuminaCacher
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
 from ds_train.families.lumina.published import open_published
-from ds_train.families.lumina.recipe import POOLING, LuminaRecipe
+from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, POOLING, LuminaRecipe
 from ds_train.families.lumina.sampler import draw_pictures, sampling_texts
 from ds_train.families.lumina.text import open_text_encoder
 from ds_train.family import Family, Losses, Prompt, Shown
+from ds_train.nn.encoder_cache import picked
 from ds_train.nn.patches import patchify
 from ds_train.nn.vae import ImageCodec, Pixels, Vae
 from ds_train.objectives import flow
@@ -106,8 +107,13 @@ class Lumina(Family[LuminaRecipe]):
     def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
         return showing.sketch_encoders(self, dtype)
 
+    @property
+    def has_costly_encoders(self) -> bool:
+        encoders = self.recipe.encoders
+        return encoders.vae is not None or encoders.text.path != BUILTIN_TEXT_ENCODER
+
     def prepare(self, batch: Batch) -> Inputs:
-        latents = [self.latents_of(bucket) for bucket in batch.buckets]
+        latents = list(map(self._known_latents, batch.buckets, batch.digests))
         if "pooled" in self.terms:
             latents += [F.avg_pool2d(bucket, POOLING) for bucket in latents]
         patches = [patchify(bucket, self.shape.patch_size) for bucket in latents]
@@ -120,14 +126,25 @@ class Lumina(Family[LuminaRecipe]):
             return pictures.float()
         return self.codec.encode(pictures.permute(0, 3, 1, 2) / 127.5 - 1)
 
+    def _known_latents(self, images: Tensor, digests: Sequence[Hashable]) -> Tensor:
+        if not (digests and self.recipe.encoders.vae):
+            return self.latents_of(images)
+
+        def encode(places: list[int]) -> Tensor:
+            return self.latents_of(picked(images, places))
+
+        return torch.stack(self.encoder_cache.outputs(digests, encode, images.device))
+
     def _captions(self, batch: Batch) -> Tensor:
         missing = [t for t, known in zip(batch.texts, batch.features, strict=True) if known is None]
         if not batch.texts:
             return batch.noise.new_empty(0, self.text_encoder.width)
-        if len(missing) == len(batch.texts):
-            return self.text_encoder.encode(missing)
-        lengths = [len(text) for text in missing]
-        new = iter(self.text_encoder.encode(missing).split(lengths) if missing else ())
+
+        def encode(places: list[int]) -> Sequence[Tensor]:
+            texts = [missing[place] for place in places]
+            return self.text_encoder.encode(texts).split([len(text) for text in texts])
+
+        new = iter(self.encoder_cache.outputs(missing, encode, batch.noise.device))
         return torch.cat([(next(new) if each is None else each).float() for each in batch.features])
 
     def losses(self, model: nn.Module, inputs: Inputs) -> Losses:

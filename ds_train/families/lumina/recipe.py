@@ -147,7 +147,7 @@ class TextEncoderSection(Section):
     max_tokens: Count = 256
     """Longer texts are cut."""
     cache: Whole = 256
-    """How many recent texts keep their features. With 0, each micro-batch's are encoded at once."""
+    """How many recent texts keep their features. With 0, a GPU encodes a micro-batch's at once."""
     trust_remote_code: bool = False
     """Allow the model's own code to run."""
 
@@ -181,6 +181,8 @@ class LuminaData(DataSection):
         tuple[Annotated[Resolution, BeforeValidator(_size_alone)], ...], Field(min_length=1)
     ] = (Resolution(size=1024),)
     """Each visit to an image trains it at one of these."""
+    pooled_buckets: bool = False
+    """Keep to the buckets that the pooled loss can use, even where it is off."""
 
 
 class CaptionsSection(Section):
@@ -286,10 +288,11 @@ class LuminaRecipe(Recipe):
         def pools_into_whole_patches(side: int) -> bool:
             return side >= POOLING and side * patch // POOLING % patch == 0
 
+        is_pooled = self.flow.pooled_weight or self.data.pooled_buckets
         return tuple(
             (columns * cell, rows * cell)
             for columns, rows in grids_within((resolution.size // cell) ** 2, resolution.max_aspect)
-            if not self.flow.pooled_weight or all(map(pools_into_whole_patches, (columns, rows)))
+            if not is_pooled or all(map(pools_into_whole_patches, (columns, rows)))
         )
 
     def sample_size(self) -> Size:
@@ -310,6 +313,11 @@ class LuminaRecipe(Recipe):
                     raise ValueError(f"{key}: {side} is not a multiple of a patch's {cell} pixels.")
         for number, resolution in enumerate(self.data.resolutions):
             shortest = min(map(min, self.buckets(resolution)), default=0)
+            if not shortest and self.data.pooled_buckets:
+                raise ValueError(
+                    f"data.resolutions.{number}: no bucket is as small as that. Raise the size, or "
+                    "set data.pooled_buckets=false."
+                )
             if self.flow.pooled_weight and shortest < POOLING * cell:
                 raise ValueError(
                     f"data.resolutions.{number}: the pooled loss needs buckets with sides of at "

@@ -108,6 +108,8 @@ class PretrainedEncoder:
             return torch.empty(0, self.width, device=self.device)
         if self.settings.cache or self.model is None:
             return torch.cat([self._remembered(tuple(text)) for text in texts])
+        if self.model.device.type == "cpu":  # alone too, as the encoder cache may remember them
+            return torch.cat([self._run([text])[0] for text in texts])
         return torch.cat(self._run(texts))
 
     def _run(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:

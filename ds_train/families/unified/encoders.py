@@ -10,8 +10,9 @@ from torch import Tensor
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of
 from ds_train.families.unified.model import LatentRows
-from ds_train.families.unified.packing import Pictures
+from ds_train.families.unified.packing import Bucket, Pictures
 from ds_train.families.unified.segments import Grid
+from ds_train.nn.encoder_cache import EncoderCache, picked
 from ds_train.nn.patches import patchify
 from ds_train.nn.vae import ImageCodec, Vae
 from ds_train.objectives import flow
@@ -74,16 +75,32 @@ class Clean(NamedTuple):
         return LatentRows(values, classes, pictures.t, pictures.picture_of_row, pictures.places)
 
 
+def _posteriors(bucket: Bucket, pixels: Tensor, vae: Vae, cache: EncoderCache) -> Tensor:
+    if bucket.posteriors is not None:
+        return bucket.posteriors
+
+    def encode(places: list[int]) -> Tensor:
+        # Picked with channels last, as they came. Another order would take other kernels.
+        return vae.posterior(picked(pixels.permute(0, 2, 3, 1), places).permute(0, 3, 1, 2))
+
+    return torch.stack(cache.outputs(bucket.digests, encode, pixels.device))
+
+
 def encode_pictures(
-    pictures: Pictures, codec: ImageCodec, patch_size: int, teacher: Teacher | None
+    pictures: Pictures,
+    codec: ImageCodec,
+    patch_size: int,
+    teacher: Teacher | None,
+    cache: EncoderCache,
 ) -> Clean:
     width = teacher.model.config.hidden_size if teacher else 0
     latents = [pictures.noise[:0]]
     features, classes = ([pictures.noise.new_empty(0, width)] for _ in range(2))
     for bucket in pictures.buckets:
         pixels = bucket.pixels.permute(0, 3, 1, 2) / 127.5 - 1
-        if isinstance(codec, Vae) and bucket.posteriors is not None:
-            encoded = codec.draw(bucket.posteriors, bucket.posterior_noise)
+        if isinstance(codec, Vae):
+            posteriors = _posteriors(bucket, pixels, codec, cache)
+            encoded = codec.draw(posteriors, bucket.posterior_noise)
         else:
             encoded = codec.encode(pixels, bucket.posterior_noise)
         latents.append(patchify(encoded, patch_size))

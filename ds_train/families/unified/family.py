@@ -219,10 +219,16 @@ class Unified(Family[RecipeT]):
     def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
         return showing.sketch_encoders(self, dtype)
 
+    @property
+    def has_costly_encoders(self) -> bool:
+        return self.vae_settings is not None
+
     def prepare(self, batch: Batch) -> tuple[Batch, Clean]:
         patches = batch.patches._replace(pixels=batch.patches.pixels / 127.5 - 1)
         patch_size = self.architecture.latent_patch
-        clean = encode_pictures(batch.pictures, self.codec, patch_size, self.teacher)
+        clean = encode_pictures(
+            batch.pictures, self.codec, patch_size, self.teacher, self.encoder_cache
+        )
         return batch._replace(patches=patches), clean
 
     def losses(self, model: nn.Module, inputs: tuple[Batch, Clean]) -> Losses:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from ds_train.families.unified.segments import (
 )
 from ds_train.families.unified.vit import Patches
 from ds_train.nn.decoder import joined
+from ds_train.nn.encoder_cache import digest
 from ds_train.nn.rows import Permutation
 from ds_train.nn.segments import Segments
 from ds_train.nn.visibility import Visibility
@@ -40,7 +41,9 @@ class Bucket(NamedTuple):
     posterior_noise: Tensor | None
     grid: Grid
     posteriors: Tensor | None = None
-    """From a cache."""
+    """From `ds-train cache`."""
+    digests: Sequence[Hashable] = ()
+    """Of each image, for the encoder cache."""
 
 
 class Pictures(NamedTuple):
@@ -192,7 +195,9 @@ def _in_buckets(segments: Sequence[Latents]) -> tuple[list[Bucket], Tensor, Tens
         pixels = torch.from_numpy(np.stack([canvas.pixels for canvas in canvases]))
         noise = torch.from_numpy(np.stack(noises)) if noises else None
         cached = [each.posterior.float() for each in canvases if each.posterior is not None]
-        buckets.append(Bucket(pixels, noise, grid, torch.stack(cached) if cached else None))
+        digests = [] if cached else [digest(canvas.pixels) for canvas in canvases]
+        posteriors = torch.stack(cached) if cached else None
+        buckets.append(Bucket(pixels, noise, grid, posteriors, digests))
         for canvas in canvases:
             rows[canvas] = first_row + np.arange(math.prod(grid))
             first_row += math.prod(grid)

@@ -12,23 +12,22 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_train.check.model import META
 from ds_train.data.loader import to_device
+from ds_train.engine.layout.choice import Recompute, blocks_of
+from ds_train.engine.layout.sketch import META
 from ds_train.family import Family
 from ds_train.nn import sdpa
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
-from ds_train.nn.recompute import recomputing
 
 aten = torch.ops.aten
 
 
-def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recomputes: bool | str) -> int:
+def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> int:
     """Through the frozen encoders, the forward pass and the backward pass."""
     with _as_on_a_gpu(), ExitStack() as changes, _Tally() as tally:
-        for block in model.modules():
-            if recomputes and isinstance(block, family.blocks):
-                forward = recomputing(block.forward, recomputes == "selective")
-                changes.enter_context(patch.object(block, "forward", forward))
+        for number, block in enumerate(blocks_of(model, family)):
+            forward = recompute.wrapped(block.forward, number)
+            changes.enter_context(patch.object(block, "forward", forward))
         for parameter in model.parameters():
             if parameter.requires_grad:  # ZeRO takes each gradient away as it arrives
                 hook = parameter.register_post_accumulate_grad_hook(_drop_gradient)

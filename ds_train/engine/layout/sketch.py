@@ -1,4 +1,4 @@
-"""The model as shapes alone, on the meta device."""
+"""The model and its encoders as shapes alone, on the meta device."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ds_train.engine.trainable import build_trainable, part_of
+from ds_train.errors import UserError
 from ds_train.family import Family
 from ds_train.weights import stored_parameters
 
@@ -42,9 +43,33 @@ class Sketch:
             parameter.data = parameter.data.to(dtype)
         return cls(model, weights)
 
+    @property
+    def num_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
     def count(self, is_trained: bool, part: str | None = None) -> int:
         return sum(
             each.numel
             for each in self.weights
             if each.is_trained == is_trained and part in (None, each.part)
         )
+
+
+class SketchedFamily:
+    """Turns a family's frozen encoders into shapes, after which it can no longer train."""
+
+    def __init__(self, family: Family[Any], dtype: torch.dtype) -> None:
+        self.family = family
+        self.encoders: dict[str, int] = {}
+        """The parameters of each."""
+        self.refusal: UserError | None = None
+        """With which training would fail to load them."""
+        self.gap = ""
+        try:
+            for name, encoder in family.sketch_encoders(dtype).items():
+                self.encoders[name] = sum(each.numel() for each in encoder.parameters())
+        except UserError as error:
+            self.refusal, self.gap = error, "an encoder could not be opened."
+        has_encoders = type(family).load_encoders is not Family.load_encoders
+        if has_encoders and type(family).sketch_encoders is Family.sketch_encoders:
+            self.gap = "the family has no sketch_encoders."

@@ -1,0 +1,1 @@
+"""What lets stored runs go on under later releases."""
