@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ds_train.nn.attention import packed_attention
 from ds_train.nn.cross_entropy import Head, Scores
+from ds_train.nn.experts import IMPLEMENTATION
 from ds_train.nn.kv_cache import KeyValueCache
 from ds_train.nn.layers import run_layers
 from ds_train.nn.rows import Embedding
@@ -54,9 +55,9 @@ class DecoderShape:
     def __init__(self, config: Config) -> None:
         self.config = config
         config._attn_implementation = "ds_train"
-        # A grouped product needs rows that are whole multiples of 16 bytes.
+        # A grouped matmul needs rows that are whole multiples of 16 bytes.
         is_aligned = not (config.hidden_size % 8 or getattr(config, "moe_intermediate_size", 0) % 8)
-        config._experts_implementation = "grouped_mm" if is_aligned else "eager"
+        config._experts_implementation = IMPLEMENTATION if is_aligned else "eager"
         heads = config.num_attention_heads
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         rope = config.rope_parameters
