@@ -122,6 +122,20 @@ def full_disk_at(rank, step):
     _during_steps(rank, [step], limit)
 
 
+def short_of_host_memory(rank):
+    """That rank's checkpoints must then be whole as soon as it has saved them."""
+    from ds_train.engine import saving
+    from ds_train.engine.layout import hardware
+
+    def after(saver, *arguments):
+        original(saver, *arguments)
+        assert saver._pending is None
+
+    if os.environ["RANK"] == str(rank):
+        hardware.host_memory = lambda: 2**20
+        original, saving.Saver.save = saving.Saver.save, after
+
+
 def kill_while_saving(rank, step):
     from ds_train.engine import saving
 

@@ -106,3 +106,10 @@ def test_ranks_that_do_not_share_the_run_folder_are_told_at_the_start(tmp_path, 
     outcome = run_ranks(2, train_in_own_folder, tmp_path, small)
     assert outcome.status == 2 and "rank 1 on" in outcome.output
     assert "does not share" in outcome.output and "samples in" not in outcome.output
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_without_room_for_a_copy_saves_in_the_foreground(tmp_path, small, rank):
+    settings = [*small, "train.steps=4", "checkpoint.every=2"]
+    status, run = train_with((faults.short_of_host_memory, rank), tmp_path, *settings)
+    assert status == 0 and steps_in(run) == [2, 4], run.output

@@ -6,7 +6,7 @@ import torch
 from ds_train.engine import internals
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.session import Session
-from ds_train.engine.watch import Watch
+from ds_train.engine.watch import Watch, _collectives_begun
 from ds_train.preflight import preflight
 from tests.helpers import run_ranks
 
@@ -24,6 +24,11 @@ def check_internals(overrides):
     engine, stage = session.engine, session.engine.zero_optimization_stage()
     assert deepspeed.comm.comm.cdb.shm_comm_op is None, "the shared-memory operator was built"
     parameters = list(engine.module.parameters())
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        assert group._get_backend(torch.device("cpu")).options._timeout.days == 1
+    assert _collectives_begun() > 0 and not torch.backends.cuda.cudnn_sdp_enabled()
+    if stage == 3:  # only a GPU calls it
+        assert engine.optimizer._get_param_coordinator().wait_for_external_allgather_dependencies
 
     # Numbering each parameter's elements through our fragments must number the whole parameter.
     for parameter in parameters:
@@ -56,7 +61,7 @@ def check_internals(overrides):
         ["deepspeed=zero3_hybrid", "train.precision=fp16"],
         ["deepspeed=zero3_offload"],
         ["deepspeed=zero2", "train.precision=fp16"],
-        ["deepspeed=zero1", "train={precision: bf16, fp32_reduce: true}"],
+        ["deepspeed=zero1", "train.precision=bf16"],
     ],
     ids=lambda settings: settings[0],
 )

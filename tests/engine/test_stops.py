@@ -5,8 +5,10 @@ import signal
 import time
 
 import pytest
+import torch.distributed as dist
 
 from ds_train.engine.heartbeats import BEAT_SECONDS, Judge, Status
+from ds_train.engine.watch import is_lost_connection
 from ds_train.recipe.schema import RunSection
 from tests import faults
 from tests.faults import train_with
@@ -91,3 +93,28 @@ def test_the_rank_that_is_behind_and_not_waiting_is_the_stuck_one():
         for beat in range(int(60 / BEAT_SECONDS))
     ]
     assert not any(verdicts[:-1]) and verdicts[-1].message.startswith("c: stuck for 1 minutes")
+
+
+def test_under_nccl_the_rank_that_has_begun_the_fewest_collectives_is_named():
+    """The others wait in a read from their GPU, which no frame shows to be a collective."""
+    judge, begun = Judge(RunSection(dir="a", stuck_minutes=1)), {"ahead": 9, "stuck": 8, "too": 9}
+    for beat in range(int(60 / BEAT_SECONDS) + 1):
+        verdict = judge.consider(
+            [Status(n, beat, 5, "busy", True, collectives=begun[n]) for n in begun]
+        )
+    assert verdict.message.startswith("stuck: stuck for 1 minutes")
+
+
+@pytest.mark.parametrize(
+    ("error", "is_lost"),
+    [
+        (RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer"), True),
+        (dist.DistBackendError("NCCL error: ncclRemoteError: A call failed"), True),
+        (dist.DistNetworkError("failed to recv, got 0 bytes"), True),
+        (dist.DistBackendError("NCCL error: ncclUnhandledCudaError: out of memory"), False),
+        (dist.DistBackendError("NCCL error: ncclInvalidUsage: Duplicate GPU detected"), False),
+        (RuntimeError("Input tensor data type is not supported for NCCL process group"), False),
+    ],
+)
+def test_a_ranks_own_errors_are_not_taken_for_a_lost_peer(error, is_lost):
+    assert is_lost_connection(error) == is_lost

@@ -87,6 +87,18 @@ def test_an_open_precision_follows_the_config(zero_from):
     assert zero_from(STAGE_3 | {"bf16": {"enabled": False}}).precision("bf16") == "fp32"
 
 
+def test_gradients_are_in_fp32_unless_the_recipe_or_the_config_says_otherwise(zero_from):
+    def summed_in(config, *overrides):
+        settings = zero_from(config, *overrides).for_deepspeed("bf16", 2, 2)
+        return settings["communication_data_type"], settings["data_types"]["grad_accum_dtype"]
+
+    stating = STAGE_3 | {"communication_data_type": "bf16"}
+    assert summed_in(STAGE_3) == ("fp32", "fp32")
+    assert summed_in(stating) == summed_in(STAGE_3, "train.fp32_reduce=false") == ("bf16", "bf16")
+    with pytest.raises(UserError, match=r"contradicts train\.fp32_reduce"):
+        summed_in(stating, "train.fp32_reduce=true")
+
+
 def test_comments_and_windows_text_are_read(zero_from):
     assert zero_from('\ufeff{\r\n// mine\r\n"zero_optimization": {"stage": 2,},\r\n}').stage == 2
 

@@ -14,6 +14,7 @@ from ds_train.engine.layout.choice import Choice, Recompute, blocks_of
 from ds_train.engine.layout.hardware import in_bytes
 from ds_train.engine.layout.memory import Estimator, Need
 from ds_train.engine.layout.sketch import Sketch
+from ds_train.recipe.zero import is_offloaded
 
 CAREFUL_TOKENS = 16_384  # without an estimate, and at most on a CPU
 _MOST_TOKENS = 65_536  # more gain nothing, as their matmuls dwarf the cost of launching them
@@ -58,20 +59,34 @@ def _smallest(estimator: Estimator, choice: Choice) -> Choice:
 
 def _with_least_recomputation(estimator: Estimator, smallest: Choice) -> Choice:
     """`deepspeed: auto` offloads only if no recomputation is enough. If nothing is, the leanest."""
-
-    def fits(choice: Choice) -> bool:
-        return estimator.need(choice).fits
-
-    is_open = estimator.recipe.train.activation_checkpointing == "auto"
+    train = estimator.recipe.train
+    is_open = train.activation_checkpointing == "auto"
     levels = _levels(estimator, smallest) if is_open else [smallest.recompute]
     may_offload = smallest.deepspeed and not estimator.gpus.is_cpu
     for name in ["zero3", "zero3_offload"] if may_offload else [smallest.deepspeed]:
-        choices = [replace(smallest, deepspeed=name, recompute=level) for level in levels]
-        if fits(choices[0]):
-            return choices[0]
-        if fits(choices[-1]):
-            return choices[bisect.bisect(choices, False, 1, len(choices) - 1, key=fits)]
-    return choices[-1]
+        leanest = replace(smallest, deepspeed=name, recompute=levels[-1])
+        wanted = leanest
+        offloads_weights = is_offloaded(estimator.zero.named(name).values, "param")
+        if offloads_weights and train.micro_batch_tokens == "auto":
+            # Each micro-batch fetches all weights from the host, which costs more than recomputing.
+            tokens = max(_most_useful_tokens(estimator), smallest.micro_batch_tokens)
+            wanted = replace(leanest, micro_batch_tokens=tokens)
+        if found := _first_fitting(estimator, [replace(wanted, recompute=each) for each in levels]):
+            return found
+        if estimator.need(leanest).fits:
+            break
+    return leanest
+
+
+def _first_fitting(estimator: Estimator, ever_leaner: list[Choice]) -> Choice | None:
+    def fits(choice: Choice) -> bool:
+        return estimator.need(choice).fits
+
+    if fits(ever_leaner[0]):
+        return ever_leaner[0]
+    if not fits(ever_leaner[-1]):
+        return None
+    return ever_leaner[bisect.bisect(ever_leaner, False, 1, len(ever_leaner) - 1, key=fits)]
 
 
 def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
@@ -88,10 +103,14 @@ def _with_largest_micro_batch(estimator: Estimator, small: Choice) -> Need:
     need = estimator.need(small)
     if estimator.recipe.train.micro_batch_tokens != "auto" or not need.fits:
         return need
-    tokens = _most_useful_tokens(estimator)
+    tokens = most = _most_useful_tokens(estimator)
     while tokens > small.micro_batch_tokens:
         if (larger := estimator.need(replace(small, micro_batch_tokens=tokens))).fits:
-            return larger
+            if tokens == most and larger.fitting_tokens >= most:
+                return larger
+            # Samples of other lengths could fill what these have left of the limit.
+            counted = max(larger.tokens, small.micro_batch_tokens)
+            return estimator.need(replace(small, micro_batch_tokens=counted))
         tokens = min(larger.fitting_tokens, int(0.95 * larger.tokens))
     return need
 
@@ -120,6 +139,8 @@ def _reasons(estimator: Estimator, need: Need) -> Iterator[str]:
     if recipe.train.activation_checkpointing == "auto":
         total = len(blocks_of(need.sketch.model, estimator.family))
         why = "the least that fits" if any(choice.recompute) else "the activations fit"
+        if any(choice.recompute) and need.offloaded and recipe.train.micro_batch_tokens == "auto":
+            why = "larger micro-batches fetch the offloaded state less often"
         yield f"{_recomputation(choice.recompute, total)}: {why if need.fits else 'the leanest'}"
     if recipe.train.micro_batch_tokens == "auto":
         tokens, why = choice.micro_batch_tokens, "the most that fit"

@@ -155,7 +155,8 @@ class Estimator:
         size, has_ema = devices.encoder_dtype(self.precision).itemsize, recipe.ema.decay is not None
         lasting = state.held(has_ema)
         lasting += [Item(name, numel * size) for name, numel in self.sketched.encoders.items()]
-        lasting.append(Item("ZeRO's buffers", state.buffers()))
+        if buffers := state.buffers():
+            lasting.append(Item("ZeRO's buffers", buffers))
 
         peak, loaded, gaps = 0, 0, []
         if self.sketched.gap:
@@ -180,7 +181,7 @@ class Estimator:
                 "a checkpoint's copy", state.saved(has_ema) if recipe.checkpoint.background else 0
             ),
             Item("loaded steps", int(shares * loaded)),
-            Item("encoder cache", int(cache)),
+            Item("encoder cache, at most", int(cache)),
         ]
         return Need(zero, gpus, choice, self.sketch, largest, lasting, passing, beside, gaps)
 
@@ -188,9 +189,9 @@ class Estimator:
         """The bytes of a micro-batch's activations, and of the micro-batch itself."""
         key = id(self.sketch), choice.recompute, _identity(samples)
         if key not in self.memo.passes:
-            family, batch = self.sketched.family, self.batch(samples)
+            family, model, batch = self.sketched.family, self.sketch.model, self.batch(samples)
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
-            peak = peak_bytes(family, self.sketch.model, batch, choice.recompute)
+            peak = peak_bytes(family, model, batch, choice.recompute, not self.hardware.is_cpu)
             self.memo.passes[key] = peak, size
         return self.memo.passes[key]
 

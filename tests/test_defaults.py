@@ -1,0 +1,74 @@
+"""A resumed run keeps the defaults that it began with."""
+
+import hashlib
+import json
+
+import pytest
+
+from ds_train.checkpoint.migrate import DEFAULTS_VERSION, former_defaults
+from ds_train.preflight import preflight
+from ds_train.recipe.loading import load_recipe
+from tests.helpers import ROOT, train
+
+# Of each bundled recipe as the first release resolved it. They are never made again.
+DIGESTS = json.loads((ROOT / "tests/fixtures/v1/recipes.json").read_text())
+NEWER_KEYS = [("data", "encoder_cache_gib"), ("data", "pooled_buckets"), ("train", "memory_gib")]
+
+
+def begin_with_the_first_defaults(run):
+    (checkpoint := run / "checkpoints/step-00000001").mkdir(parents=True)
+    (checkpoint / "manifest.json").write_text('{"version": 1}')
+    return run
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_bundled_recipe_resolves_as_it_did_for_a_run_that_began_then(tmp_path, name):
+    defaults = former_defaults(begin_with_the_first_defaults(tmp_path))
+    values = load_recipe(name, ["data.sources=[data/]"], defaults).model_dump(mode="json")
+    assert not values["data"].get("pooled_buckets")
+    for section, key in NEWER_KEYS:
+        values[section].pop(key, None)
+    digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    assert digest.startswith(DIGESTS[name]), "list the former value in checkpoint/migrate.py"
+
+
+def test_what_the_user_states_still_applies(tmp_path, shards):
+    mine = tmp_path / "mine.yaml"
+    mine.write_text(
+        f"{{extends: lumina/lora, data: {{sources: [{shards}]}}, train: {{compile: true}}}}"
+    )
+
+    def resolved(run, *overrides):
+        recipe, _ = preflight(str(mine), [f"run.dir={run}", *overrides])
+        train = recipe.train
+        return recipe.flow.pooled_weight, train.micro_batch_tokens, train.fp32_reduce, train.compile
+
+    old = begin_with_the_first_defaults(tmp_path / "old")
+    assert resolved(tmp_path / "new") == (0, "auto", True, True)
+    assert resolved(old) == (1, 8704, False, True)
+    assert resolved(old, "train={micro_batch_tokens: auto, fp32_reduce: true}") == (
+        1,
+        "auto",
+        True,
+        True,
+    )
+
+
+def test_a_cache_made_for_the_lora_recipe_keeps_its_buckets():
+    lora, full = (load_recipe(f"lumina/{n}", ["data.sources=[a]"]) for n in ("lora", "finetune"))
+    assert lora.buckets(lora.data.resolutions[0]) == full.buckets(full.data.resolutions[0])
+
+
+@pytest.mark.timeout(200)
+def test_later_checkpoints_of_such_a_run_keep_them_too(tmp_path, small):
+    run = train(tmp_path, *small, "train.steps=1")
+    assert run.checkpoint.manifest.defaults == DEFAULTS_VERSION
+    manifest = json.loads((file := run.checkpoint.path / "manifest.json").read_text())
+    del manifest["defaults"]
+    manifest["recipe"]["train"] |= {"fp32_reduce": False, "compile": False}
+    file.write_text(json.dumps(manifest))
+    (run.checkpoint.path / "checksums.json").unlink()
+    for steps in (2, 3):
+        run = train(tmp_path, *small, f"train.steps={steps}")
+        assert run.output.count("changed") == 1 and "changed train.steps" in run.output
+        assert run.checkpoint.manifest.recipe["train"]["fp32_reduce"] is False
