@@ -17,6 +17,17 @@ def timed(*command: object, cwd: Path | None = None, quiet: bool = False) -> flo
     return time.monotonic() - started
 
 
+def timed_on_two_ranks(work: Path, recipe: object, *overrides: str) -> float:
+    """Trains into `work`/run, through DeepSpeed's launcher and a hostfile."""
+    (work / "hostfile").write_text("localhost slots=2\n")
+    return timed(
+        *(Path(sys.executable).with_name("deepspeed"), "--hostfile", "hostfile"),
+        *("--no_ssh_check", "--master_addr", "127.0.0.1", "--module", "ds_train.train"),
+        *("--recipe", recipe, "run.dir=run", *overrides),
+        cwd=work,
+    )
+
+
 def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 

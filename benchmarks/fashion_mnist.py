@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from commands import DS_TRAIN, new_folder, read_lines, timed
+from commands import DS_TRAIN, new_folder, read_lines, timed, timed_on_two_ranks
 from PIL import Image
 from torch import nn
 
@@ -79,13 +79,9 @@ def main() -> None:
     work = new_folder(arguments.work)
     pack(images, labels, work)
 
-    (work / "hostfile").write_text("localhost slots=2\n")
-    training_seconds = timed(
-        *(Path(sys.executable).with_name("deepspeed"), "--hostfile", "hostfile"),
-        *("--no_ssh_check", "--master_addr", "127.0.0.1", "--module", "ds_train.train"),
-        *("--recipe", Path(__file__).absolute().with_suffix(".yaml")),
-        *("data.sources=[{path: shards}]", "run.dir=run", *arguments.overrides),
-        cwd=work,
+    recipe = Path(__file__).absolute().with_suffix(".yaml")
+    training_seconds = timed_on_two_ranks(
+        work, recipe, "data.sources=[{path: shards}]", *arguments.overrides
     )
     prompts = [f"--prompt={caption}" for caption in CAPTIONS * 20]
     timed(*DS_TRAIN, "sample", "run", "--out", "samples", *prompts, cwd=work, quiet=True)

@@ -20,6 +20,7 @@ ZERO = {
     "sub_group_size": 20_000_000,
     "stage3_prefetch_bucket_size": 0,
     "stage3_max_reuse_distance": 0,
+    "stage3_param_persistence_threshold": 100_000,
 }
 
 

@@ -42,7 +42,9 @@ start_everywhere() {
   wanted+='|(CUDA|CUBLAS|CUDNN|TRITON|TORCHINDUCTOR|TORCHDYNAMO)_.*'
   {
     # The hostfile says which GPUs a host uses, and this host's own list need not fit the others.
-    for name in $(compgen -e | grep -Ex "$wanted|${FORWARD:-PATH}" | grep -vx CUDA_VISIBLE_DEVICES); do
+    local names
+    names=$(compgen -e | grep -Ex "$wanted" | grep -vx CUDA_VISIBLE_DEVICES)
+    for name in $names $(compgen -e | grep -Ex "${FORWARD:-PATH}"); do
       value=${!name}
       echo "export $name=${value@Q}"
     done

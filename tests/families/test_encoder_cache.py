@@ -1,8 +1,15 @@
 """The encoder cache spares work, and changes no bit."""
 
+import itertools
+
+import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ds_train.nn.encoder_cache import EncoderCache
+from tests.families.lumina.conftest import encoders, gemma, vae  # noqa: F401
+from tests.families.unified.helpers import SMALL, write_mixture
+from tests.helpers import assert_same_state, build_family, build_planner, train
 
 CPU = torch.device("cpu")
 
@@ -23,7 +30,7 @@ def test_a_full_cache_keeps_what_it_has():
 
 
 @pytest.mark.parametrize("name", ["lumina", "bagel"])
-def test_known_inputs_skip_the_encoders(tmp_path, small, encoders, vae, name):
+def test_known_inputs_skip_the_encoders(tmp_path, small, encoders, vae, name):  # noqa: F811
     own = [*SMALL, write_mixture(tmp_path), f"encoders.vae={{path: {vae}, channels: 4, stride: 2}}"]
     lumina = [*small, *encoders, "encoders.text.cache=0"]
     family = build_family(*(lumina if name == "lumina" else own), recipe=f"{name}/tiny")
@@ -51,7 +58,7 @@ def test_known_inputs_skip_the_encoders(tmp_path, small, encoders, vae, name):
 
 
 @pytest.mark.timeout(200)
-def test_it_turns_itself_on_for_many_epochs_alone(tmp_path, small, shards, encoders):
+def test_it_turns_itself_on_for_many_epochs_alone(tmp_path, small, shards, encoders):  # noqa: F811
     settings = [*small, *encoders, f"data.sources=[{{path: {shards}, limit: 10}}]"]
     assert "cached" not in train(tmp_path / "on", *settings, "train.steps=2").output
     on = train(tmp_path / "on", *settings, "train.steps=8")
