@@ -110,6 +110,7 @@ def family_for(num_ranks: int, rounds: int = 1) -> Family[Any]:
     overrides = ["model.language={path: null}", "model.vision={path: null}"]
     overrides += [f"data.sources.{number}.mandatory={packs}" for number in (0, 2)]
     overrides.append(f"train.batch_tokens={packs * TOKENS_PER_RANK}")
+    overrides.append("train.micro_batch_tokens=36864")  # the published script's
     return load_family(load_recipe("bagel/pretrain", overrides))
 
 

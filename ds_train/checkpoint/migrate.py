@@ -13,7 +13,8 @@ DEFAULTS_VERSION = 2
 
 
 def _recomputing(micro_batch_tokens: int) -> str:
-    return f"train={{micro_batch_tokens: {micro_batch_tokens}, activation_checkpointing: true}}"
+    others = "activation_checkpointing: true, compile: false"
+    return f"train={{micro_batch_tokens: {micro_batch_tokens}, {others}}}"
 
 
 # Overrides that apply right after a bundled recipe's own file, or under "" before any file.
@@ -34,7 +35,8 @@ _DEFAULTS_1 = {
     "modus/stage1": [_recomputing(14_336)],
     "modus/stage3": [_recomputing(16_384)],
     "nanovlm/460m": [
-        "train={micro_batch_tokens: 8192, micro_batch_tiles: 96, activation_checkpointing: false}"
+        _recomputing(8192),
+        "train={micro_batch_tiles: 96, activation_checkpointing: false}",
     ],
     "nanovlm/smolvlm": [_recomputing(4096)],
 }

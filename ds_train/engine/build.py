@@ -1,6 +1,7 @@
 """Builds a family's model inside a DeepSpeed engine. Its weights are filled in afterwards."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -42,13 +43,18 @@ def build_engine(family: Family[Any], config: dict[str, Any], choice: Choice) ->
     return engine
 
 
-def _on_device(config: dict[str, Any]) -> AbstractContextManager[Any]:
-    """Moves each parameter as it is made, or the host would first fill the whole model in fp32."""
+@contextmanager
+def _on_device(config: dict[str, Any]) -> Iterator[None]:
+    """Rounds each parameter as it is made, so that the model is never whole in fp32."""
     dtype = torch.float16 if config["fp16"]["enabled"] else torch.float32
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else dtype
 
-    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
-        own = dtype if parameter.is_floating_point() else parameter.dtype
-        parameter.data = parameter.data.to(get_accelerator().current_device_name(), own)
+    def round_off(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
-    return nn.modules.module.register_module_parameter_registration_hook(move)
+    with (
+        torch.device(get_accelerator().current_device_name()),
+        nn.modules.module.register_module_parameter_registration_hook(round_off),
+    ):
+        yield

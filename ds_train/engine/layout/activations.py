@@ -17,6 +17,7 @@ from ds_train.engine.layout.choice import Recompute, blocks_of
 from ds_train.engine.layout.sketch import META
 from ds_train.family import Family
 from ds_train.nn import sdpa
+from ds_train.nn.backend import kernels
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
 
 aten = torch.ops.aten
@@ -85,6 +86,7 @@ def _as_on_a_gpu() -> Iterator[None]:
         return tiled(query, *_with_heads_of(query, -2, key, value), visibility)
 
     with (
+        patch.multiple(kernels, plain="sdpa", can_compile=False),  # flex has no meta kernel
         patch.object(sdpa, "tiled_attention", sharing_heads_once),
         patch.object(F, "scaled_dot_product_attention", _fused_attention),
         patch.dict(CHUNK_ELEMENTS, meta=CHUNK_ELEMENTS["cuda"]),

@@ -36,8 +36,11 @@ class Hardware:
         if gib is not None and not math.isfinite(gib):
             raise UserError("--gpu-memory takes a number of GiB, such as 24.")
         own = cls(1, 1, _ASSUMED_GIB, "bf16", _ASSUMED_NAME)
-        if torch.cuda.is_available():
-            own = cls.found(torch.device("cuda", 0), torch.cuda.device_count(), 1)
+        if torch.cuda.is_available():  # as they are when idle, which they need not be now
+            device = torch.device("cuda", 0)
+            memory = torch.cuda.get_device_properties(device).total_memory
+            precision, name = devices.default_precision(device), devices.device_name(device)
+            own = cls(torch.cuda.device_count(), 1, memory / GIB, precision, name)
         return replace(own, gib=gib or own.gib).times(count or own.count)
 
     @classmethod
