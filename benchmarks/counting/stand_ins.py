@@ -1,9 +1,13 @@
 """Configs and samples with the sizes of the full-size recipes' own, so nothing is downloaded."""
 
 import json
-from collections.abc import Mapping
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from diffusers import AutoencoderKL
 from PIL import Image
@@ -13,7 +17,9 @@ from transformers import Gemma2Config, PreTrainedTokenizerFast
 from ds_train.families.nanovlm.architecture import GRID_TOKENS
 from ds_train.recipe.loading import load_recipe
 
-_ROWS = 64
+# Where a recipe trains for one epoch, the rows decide whether compiling repays. These are GSM8K's.
+_ROWS = {"answer": 7473, "text": 7473}
+_FEW_ROWS = 64
 _QWEN_TOKENS = 151_665  # MODUS's codes follow them, and its loss on text spans them
 _SIGLIP_BASE = {"patch_size": 16, "image_size": 512, "hidden_size": 768, "num_hidden_layers": 12}
 _SIGLIP_BASE |= {"num_attention_heads": 12, "intermediate_size": 3072}
@@ -31,8 +37,15 @@ _RECORDS = {
     "draw": {"image": "a.png", "caption": "x" * 300},
     "edit": {"src_img": "a.png", "edited_img": "a.png", "instruction": "x" * 2500},
     "answer": {"image": "a.png", "question": "?", "answer": "x" * 200},
-    "text": {"question": "?", "answer": "x" * 1900},
+    "text": {"question": "x" * 60, "answer": "x" * 100},
 }
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It is also the cache, as the indexes of its files are of no use afterwards."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, DS_TRAIN_CACHE=folder):
+        yield Path(folder)
 
 
 class StandIns:
@@ -89,7 +102,9 @@ class StandIns:
 
     def _source(self, name: str, record: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if not (path := self._folder / f"{name}.jsonl").exists():
-            path.write_text(f"{json.dumps(record or _RECORDS[name])}\n" * _ROWS)
+            path.write_text(
+                f"{json.dumps(record or _RECORDS[name])}\n" * _ROWS.get(name, _FEW_ROWS)
+            )
         return {"path": path}
 
     def _modalities(self, target: str) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+"""One micro-batch as the training loop runs it, on any device or on shapes alone."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from ds_train.data.loader import to_device
+from ds_train.engine.accumulation import GradientSums
+from ds_train.engine.blocks import adapt_blocks
+from ds_train.engine.layout.sketch import Sketch
+from ds_train.errors import UserError
+from ds_train.family import Family
+from ds_train.nn.backend import choose_kernels, kernels
+
+from .graphs import counted_compiler
+from .kernels import operators_of
+from .plan import Plan
+from .tally import META, Tally
+
+
+def use_kernels_of(plan: Plan, device: str) -> None:
+    """Before the micro-batch is collated, as its masks depend on them."""
+    attention, dtype = plan.estimator.recipe.train.attention, plan.dtype
+    with patch.object(torch.cuda, "get_device_capability", lambda _: (9, 0)):
+        choose_kernels(attention, torch.device(device), dtype, plan.need.choice.allows_flex)
+    plan.estimator.memo.batch = (None, None)
+
+
+def trainer(plan: Plan, family: Family[Any], model: nn.Module, inputs: Any) -> Callable[[], None]:
+    """A function that runs the forward pass and the backward pass, and sums the gradients."""
+    need = plan.need
+    adapt_blocks(model, family, need.choice, need.zero.stage_on(need.gpus.count) == 3)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    sums = GradientSums({each: each.new_zeros(each.numel(), dtype=torch.float) for each in trained})
+
+    def run() -> None:
+        terms = family.losses(model, inputs).sums.values()
+        sum(total / len(terms) for total in terms).backward()
+        sums.add_the_rest()
+
+    return run
+
+
+def count(plan: Plan, batch: Any, device: str) -> Tally:
+    """`device` is the type of device that the meta device stands for."""
+    if plan.estimator.recipe.train.activation_offload:
+        raise UserError("train.activation_offload cannot be counted. Leave it off.")
+    family = plan.estimator.sketched.family
+    model = Sketch.of(family, plan.dtype).model
+    with operators_of(device), counted_compiler(device), Tally() as tally:
+        with torch.no_grad():
+            inputs = family.prepare(to_device(batch, META))
+        run = trainer(plan, family, model, inputs)
+        run()  # it compiles, and moves constants to the device
+        tally.reset()
+        run()
+    if not kernels.can_compile:
+        raise UserError("compiling failed, so the count would be that of another path.")
+    return tally
