@@ -9,6 +9,10 @@ class _Up(nn.Linear):
     """The sum is made in `forward`, because ZeRO-3 gathers the weight only for that call."""
 
     def forward(self, low: Tensor, onto: Tensor) -> Tensor:  # type: ignore[override]
+        if torch.compiler.is_compiling():
+            # Inductor keeps a 16-bit `addmm`, which copies `onto` first. It fuses this sum into
+            # whatever reads it.
+            return onto + F.linear(low, self.weight)
         return torch.addmm(onto, low, self.weight.T)
 
 
