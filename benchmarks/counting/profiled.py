@@ -78,7 +78,7 @@ def _profiled(run: Callable[[], None], device: str) -> Figures:
     with ExitStack() as changes:
         if device == "cpu":  # each generated loop becomes a function that the profiler names
             changes.enter_context(torch._inductor.config.patch({"cpp.enable_kernel_profile": True}))
-            changes.enter_context(patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0))
+            changes.enter_context(patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", -1))
         run()
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device == "cuda" else [])]
     overloads = _ExperimentalConfig(capture_overload_names=True)
