@@ -35,7 +35,8 @@ _SMOLVLM_TEMPLATE = (
 )
 _RECORDS = {
     "draw": {"image": "a.png", "caption": "x" * 300},
-    "edit": {"src_img": "a.png", "edited_img": "a.png", "instruction": "x" * 2500},
+    "edit": {"src_img": "a.png", "edited_img": "a.png", "instruction": "x" * 100},
+    "long edit": {"src_img": "a.png", "edited_img": "a.png", "instruction": "x" * 2500},
     "answer": {"image": "a.png", "question": "?", "answer": "x" * 200},
     "text": {"question": "x" * 60, "answer": "x" * 100},
 }
@@ -89,7 +90,7 @@ class StandIns:
         """The recipe's own mix of tasks, where it has one."""
         is_modus = name.startswith("modus/")
         if name.endswith("/lora"):
-            return [self._modalities("depth") if is_modus else self._source("edit")]
+            return [self._modalities("depth") if is_modus else self._source("long edit")]
         sources = []
         for source in load_recipe(name, []).data.sources:
             if target := getattr(source, "target", None):
