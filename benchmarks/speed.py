@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from speed_cases import report, sizes, timing
+from speed_cases import report, sizes, texts, timing
 from speed_cases.cases import CASES, TARGETS, Commands
 from speed_cases.recipes import Recipes
 from speed_cases.timing import Command, Failure, Run
@@ -25,7 +25,6 @@ from ds_train.engine import devices
 from ds_train.processes import usable_cores
 
 HERE = Path(__file__).resolve().parent
-BUNDLED_GSM8K = str(HERE / "speed_cases/gsm8k")
 MIN_ROWS = 128
 
 
@@ -126,9 +125,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--gsm8k",
         type=read_gsm8k,
-        default=BUNDLED_GSM8K,
         metavar="FOLDER",
-        help="one with train.jsonl, in place of the bundled excerpt",
+        help="one with train.jsonl, in place of generated text",
     )
     add("overrides", nargs="*", metavar="key=value", help="recipe keys, for our side alone")
     arguments = parser.parse_intermixed_args()
@@ -155,7 +153,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="ds-train-speed-") as folder:
         share_settings(work := Path(folder), threads)
-        commands = Commands(Recipes(work, size, arguments.gsm8k), arguments.overrides)
+        rows = arguments.gsm8k or texts.generate_rows()
+        commands = Commands(Recipes(work, size, rows), arguments.overrides)
         bench = Bench(commands, size, measure_matmul_rate(size), arguments.rounds)
         torch.cuda.empty_cache()
         print(

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from speed import BUNDLED_GSM8K, read_gsm8k, share_settings
-from speed_cases import engine, lumina, nanovlm, sizes, unified
+from speed import share_settings
+from speed_cases import engine, lumina, nanovlm, sizes, texts, unified
 from speed_cases.cases import CASES, Commands
 from speed_cases.loop import Baseline
 from speed_cases.recipes import Recipes
@@ -66,7 +66,7 @@ def main() -> None:
     reuse_freed_memory()  # or page faults would be counted as the kernels' time
     with tempfile.TemporaryDirectory() as folder:
         share_settings(work := Path(folder), threads=1)
-        commands = Commands(Recipes(work, sizes.CPU, read_gsm8k(BUNDLED_GSM8K)), [])
+        commands = Commands(Recipes(work, sizes.CPU, texts.generate_rows()), [])
         for name, baseline in BASELINES.items():
             sides = CASES[name].sides(commands)
             print(f"{name}, ours: {profile(engine.Bare, sides.ours)}", flush=True)
