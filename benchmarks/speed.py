@@ -10,7 +10,9 @@ import os
 import signal
 import sys
 import tempfile
+import textwrap
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -34,13 +36,14 @@ class Bench:
     size: sizes.Sizes
     matmul_rate: float
     rounds: int
+    shows_summary: bool
     _latest: dict[Command, Run] = field(default_factory=dict)
 
     def run(self, *commands: Command) -> list[Run]:
         """A GPU holds one side at a time. With one round, its cases share a common baseline."""
         size = self.size
         settings = self.commands.recipes.work, size.warm_up_steps, size.timed_steps
-        if size.device == "cpu":
+        if not size.is_for_gpu:
             return timing.run_in_turns(commands, *settings)
         for command in commands:
             if self.rounds > 1 or command not in self._latest:
@@ -67,16 +70,22 @@ class Bench:
         for side, runs in (("ours", ours), ("baseline", baseline)):
             known = flops if runs is ours or case.has_same_loss else []
             print(f"  {side:<9}{report.describe_side(runs, case.unit, known, self.matmul_rate)}")
+        self.show_summary(ours[0])
         return {"case": name, "ours": rates[0], "baseline": rates[1], "ratio": rates[0] / rates[1]}
 
     def measure_target(self, name: str) -> None:
         command, title = TARGETS[name]
         run = timing.run(command(self.commands), self.commands.recipes.work, warm_up=2, timed=5)
         print(f"{name}: {title}\n  {report.describe_target(run)}")
+        self.show_summary(run)
+
+    def show_summary(self, run: Run) -> None:
+        if self.shows_summary and run.summary:
+            print(textwrap.indent(run.summary, "  | "))
 
 
 def measure_matmul_rate(size: sizes.Sizes) -> float:
-    """The best of some large products, in operations a second."""
+    """The best of some large matmuls, in operations a second."""
     side, repeats = (8192, 10) if size.device == "cuda" else (1024, 1)
     matrix = torch.randn(side, side, device=size.device, dtype=devices.DTYPES[size.precision])
     seconds = []
@@ -122,6 +131,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--case", action="append", choices=[*CASES, *TARGETS], help="by default all; may repeat")
     add("--json", type=Path, metavar="FILE", help="where to write the throughputs")
     add("--rounds", type=int, default=1, help="how often both sides are started; by default once")
+    add("--steps", type=int, help="timed steps in a round; by default 16, or 12 on a GPU")
+    add("--summary", action="store_true", help="also print our side's start-up summary")
+    add("--rehearse", action="store_true", help="what a GPU would run, on the CPU with small sizes")
     add(
         "--gsm8k",
         type=read_gsm8k,
@@ -130,8 +142,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("overrides", nargs="*", metavar="key=value", help="recipe keys, for our side alone")
     arguments = parser.parse_intermixed_args()
-    if not torch.cuda.is_available() and (asked := TARGETS.keys() & set(arguments.case or ())):
-        parser.error(f"{min(asked)} needs a GPU")
+    if arguments.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available() and (asked := TARGETS.keys() & set(arguments.case or ())):
+        parser.error(f"{min(asked)} needs a GPU, or --rehearse")
+    if arguments.steps is not None and arguments.steps < 2:
+        parser.error("--steps must be at least 2")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
@@ -141,13 +157,27 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def choose_sizes(arguments: argparse.Namespace) -> sizes.Sizes:
+    size = sizes.CUDA if torch.cuda.is_available() else sizes.CPU
+    size = sizes.REHEARSAL if arguments.rehearse else size
+    workers = min(size.workers, max(usable_cores() // 2, 1))
+    return replace(size, workers=workers, timed_steps=arguments.steps or size.timed_steps)
+
+
+def runnable(names: list[str], size: sizes.Sizes) -> Iterator[str]:
+    for name in dict.fromkeys(names):
+        ranks = CASES[name].ranks if name in CASES else 1
+        if size.device == "cuda" and ranks > torch.cuda.device_count():
+            print(f"{name}: left out, as it needs {ranks} GPUs")
+        else:
+            yield name
+
+
 def main() -> None:
     arguments = parse_arguments()
-    size, cores = sizes.CUDA if torch.cuda.is_available() else sizes.CPU, usable_cores()
-    workers = min(size.workers, max(cores // 2, 1))
-    size = replace(size, workers=workers)
-    names = arguments.case or [*CASES, *(TARGETS if size.device == "cuda" else ())]
-    results, failed, threads = [], [], max(cores - workers, 1)
+    size = choose_sizes(arguments)
+    names = arguments.case or [*CASES, *(TARGETS if size.is_for_gpu else ())]
+    results, failed, threads = [], [], max(usable_cores() - size.workers, 1)
     sys.stdout.reconfigure(line_buffering=True)
     # As Ctrl-C does, so that the endless run of the moment is ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -155,14 +185,15 @@ def main() -> None:
         share_settings(work := Path(folder), threads)
         rows = arguments.gsm8k or texts.generate_rows()
         commands = Commands(Recipes(work, size, rows), arguments.overrides)
-        bench = Bench(commands, size, measure_matmul_rate(size), arguments.rounds)
+        rate = measure_matmul_rate(size)
+        bench = Bench(commands, size, rate, arguments.rounds, arguments.summary)
         torch.cuda.empty_cache()
         print(
             f"{devices.device_name(torch.device(size.device))}, {size.precision}, torch "
-            f"{torch.__version__}, {threads} thread(s), {workers} loader worker(s); matmul rate "
-            f"{bench.matmul_rate / 1e9:,.0f} GFLOP/s. Medians, with quartiles in brackets."
+            f"{torch.__version__}, {threads} thread(s), {size.workers} loader worker(s); "
+            f"matmul rate {rate / 1e9:,.0f} GFLOP/s. Medians, with quartiles in brackets."
         )
-        for name in dict.fromkeys(names):
+        for name in runnable(names, size):
             started = time.monotonic()
             try:
                 if name in TARGETS:
@@ -179,4 +210,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt as interrupt:
+        sys.exit(str(interrupt) or "Interrupted.")

@@ -28,7 +28,7 @@ BASELINES = {
     "nanovlm": nanovlm.SmolVlm,
     "unified": unified.Unified,
 }
-KINDS = {"attention": "attention", "mm": "products", "conv": "products"}  # by a part of the name
+KINDS = {"attention": "attention", "mm": "matmuls", "conv": "matmuls"}  # by a part of the name
 
 
 @cache  # both Lumina cases have one baseline
@@ -53,9 +53,9 @@ def profile(kind: type[Baseline], command: tuple[str, ...]) -> str:
     for event in profiler.key_averages():
         times[kind_of(event.key)] += event.self_cpu_time_total
     counts = counter.get_flop_counts()["Global"]
-    flops = sum(count for name, count in counts.items() if kind_of(str(name)) == "products")
+    flops = sum(count for name, count in counts.items() if kind_of(str(name)) == "matmuls")
     shares = ", ".join(f"{name} {time / times.total():.0%}" for name, time in times.most_common())
-    return f"{shares}; {flops / STEPS / 1e9:.1f} GFLOP of products a step"
+    return f"{shares}; {flops / STEPS / 1e9:.1f} GFLOP of matmuls a step"
 
 
 def kind_of(operation: str) -> str:

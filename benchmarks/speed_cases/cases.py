@@ -4,15 +4,20 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from speed_cases import sizes
 from speed_cases.recipes import Recipes
-from speed_cases.timing import FOLDER, Command, Failure
+from speed_cases.timing import AUTO_LAYOUT, DS_TRAIN, FOLDER, Command, Failure
 
-DS_TRAIN = (sys.executable, "-m", "ds_train")
+EAGER = "train.compile=false"  # where the baseline runs our own model, and the engine is on trial
+DREAMBOOTH_RANK = 4
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run"),
+    *("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={sizes.RANKS}"),
+)
 
 
 class Sides(NamedTuple):
@@ -27,13 +32,16 @@ class Commands:
     recipes: Recipes
     overrides: list[str]
 
-    def ours(self, recipe: Path, compiled: bool = True) -> Command:
-        compiling = ["train.compile=true"] * (compiled and self.recipes.sizes.device == "cuda")
-        settings = (f"run.dir={FOLDER}", *compiling, *self.overrides)
-        return (*DS_TRAIN, "train", str(recipe), "--nproc=1", *settings)
+    def ours(self, recipe: Path, *settings: str, ranks: int = 1) -> Command:
+        settings = (f"run.dir={FOLDER}", *settings, *self.overrides)
+        return (*DS_TRAIN, "train", str(recipe), f"--nproc={ranks}", *settings)
 
-    def against(self, module: str, recipe: Path, compiled: bool = True) -> Sides:
-        return Sides(self.ours(recipe, compiled), _module(module, str(recipe), FOLDER))
+    def family(self, recipe: Path) -> Command:
+        """On a GPU, with the layout settings that the full-size recipes ship with."""
+        return self.ours(recipe, *(AUTO_LAYOUT if self.recipes.sizes.is_for_gpu else ()))
+
+    def against(self, module: str, recipe: Path) -> Sides:
+        return Sides(self.family(recipe), _module(module, str(recipe), FOLDER))
 
     def cached(self, recipe: Path) -> Path:
         folder = recipe.with_name(f"{recipe.stem}-cache")
@@ -43,18 +51,29 @@ class Commands:
         return folder / "recipe.yaml"
 
     def engine(self) -> Sides:
-        return self.against("engine", self.recipes.write("engine", self.recipes.engine()), False)
+        recipe = self.recipes.write("engine", self.recipes.engine())
+        return Sides(self.ours(recipe, EAGER), _module("engine", str(recipe), FOLDER))
+
+    def data_parallel(self, baseline: str, config: str) -> Sides:
+        recipe = self.recipes.write("data-parallel", self.recipes.data_parallel())
+        ours = self.ours(recipe, EAGER, f"deepspeed={config}", ranks=sizes.RANKS)
+        theirs = (*TORCHRUN, "--module", "speed_cases.data_parallel", baseline, str(recipe), FOLDER)
+        return Sides(*(("env", "OMP_NUM_THREADS=1", *command) for command in (ours, theirs)))
 
     @cached_property
     def _lumina(self) -> Path:
-        recipes, size = self.recipes, self.recipes.sizes.lumina
-        return recipes.write("lumina", recipes.lumina(recipes.lumina_weights("lumina", size), size))
+        return self.recipes.write("lumina", self.recipes.lumina())
 
     def lumina(self) -> Sides:
         return self.against("lumina", self._lumina)
 
     def lumina_cached(self) -> Sides:
-        return self.lumina()._replace(ours=self.ours(self.cached(self._lumina)))
+        return self.lumina()._replace(ours=self.family(self.cached(self._lumina)))
+
+    def dreambooth(self) -> Sides:
+        recipe = self.recipes.write_bundled("dreambooth", "lumina/lora", self.recipes.dreambooth())
+        rank = DREAMBOOTH_RANK // self.recipes.sizes.dreambooth.shrink
+        return Sides(self.ours(recipe), _module("dreambooth", str(recipe), FOLDER, str(rank)))
 
     def nanovlm(self) -> Sides:
         return self.against("nanovlm", self.recipes.write("nanovlm", self.recipes.nanovlm()))
@@ -68,11 +87,10 @@ class Commands:
         recipe = self.recipes.write(
             "block-fill", self.recipes.llada2(), diffusion={"fill": "block"}, train=train
         )
-        return self.llada2()._replace(ours=self.ours(recipe))
+        return self.llada2()._replace(ours=self.family(recipe))
 
     def unified(self) -> Sides:
-        recipe = self.recipes.unified("unified", self.recipes.sizes.unified)
-        return self.against("unified", self.recipes.write("unified", recipe))
+        return self.against("unified", self.recipes.write("unified", self.recipes.unified()))
 
     def loader(self) -> Sides:
         recipe = str(self.recipes.write("loader", self.recipes.loader()))
@@ -81,24 +99,24 @@ class Commands:
 
     @cached_property
     def _lumina_2b(self) -> Path:
-        return self.recipes.lumina_weights("lumina-2b", sizes.LUMINA_2B)
+        return self.recipes.lumina_weights("lumina-2b", self.recipes.sizes.lumina_2b)
 
     def lumina_lora(self) -> Command:
-        recipe = self.recipes.lumina(self._lumina_2b, replace(sizes.LUMINA_2B, batch_size=2), 32)
-        sections = {"lora": {"rank": 16}, "optimizer": {"lr": 1e-4, "eps": 1e-8}}
-        file = self.recipes.write("lumina-lora", recipe, **sections, log={"every": 5})
+        size = replace(self.recipes.sizes.lumina_2b, batch_size=2)
+        sized = self.recipes.sized_lumina(self._lumina_2b, size, 32)
+        file = self.recipes.write_bundled("lumina-lora", "lumina/lora", sized, log={"every": 5})
         return self.ours(self.cached(file))
 
     def lumina_full(self) -> Command:
-        recipe = self.recipes.lumina(self._lumina_2b, replace(sizes.LUMINA_2B, side=1024), 32)
-        # One picture at a time: the weights, their moments and the EMA leave about 25 GB.
-        train = {"micro_batch_tokens": 4352, "activation_checkpointing": "selective"}
-        return self.ours(self.cached(self.recipes.write("lumina-full", recipe, train=train)))
+        size = self.recipes.sizes.lumina_2b
+        sized = self.recipes.sized_lumina(self._lumina_2b, replace(size, side=2 * size.side), 32)
+        file = self.recipes.write_bundled("lumina-full", "lumina/finetune", sized)
+        return self.ours(self.cached(file))
 
     def unified_full(self) -> Command:
-        recipe = self.recipes.unified("unified-full", sizes.UNIFIED_2B, 16)
-        train = {"micro_batch_tokens": 16_384, "activation_checkpointing": "selective"}
-        return self.ours(self.cached(self.recipes.write("unified-full", recipe, train=train)))
+        sized = self.recipes.sized_unified("unified-full", self.recipes.sizes.unified_2b, 16)
+        file = self.recipes.write_bundled("unified-full", "bagel/pretrain", sized)
+        return self.ours(self.cached(file))
 
 
 class Case(NamedTuple):
@@ -106,6 +124,12 @@ class Case(NamedTuple):
     unit: str
     has_same_loss: bool = True
     note: str = ""
+    ranks: int = 1
+
+
+def _data_parallel(baseline: str, config: str) -> Case:
+    sides = partial(Commands.data_parallel, baseline=baseline, config=config)
+    return Case(sides, "tokens", ranks=sizes.RANKS)
 
 
 class Target(NamedTuple):
@@ -117,8 +141,12 @@ class Target(NamedTuple):
 
 CASES = {
     "engine": Case(Commands.engine, "tokens"),
+    "fsdp2": _data_parallel("fsdp2", "zero3"),
+    "fsdp2-no-sync": _data_parallel("fsdp2-no-sync", "zero3"),
+    "ddp": _data_parallel("ddp", "auto"),
     "lumina": Case(Commands.lumina, "samples"),
     "lumina-cached": Case(Commands.lumina_cached, "samples"),
+    "dreambooth": Case(Commands.dreambooth, "samples", False, "each with its own defaults"),
     "nanovlm": Case(Commands.nanovlm, "tokens"),
     "llada2": Case(Commands.llada2, "samples"),
     "llada2-block-fill": Case(Commands.llada2_block_fill, "samples", False, "another objective"),

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_train.data.loader import load_steps
 from ds_train.engine.devices import reuse_freed_memory
-from speed_cases.loop import DEVICE, Baseline, Step, plans_of, train
+from speed_cases.loop import DEVICE, Baseline, Step, our_steps, train
 
 
 class Bare(Baseline):
@@ -25,8 +24,7 @@ class Bare(Baseline):
         return self.family.collate(examples)
 
     def steps(self) -> Iterator[Step]:
-        pins, tokens = DEVICE.type == "cuda", self.recipe.train.micro_batch_tokens
-        for step in load_steps(plans_of(self.family), self.family, 0, 1, pins, tokens):
+        for step in our_steps(self.family):
             (whole,) = step.micro_batches
             yield Step(whole.batch, len(whole.tokens), sum(whole.tokens))
 

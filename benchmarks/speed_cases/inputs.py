@@ -82,6 +82,20 @@ def train_tokenizer(rows: list[dict[str, str]]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
 
 
+def phrase_tokenizer(words_per_token: int) -> Any:
+    """For a prompt that shrinks with the model. Only the number of tokens matters."""
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.WordLevel({"<pad>": 0, "<bos>": 1, "<unk>": 2}, "<unk>"))
+    phrase = Regex(rf"(\S+\s*){{1,{words_per_token}}}")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(phrase, "isolated")
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", 1)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<bos>")
+
+
 def write_vae(folder: Path, width: int) -> str:
     """FLUX's, which is 128 wide."""
     from diffusers import AutoencoderKL

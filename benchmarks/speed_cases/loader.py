@@ -12,26 +12,17 @@ import webdataset
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ds_train.data.loader import load_steps
 from ds_train.families import load_family
 from ds_train.launchers import end_with_parent
 from ds_train.recipe.loading import load_recipe
-from speed_cases.loop import DEVICE, Log, plans_of
+from speed_cases.loop import DEVICE, Log, our_steps
 
 STEPS_PER_WORKER = 3  # in a logged line, as the workers deliver in bursts
 
 
 def ours(recipe: Any) -> Iterator[int]:
     """The number of pictures in each step. Their noise is drawn too, as for training."""
-    family = load_family(recipe)
-    for step in load_steps(
-        plans_of(family),
-        family,
-        0,
-        1,
-        DEVICE.type == "cuda",
-        family.recipe.train.micro_batch_tokens,
-    ):
+    for step in our_steps(load_family(recipe)):
         yield sum(len(micro_batch.sources) for micro_batch in step.micro_batches)
 
 

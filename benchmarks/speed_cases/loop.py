@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ds_train.data import loader
 from ds_train.data.dataset import open_sources
-from ds_train.data.loader import to_device
 from ds_train.data.plan import Planner, StepPlan
 from ds_train.engine import devices
 from ds_train.engine.initial import initial_weights
@@ -87,8 +87,9 @@ class Updater:
         self.trained = [each for each in model.parameters() if each.requires_grad]
         self.is_mixed = dtype != torch.float32
         self.weights = [each.detach() for each in self.trained]
-        for parameter in model.parameters():  # buffers, such as RoPE's frequencies, stay in fp32
-            parameter.data = parameter.data.to(dtype)
+        if self.is_mixed:
+            for parameter in model.parameters():  # buffers, such as RoPE's frequencies, stay fp32
+                parameter.data = parameter.data.to(dtype)
         self.average = [each.clone() for each in self.weights] if recipe.ema.decay else []
         self.optimizer = torch.optim.AdamW(
             self.weights,
@@ -122,6 +123,10 @@ class Log:
         self.file, self.last = Path(folder, "metrics.jsonl"), time.perf_counter()
         self.file.parent.mkdir()
 
+    def add_step(self, samples: int, tokens: int, loss: Tensor, norm: Tensor) -> None:
+        memory = devices.peak_memory_bytes(DEVICE) / 2**30
+        self.add(samples, tokens, loss=loss.item(), grad_norm=norm.item(), peak_memory_gib=memory)
+
     def add(self, samples: int, tokens: int = 0, **figures: float) -> None:
         seconds = (now := time.perf_counter()) - self.last
         self.last = now
@@ -137,17 +142,27 @@ def plans_of(family: Any) -> Iterator[StepPlan]:
     return itertools.islice(planner.steps(planner.start), recipe.train.steps)
 
 
-def train(kind: type[Baseline]) -> None:
-    recipe_file, folder = sys.argv[1:]
+def our_steps(family: Any, rank: int = 0, num_ranks: int = 1) -> Iterator[loader.Step]:
+    """A rank's micro-batches, from ds_train's loader."""
+    return loader.load_steps(plans_of(family), family, rank, num_ranks, DEVICE.type == "cuda")
+
+
+def set_up(recipe_file: str) -> Any:
+    """Returns the recipe. A baseline gets our choice of kernels: without it, cuDNN's SDPA would
+    build a plan for each new shape."""
     recipe = load_recipe(recipe_file, [])
     devices.use_precision(recipe.train.precision)
-    baseline = kind(load_family(recipe))
+    return recipe
+
+
+def train(kind: type[Baseline]) -> None:
+    recipe_file, folder = sys.argv[1:]
+    baseline = kind(load_family(recipe := set_up(recipe_file)))
     updater, log = Updater(baseline.model.train(), recipe, baseline.dtype), Log(folder)
     for batch, samples, tokens in baseline.steps():
         total = torch.zeros((), device=DEVICE)
-        for loss in baseline.losses(to_device(batch, DEVICE)):
+        for loss in baseline.losses(loader.to_device(batch, DEVICE)):
             loss.backward()
             total += loss.detach()
         norm = updater.step()
-        memory = devices.peak_memory_bytes(DEVICE) / 2**30
-        log.add(samples, tokens, loss=total.item(), grad_norm=norm.item(), peak_memory_gib=memory)
+        log.add_step(samples, tokens, total, norm)

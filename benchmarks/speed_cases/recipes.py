@@ -12,16 +12,24 @@ import numpy as np
 import torch
 import yaml
 
+from ds_train.families.lumina.recipe import POOLING
+from ds_train.recipe.loading import load_recipe
 from speed_cases import inputs, sizes
 from speed_cases.sizes import Values
 
 NUM_SAMPLES = 128
-ONE_PASS = 1_000_000  # a micro-batch that holds the whole step, as the baseline's does
+INSTANCE_IMAGES = 8
+WHOLE_STEP = 1_000_000  # a micro-batch that holds the whole step, as the baseline's does
 LUMINA_TRAINING = {
     "family": "lumina",
     "flow": {"timesteps": "lognorm"},
     "optimizer": {"lr": 2e-4, "eps": 1e-15, "clip": 2.0},
     "ema": {"decay": 0.95},
+}
+BAGEL_TRAINING = {
+    "family": "bagel",
+    "optimizer": {"lr": 1e-4, "eps": 1e-15},
+    "ema": {"decay": 0.9999},
 }
 
 
@@ -30,13 +38,27 @@ class Recipes:
     work: Path
     sizes: sizes.Sizes
     rows: list[dict[str, str]]
-    """GSM8K's questions and answers."""
+    """Questions and answers."""
 
     def write(self, name: str, recipe: Values, **sections: Values) -> Path:
-        """The run is ended from outside, so that no checkpoint is ever written."""
-        endless = {"steps": 100_000, "precision": self.sizes.precision}
-        common = {"train": endless, "data": {"workers": self.sizes.workers}, "log": {"every": 1}}
-        for changes in (common | {"checkpoint": {"every": 0}}, sections):
+        """For the same work on both sides, so our encoders run at every visit too.
+
+        The run is ended from outside, so that no checkpoint is ever written.
+        """
+        common = {
+            "train": {"steps": 100_000},
+            "data": {"workers": self.sizes.workers, "encoder_cache_gib": 0},
+            "checkpoint": {"every": 0},
+        }
+        return self._write(name, recipe, common, sections)
+
+    def write_bundled(self, name: str, bundled: str, sized: Values, **sections: Values) -> Path:
+        """A bundled recipe as it ships, but for the sizes and paths in `sized`, and previews."""
+        return self._write(name, {"extends": bundled, "sample": {"prompts": []}}, sized, sections)
+
+    def _write(self, name: str, recipe: Values, *layers: Values) -> Path:
+        common = {"train": {"precision": self.sizes.precision}, "log": {"every": 1}}
+        for changes in (common, *layers):
             recipe = recipe | {key: recipe.get(key, {}) | new for key, new in changes.items()}
         (file := self.work / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
         return file
@@ -58,16 +80,33 @@ class Recipes:
             "model": size.transformer,
             "encoders": {"text": {"path": "builtin"}, "vae": None},
             "data": {"sources": ["builtin:scenes"], "resolutions": [_square(side)]},
-            "train": {"batch_size": 8, "micro_batch_tokens": ONE_PASS},
+            "train": {"batch_size": 8, "micro_batch_tokens": WHOLE_STEP},
         }
 
-    def lumina_weights(self, name: str, size: sizes.Lumina) -> Path:
+    def data_parallel(self) -> Values:
+        """Without an EMA, which DDP would keep in full on each rank."""
+        images, patches = self.sizes.images_per_micro_batch, (self.sizes.lumina.side // 16) ** 2
+        train = {
+            "batch_size": sizes.RANKS * sizes.MICRO_BATCHES * images,
+            "micro_batch_tokens": images * (patches + patches // POOLING**2),
+        }
+        return self.engine() | {"train": train, "ema": {}}
+
+    def lumina_weights(self, name: str, size: sizes.Lumina, tokenizer: Any = None) -> Path:
         torch.manual_seed(0)
-        inputs.write_lumina(folder := self.work / name, size, self.tokenizer, self.sizes.device)
+        folder = self.work / name
+        inputs.write_lumina(folder, size, tokenizer or self.tokenizer, self.sizes.device)
         torch.cuda.empty_cache()
         return folder
 
-    def lumina(self, weights: Path, size: sizes.Lumina, count: int = NUM_SAMPLES) -> Values:
+    def lumina(self) -> Values:
+        size = self.sizes.lumina
+        recipe = self.sized_lumina(self.lumina_weights("lumina", size), size)
+        recipe["encoders"]["text"]["cache"] = 0
+        recipe["train"]["micro_batch_tokens"] = WHOLE_STEP
+        return LUMINA_TRAINING | recipe
+
+    def sized_lumina(self, weights: Path, size: sizes.Lumina, count: int = NUM_SAMPLES) -> Values:
         rng = np.random.default_rng(0)
         samples = [
             {
@@ -77,13 +116,20 @@ class Recipes:
             for number, row in enumerate(self.rows[:count])
         ]
         shards = inputs.write_shards(self.work / f"{weights.name}-{size.side}px", samples)
-        text = {"path": str(weights / "text_encoder"), "max_tokens": size.max_tokens, "cache": 0}
-        return LUMINA_TRAINING | {
-            "model": size.transformer | {"init_from": str(weights / "transformer")},
-            "encoders": {"text": text, "vae": {"path": str(weights / "vae")}},
-            "data": {"sources": [shards], "resolutions": [_square(size.side)]},
-            "train": {"batch_size": size.batch_size, "micro_batch_tokens": ONE_PASS},
-        }
+        return _lumina_files(weights, size, shards) | {"train": {"batch_size": size.batch_size}}
+
+    def dreambooth(self) -> Values:
+        """A folder of images with one caption. The warm-up steps cover the first epoch."""
+        size, shrink = self.sizes.dreambooth.lumina, self.sizes.dreambooth.shrink
+        (folder := self.work / "instance").mkdir()
+        for number in range(INSTANCE_IMAGES):
+            image = inputs.photo(2 * size.side, 2 * size.side, number)
+            (folder / f"{number}.jpg").write_bytes(image)
+            (folder / f"{number}.txt").write_text("a photo of sks dog")
+        weights = self.lumina_weights("dreambooth", size, inputs.phrase_tokenizer(shrink))
+        shipped = load_recipe("lumina/lora", ["data.sources=[unread]"])
+        rank = shipped.lora.rank // shrink
+        return _lumina_files(weights, size, str(folder)) | {"lora": {"rank": rank}}
 
     def nanovlm(self) -> Values:
         size, rng = self.sizes.nanovlm, np.random.default_rng(0)
@@ -103,7 +149,7 @@ class Recipes:
             "model": {"vision": size.vision, "language": language, "pretrained": False},
             "images": {"max_side": max_side, "enlarge": True},
             "data": {"sources": [inputs.write_shards(self.work / "conversations", samples)]},
-            "train": {"batch_size": size.batch_size, "micro_batch_tokens": ONE_PASS},
+            "train": {"batch_size": size.batch_size, "micro_batch_tokens": WHOLE_STEP},
             "optimizer": {"lr": 5e-5, "betas": [0.9, 0.999], "weight_decay": 0.01},
         }
 
@@ -113,12 +159,17 @@ class Recipes:
             "family": "llada2",
             "model": size.model | {"tokenizer": self.tokenizer_folder},
             "diffusion": {"fill": "full"},
-            "data": {"sources": [inputs.write_rows(self.work / "gsm8k.jsonl", self.rows)]},
+            "data": {"sources": [inputs.write_rows(self.work / "questions.jsonl", self.rows)]},
             "train": {"batch_size": size.batch_size, "micro_batch_tokens": 2048},
             "optimizer": {"lr": 1e-5, "betas": [0.9, 0.999], "weight_decay": 0.1},
         }
 
-    def unified(self, name: str, size: sizes.Unified, count: int = NUM_SAMPLES // 2) -> Values:
+    def unified(self) -> Values:
+        recipe = self.sized_unified("unified", self.sizes.unified, NUM_SAMPLES // 2)
+        recipe["train"]["micro_batch_tokens"] = WHOLE_STEP
+        return BAGEL_TRAINING | recipe
+
+    def sized_unified(self, name: str, size: sizes.Unified, count: int) -> Values:
         """BAGEL's three tasks, equally weighted."""
         rng, words = np.random.default_rng(0), self.sizes.lumina.caption_words
         tasks: dict[str, list[Values]] = {"draw": [], "edit": [], "answer": []}
@@ -134,16 +185,17 @@ class Recipes:
             for task, samples in tasks.items()
         ]
         torch.manual_seed(0)
-        towers = {"language": size.language, "vision": size.vision}
+        unpublished = {"path": None}
         return {
-            "family": "bagel",
-            "model": towers | {"tokenizer": self.tokenizer_folder},
+            "model": {
+                "language": size.language | unpublished,
+                "vision": size.vision | unpublished,
+                "tokenizer": self.tokenizer_folder,
+            },
             "encoders": {"vae": inputs.write_vae(self.work / f"{name}-vae", size.vae_width)},
             "images": size.images,
             "data": {"sources": sources},
-            "train": {"batch_tokens": size.batch_tokens, "micro_batch_tokens": ONE_PASS},
-            "optimizer": {"lr": 1e-4, "eps": 1e-15},
-            "ema": {"decay": 0.9999},
+            "train": {"batch_tokens": size.batch_tokens},
         }
 
     def loader(self) -> Values:
@@ -158,6 +210,15 @@ class Recipes:
             "data": {"sources": [shards], "resolutions": [_square(512)]},
             "train": {"batch_size": 8},
         }
+
+
+def _lumina_files(weights: Path, size: sizes.Lumina, source: str) -> Values:
+    text = {"path": str(weights / "text_encoder"), "max_tokens": size.max_tokens}
+    return {
+        "model": size.transformer | {"init_from": str(weights / "transformer")},
+        "encoders": {"text": text, "vae": {"path": str(weights / "vae")}},
+        "data": {"sources": [source], "resolutions": [_square(size.side)]},
+    }
 
 
 def _square(side: int) -> Values:

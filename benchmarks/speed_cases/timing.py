@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +17,8 @@ import psutil
 Command = tuple[str, ...]
 Line = dict[str, float]
 FOLDER = "{folder}"  # in a command: where it writes metrics.jsonl
+DS_TRAIN = (sys.executable, "-m", "ds_train")
+AUTO_LAYOUT = ("train.micro_batch_tokens=auto", "train.activation_checkpointing=auto")
 MAX_SECONDS = 900
 RATES = {"samples_per_second", "tokens_per_second", "mfu"}
 
@@ -29,6 +32,8 @@ class Run(NamedTuple):
     timed: list[Line]
     cpu_seconds: float
     """For each timed line, loader workers included."""
+    summary: str
+    """What it printed besides its steps, such as the layout that it chose."""
 
     @property
     def lines(self) -> list[Line]:
@@ -55,10 +60,9 @@ class Side:
         deadline = time.monotonic() + MAX_SECONDS
         while len(lines := _whole_lines(self.folder / "run/metrics.jsonl")) < count:
             if self.process.poll() is not None or time.monotonic() > deadline:
-                tail = (self.folder / "output.txt").read_text(errors="replace")[-3000:]
                 raise Failure(
                     f"only {len(lines)} steps came of {shlex.join(self.command)}, whose exit "
-                    f"status is {self.process.poll()}\n{tail}"
+                    f"status is {self.process.poll()}\n{self.output()[-3000:]}"
                 )
             time.sleep(0.005)
         self.lines += (new := list(map(json.loads, lines[len(self.lines) :])))
@@ -85,7 +89,12 @@ class Side:
     def result(self, warm_up: int, timed: int) -> Run:
         spent = self.cpu_seconds() - self._cpu_seconds_before
         each = spent / max(len(self.lines) - self._lines_before, 1)
-        return Run(self.lines[:warm_up], self.lines[warm_up : warm_up + timed], each)
+        summary = [line for line in self.output().splitlines() if not line.startswith("step ")]
+        lines = self.lines[:warm_up], self.lines[warm_up : warm_up + timed]
+        return Run(*lines, each, "\n".join(summary))
+
+    def output(self) -> str:
+        return (self.folder / "output.txt").read_text(errors="replace")
 
     def close(self) -> None:
         self.signal(SIGKILL)
@@ -104,8 +113,12 @@ class Side:
 
 def run(command: Command, work: Path, warm_up: int, timed: int) -> Run:
     with closing(Side(command, work)) as side:
-        side.warm_up(warm_up)
-        side.wait_for(warm_up + timed)
+        try:
+            side.warm_up(warm_up)
+            side.wait_for(warm_up + timed)
+        except KeyboardInterrupt:  # as at a stage's deadline, when this is all that there is
+            so_far = f"Interrupted: {shlex.join(side.command)}\n{side.output()[-3000:]}"
+            raise KeyboardInterrupt(so_far) from None
         return side.result(warm_up, timed)
 
 

@@ -1,0 +1,92 @@
+"""What diffusers' DreamBooth script for Lumina does by default:
+python -m speed_cases.dreambooth RECIPE FOLDER RANK
+
+The recipe gives the weights, the images, the caption, the sizes and the precision. All else is the
+script's, so this loop shares neither our loader nor the other baselines' optimizer.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL, Lumina2Transformer2DModel
+from peft import LoraConfig
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import AutoModel, AutoTokenizer
+
+from ds_train.engine.devices import DTYPES
+from ds_train.families.lumina.prompts import with_system_prompt
+from speed_cases.loop import DEVICE, Log, set_up
+
+BATCH_SIZE = 4
+TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+
+
+def read_image(file: Path, side: int) -> Tensor:
+    """[3, side, side] in [-1, 1]. The images are square, so there is nothing to crop."""
+    with Image.open(file) as image:
+        pixels = np.array(image.convert("RGB").resize((side, side), Image.Resampling.LANCZOS))
+    return (torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1).contiguous()
+
+
+@torch.no_grad()
+def encode_prompt(settings: Any, caption: str) -> tuple[Tensor, Tensor]:
+    """The features and their mask, padded to the maximum length."""
+    tokens = AutoTokenizer.from_pretrained(settings.path)(
+        [with_system_prompt("real", caption)],  # the one that diffusers' pipeline adds
+        padding="max_length",
+        padding_side="right",
+        max_length=settings.max_tokens,
+        truncation=True,
+        return_tensors="pt",
+    ).to(DEVICE)
+    gemma = AutoModel.from_pretrained(settings.path, dtype=torch.bfloat16).to(DEVICE)
+    states = gemma(tokens.input_ids, tokens.attention_mask, output_hidden_states=True)
+    return states.hidden_states[-2], tokens.attention_mask
+
+
+def main() -> None:
+    recipe_file, folder, rank = sys.argv[1:]
+    recipe = set_up(recipe_file)
+    dtype, source = DTYPES[recipe.train.precision], Path(recipe.data.sources[0].path)
+    side = recipe.data.resolutions[0].size
+    images = [read_image(file, side) for file in sorted(source.glob("*.jpg"))]
+    features, mask = encode_prompt(recipe.encoders.text, min(source.glob("*.txt")).read_text())
+    features = features.to(dtype)
+    # The script keeps the VAE in fp32 at every precision.
+    vae = AutoencoderKL.from_pretrained(recipe.encoders.vae.path).requires_grad_(False).to(DEVICE)
+    model = Lumina2Transformer2DModel.from_pretrained(recipe.model.init_from, torch_dtype=dtype)
+    model.requires_grad_(False).to(DEVICE).train()
+    model.add_adapter(
+        LoraConfig(
+            r=int(rank), lora_alpha=int(rank), target_modules=TARGETS, init_lora_weights="gaussian"
+        )
+    )
+    adapters = [each for each in model.parameters() if each.requires_grad]
+    optimizer, log = torch.optim.AdamW(adapters, lr=1e-4, weight_decay=1e-4), Log(folder)
+
+    def loss_of(pixels: Tensor) -> Tensor:
+        sampled = vae.encode(pixels.to(DEVICE)).latent_dist.sample()
+        latents = ((sampled - vae.config.shift_factor) * vae.config.scaling_factor).to(dtype)
+        noise, t = torch.randn_like(latents), torch.rand(count := len(latents), device=DEVICE)
+        noisy = torch.lerp(noise, latents, t.to(dtype)[:, None, None, None])
+        with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
+            velocity = model(noisy, t, features.repeat(count, 1, 1), mask.repeat(count, 1)).sample
+        return F.mse_loss(velocity.float(), (latents - noise).float())
+
+    while True:
+        for pixels in DataLoader(images, BATCH_SIZE, shuffle=True):
+            (loss := loss_of(pixels)).backward()
+            norm = torch.nn.utils.clip_grad_norm_(adapters, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            log.add_step(len(pixels), 0, loss, norm)
+
+
+if __name__ == "__main__":
+    main()
