@@ -4,7 +4,9 @@ Compiling one kind of block takes over a minute, so a stage that is timed holds 
 jobs have the GPU to themselves.
 """
 
+import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +14,8 @@ from ds_train.families import FAMILIES
 from gpu_stages.deadline import Job
 
 # Their tests compare each fast path with the plain one. The others marked gpu make stage 1b.
-FAST_PATHS = (
-    "tests/families/test_fast_paths.py",
-    "tests/nn",
-    "tests/families/unified/test_segments.py",
-)
+MODELS = ("tests/families/test_fast_paths.py",)
+KERNELS = ("tests/nn/", "tests/families/unified/test_segments.py")
 TIMED = {
     "2a": ["lumina-lora"],
     "2b": ["lumina-full"],
@@ -43,10 +42,12 @@ def jobs_of(stage: str, host: Host, figures: Path) -> list[Job]:
     if stage == "1a":
         families = [_first_steps(f"{family}/tiny") for family in FAMILIES]
         lora = [_first_steps(f"{family}/tiny", "lora.rank=16") for family in ("lumina", "bagel")]
-        return [_tests("fast paths", host, *FAST_PATHS), *families, *lora]
+        # With so many workers, xdist gives each compiling test its own.
+        models = _tests("fast paths of models", _gpu_tests(MODELS), host.cores // 2)
+        return [*families, models, _tests("kernels", _gpu_tests(KERNELS), host.cores // 4), *lora]
     if stage == "1b":
-        others = (f"--ignore={path}" for path in FAST_PATHS)
-        return [_tests("the other tests marked gpu", host, "tests", *others)]
+        files = [file for file in _gpu_tests(("tests/",)) if not file.startswith(MODELS + KERNELS)]
+        return [_tests("the other tests marked gpu", files, host.cores // 2)]
     options = [f"--case={case}" for case in TIMED[stage]]
     if host.is_rehearsal:
         options.append("--rehearse")
@@ -60,8 +61,23 @@ def _first_steps(*arguments: str) -> Job:
     )
 
 
-def _tests(name: str, host: Host, *selection: str) -> Job:
-    # With -v, each verdict is printed at once, and survives the deadline.
-    options = ["-m", "gpu", "-v", "--tb=short", "--durations=5", "-p", "no:cacheprovider"]
-    options += [f"--numprocesses={max(host.cores // 2, 1)}", "--maxschedchunk=1"]
-    return Job(name, (*_PYTHON_AMONG_MANY, "-m", "pytest", *options, *selection))
+def _gpu_tests(prefixes: tuple[str, ...]) -> list[str]:
+    """Collecting the other files would take time, and packages that only they need."""
+    files = sorted(Path("tests").rglob("test_*.py"))
+    return [str(f) for f in files if str(f).startswith(prefixes) and "mark.gpu" in f.read_text()]
+
+
+def _tests(name: str, files: list[str], workers: int) -> Job:
+    lacking = {file: package for file in files if (package := _missing_extra(file))}
+    name += "".join(f" (without {file}, which needs {each})" for file, each in lacking.items())
+    # With -v, each verdict is printed at once, and survives the stage's deadline, the only one.
+    options = ["-m", "gpu", "-v", "--tb=short", "--durations=5", "--timeout=0"]
+    options += [f"--numprocesses={max(workers, 1)}", "--maxschedchunk=1"]
+    chosen = [file for file in files if file not in lacking]
+    return Job(name, (*_PYTHON_AMONG_MANY, "-m", "pytest", *options, *chosen))
+
+
+def _missing_extra(file: str) -> str | None:
+    """A GPU host need not have the optional packages."""
+    imported = re.findall(r"^(?:import|from) (wandb|jsonschema)\b", Path(file).read_text(), re.M)
+    return next((package for package in imported if not find_spec(package)), None)
