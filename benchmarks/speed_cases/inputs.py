@@ -1,4 +1,4 @@
-"""Makes what the cases train on and start from: pictures, texts, a tokenizer and random weights."""
+"""Makes what the cases train on and start from: images, texts, a tokenizer and random weights."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from ds_train.families.lumina.recipe import PUBLISHED_KEYS
 from speed_cases import sizes
 
 NUM_SHARDS = 8  # webdataset gives each worker whole shards
-NUM_PHOTOS = 6  # of each size; nothing remembers a decoded picture, so they may repeat
+NUM_PHOTOS = 6  # of each size; nothing remembers a decoded image, so they may repeat
 VOCABULARY = 2048
 ASPECTS = ((4, 3), (3, 4), (1, 1), (16, 9), (3, 2), (2, 1))
 

@@ -21,18 +21,18 @@ STEPS_PER_WORKER = 3  # in a logged line, as the workers deliver in bursts
 
 
 def ours(recipe: Any) -> Iterator[int]:
-    """The number of pictures in each step. Their noise is drawn too, as for training."""
+    """The number of images in each step. Their noise is drawn too, as for training."""
     for step in our_steps(load_family(recipe)):
         yield sum(len(micro_batch.sources) for micro_batch in step.micro_batches)
 
 
-def square(side: int, picture: Image.Image) -> np.ndarray:
+def square(side: int, image: Image.Image) -> np.ndarray:
     """Lumina's published way, whose halving is quicker than one bicubic resize."""
-    while min(picture.size) >= 2 * side:
-        picture = picture.resize((picture.width // 2, picture.height // 2), Image.Resampling.BOX)
-    width, height = (round(each * side / min(picture.size)) for each in picture.size)
+    while min(image.size) >= 2 * side:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    width, height = (round(each * side / min(image.size)) for each in image.size)
     left, top = (width - side) // 2, (height - side) // 2
-    covering = picture.resize((width, height), Image.Resampling.BICUBIC)
+    covering = image.resize((width, height), Image.Resampling.BICUBIC)
     return np.array(covering.crop((left, top, left + side, top + side)))
 
 
@@ -52,8 +52,8 @@ def stock(recipe: Any) -> Iterator[int]:
         worker_init_fn=end_with_parent,
         pin_memory=DEVICE.type == "cuda",
     )
-    for pictures, _ in loader:
-        yield len(pictures)
+    for images, _ in loader:
+        yield len(images)
 
 
 def main() -> None:

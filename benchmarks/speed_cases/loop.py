@@ -144,7 +144,8 @@ def plans_of(family: Any) -> Iterator[StepPlan]:
 
 def our_steps(family: Any, rank: int = 0, num_ranks: int = 1) -> Iterator[loader.Step]:
     """A rank's micro-batches, from ds_train's loader."""
-    return loader.load_steps(plans_of(family), family, rank, num_ranks, DEVICE.type == "cuda")
+    pin_memory, limit = DEVICE.type == "cuda", family.recipe.train.micro_batch_tokens
+    return loader.load_steps(plans_of(family), family, rank, num_ranks, pin_memory, limit)
 
 
 def set_up(recipe_file: str) -> Any:

@@ -16,10 +16,10 @@ from speed_cases.loop import DEVICE, Baseline, train
 
 
 class Batch(NamedTuple):
-    pixels: Tensor  # [pictures, height, width, 3], uint8
-    ids: Tensor  # [pictures, longest caption]
+    pixels: Tensor  # [images, height, width, 3], uint8
+    ids: Tensor  # [images, longest caption]
     mask: Tensor
-    times: list[Tensor]  # at full size, then pooled: [pictures]
+    times: list[Tensor]  # at full size, then pooled: [images]
     noises: list[Tensor]  # likewise, in the shape of the latents
 
 

@@ -174,12 +174,12 @@ class Recipes:
         rng, words = np.random.default_rng(0), self.sizes.lumina.caption_words
         tasks: dict[str, list[Values]] = {"draw": [], "edit": [], "answer": []}
         for row in self.rows[:count]:
-            picture, text = inputs.any_photo(size.side, rng), inputs.caption(row, words, rng)
+            image, text = inputs.any_photo(size.side, rng), inputs.caption(row, words, rng)
             instruction = inputs.caption(row, (4, 20), rng)
-            tasks["draw"].append({"jpg": picture, "txt": text})
-            pair = {"src_img.jpg": picture, "edited_img.jpg": picture}
+            tasks["draw"].append({"jpg": image, "txt": text})
+            pair = {"src_img.jpg": image, "edited_img.jpg": image}
             tasks["edit"].append(pair | {"txt": instruction})
-            tasks["answer"].append({"jpg": picture, "json": inputs.conversation([row])})
+            tasks["answer"].append({"jpg": image, "json": inputs.conversation([row])})
         sources = [
             {"path": inputs.write_shards(self.work / f"{name}-{task}", samples), "task": task}
             for task, samples in tasks.items()
