@@ -25,7 +25,8 @@ TIMED = {
     "3c": ["nanovlm"],
     "3d": ["unified"],
     "3e": ["llada2", "llada2-block-fill"],
-    "3f": ["engine", "loader", "fsdp2", "ddp", "fsdp2-no-sync"],
+    "3f": ["engine", "loader"],
+    "3g": ["fsdp2", "ddp", "fsdp2-no-sync"],
 }
 NAMES = ("1a", "1b", *TIMED)
 # Or each of many processes would start a thread and a compiler for every core.

@@ -104,7 +104,9 @@ class Commands:
     def lumina_lora(self) -> Command:
         size = replace(self.recipes.sizes.lumina_2b, batch_size=2)
         sized = self.recipes.sized_lumina(self._lumina_2b, size, 32)
-        file = self.recipes.write_bundled("lumina-lora", "lumina/lora", sized, log={"every": 5})
+        # More steps, as each is a tenth of the recipe's, and so short a run would not be compiled.
+        sections = {"train": {"steps": 20_000}, "log": {"every": 5}}
+        file = self.recipes.write_bundled("lumina-lora", "lumina/lora", sized, **sections)
         return self.ours(self.cached(file))
 
     def lumina_full(self) -> Command:
