@@ -23,7 +23,7 @@ from .operators import is_free
 from .plan import H100_GIB, Plan
 
 SMALL_RECIPES = ("lumina/tiny", "bagel/tiny")
-_MATMULS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+_MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
 _FUSED_NAMES = ("cpp_fused", "triton_")
 
 
@@ -95,8 +95,15 @@ def _profiled(run: Callable[[], None], device: str) -> Figures:
     return Figures(
         len(launches),
         sum(any(mark in each.name for mark in _FUSED_NAMES) for each in launches),
-        sum(each.flops for each in calls if each.name in _MATMULS),
+        sum(_flops(each) for each in calls if each.name in _MATMULS),
     )
+
+
+def _flops(matmul: Any) -> int:
+    if matmul.name == "aten::addmm_":  # the profiler has no formula for it
+        _, (rows, depth), (_, columns), *_ = matmul.input_shapes
+        return 2 * rows * depth * columns
+    return matmul.flops
 
 
 def _calls(events: Iterable[Any]) -> Iterator[Any]:

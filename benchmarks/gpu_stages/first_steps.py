@@ -24,7 +24,7 @@ def main() -> None:
             sys.exit(str(failure))
     print(run.summary)
     for key in ("loss", "grad_norm"):
-        values = [float(line[key] or "nan") for line in run.lines]
+        values = [math.nan if line[key] is None else line[key] for line in run.lines]
         print(f"{key}: {' '.join(f'{value:.4g}' for value in values)}")
         if not all(map(math.isfinite, values)):
             sys.exit(f"The {key} is NaN or Inf.")

@@ -42,7 +42,11 @@ def jobs_of(stage: str, host: Host, figures: Path) -> list[Job]:
     """A timed stage writes its JSON to `figures`."""
     if stage == "1a":
         families = [_first_steps(f"{family}/tiny") for family in FAMILIES]
-        lora = [_first_steps(f"{family}/tiny", "lora.rank=16") for family in ("lumina", "bagel")]
+        # A new Lumina's output layer is zero, and would pass no gradient to the adapters.
+        lora = [
+            _first_steps("lumina/tiny", "lora={rank: 16, full_parts: [output]}"),
+            _first_steps("bagel/tiny", "lora.rank=16"),
+        ]
         # With so many workers, xdist gives each compiling test its own.
         models = _tests("fast paths of models", _gpu_tests(MODELS), host.cores // 2)
         return [*families, models, _tests("kernels", _gpu_tests(KERNELS), host.cores // 4), *lora]

@@ -55,6 +55,19 @@ def test_it_resumes_exactly_and_on_other_ranks(tmp_path, settings, adapted):
     assert_same_state(run, adapted, atol=1e-5)
 
 
+@pytest.mark.parametrize("checkpointing", ["false", "selective"])
+def test_adapters_inside_and_outside_the_blocks_are_alike_on_any_ranks(
+    tmp_path, settings, checkpointing
+):
+    own = [*settings, "lora.targets=[x_embedder, 'mlp.*', w1, w2]", "train.micro_batch_tokens=70"]
+    alone = train(tmp_path / "alone", *own, "train.activation_checkpointing=false")
+    pair = train(
+        tmp_path / "pair", *own, f"train.activation_checkpointing={checkpointing}", ranks=2
+    )
+    assert pair.tensors()["t_embedder.mlp.0.lora_B.weight"].any()
+    assert_same_state(alone, pair, atol=1e-5)
+
+
 def test_a_run_from_adapters_starts_with_them_merged(tmp_path, small, adapted):
     frozen = ["train.steps=1", "optimizer={lr: 1e-12, part_lr: {text: 0}}"]
     weights = train(tmp_path, *small, *frozen, f"model.init_from={adapted.path}").tensors()
