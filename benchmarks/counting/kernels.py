@@ -7,10 +7,11 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_train.nn import flex, sdpa
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
+from ds_train.nn.norm import RMSNorm
 
 from . import rms_norm
 
@@ -28,7 +29,7 @@ def operators_of(device: str) -> Iterator[None]:
         if device == "cuda":
             changes.enter_context(patch.object(sdpa, "tiled_attention", _tiled_on_cuda))
             changes.enter_context(patch.object(flex, "flex_attention", _flex_attention))
-            changes.enter_context(patch.object(nn.RMSNorm, "forward", rms_norm.forward))
+            changes.enter_context(patch.object(RMSNorm, "forward", rms_norm.forward))
         yield
 
 

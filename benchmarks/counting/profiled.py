@@ -113,6 +113,8 @@ def _calls(events: Iterable[Any]) -> Iterator[Any]:
         packet = getattr(getattr(torch.ops, space), name, None) if name.isidentifier() else None
         if packet is not None and not _is_composite(op := _overload(packet, event)):
             yield from () if is_free(op) else [event]
+            if name == "mul":  # a conjugate is first written out, by a call of its own
+                yield from (each for each in event.cpu_children if each.name == "aten::clone")
         elif "cpp_fused" in event.name:
             yield event
         else:

@@ -20,7 +20,7 @@ TIMED = {
     "2a": ["lumina-lora"],
     "2b": ["lumina-full"],
     "2c": ["unified-full"],
-    "3a": ["dreambooth"],
+    "3a": ["dreambooth", "dreambooth-captions"],
     "3b": ["lumina", "lumina-cached"],
     "3c": ["nanovlm"],
     "3d": ["unified"],

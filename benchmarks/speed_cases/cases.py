@@ -70,8 +70,10 @@ class Commands:
     def lumina_cached(self) -> Sides:
         return self.lumina()._replace(ours=self.family(self.cached(self._lumina)))
 
-    def dreambooth(self) -> Sides:
-        recipe = self.recipes.write_bundled("dreambooth", "lumina/lora", self.recipes.dreambooth())
+    def dreambooth(self, has_captions: bool = False) -> Sides:
+        name = "dreambooth-captions" if has_captions else "dreambooth"
+        sized = self.recipes.dreambooth(name, has_captions)
+        recipe = self.recipes.write_bundled(name, "lumina/lora", sized)
         rank = DREAMBOOTH_RANK // self.recipes.sizes.dreambooth.shrink
         return Sides(self.ours(recipe), _module("dreambooth", str(recipe), FOLDER, str(rank)))
 
@@ -149,6 +151,9 @@ CASES = {
     "lumina": Case(Commands.lumina, "samples"),
     "lumina-cached": Case(Commands.lumina_cached, "samples"),
     "dreambooth": Case(Commands.dreambooth, "samples", False, "each with its own defaults"),
+    "dreambooth-captions": Case(
+        partial(Commands.dreambooth, has_captions=True), "samples", False, "likewise, with captions"
+    ),
     "nanovlm": Case(Commands.nanovlm, "tokens"),
     "llada2": Case(Commands.llada2, "samples"),
     "llada2-block-fill": Case(Commands.llada2_block_fill, "samples", False, "another objective"),

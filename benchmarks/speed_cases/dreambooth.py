@@ -1,11 +1,13 @@
 """What diffusers' DreamBooth script for Lumina does by default:
 python -m speed_cases.dreambooth RECIPE FOLDER RANK
 
-The recipe gives the weights, the images, the caption, the sizes and the precision. All else is the
+Images with captions of their own are trained as under the script's --caption_column.
+The recipe gives the weights, the images, the captions, the sizes and the precision. All else is the
 script's, so this loop shares neither our loader nor the other baselines' optimizer.
 """
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,30 +36,47 @@ def read_image(file: Path, side: int) -> Tensor:
     return (torch.from_numpy(pixels).permute(2, 0, 1) / 127.5 - 1).contiguous()
 
 
-@torch.no_grad()
-def encode_prompt(settings: Any, caption: str) -> tuple[Tensor, Tensor]:
-    """The features and their mask, padded to the maximum length."""
-    tokens = AutoTokenizer.from_pretrained(settings.path)(
-        [with_system_prompt("real", caption)],  # the one that diffusers' pipeline adds
-        padding="max_length",
-        padding_side="right",
-        max_length=settings.max_tokens,
-        truncation=True,
-        return_tensors="pt",
-    ).to(DEVICE)
-    gemma = AutoModel.from_pretrained(settings.path, dtype=torch.bfloat16).to(DEVICE)
-    states = gemma(tokens.input_ids, tokens.attention_mask, output_hidden_states=True)
-    return states.hidden_states[-2], tokens.attention_mask
+class PromptEncoder:
+    def __init__(self, settings: Any, dtype: torch.dtype) -> None:
+        self.max_tokens, self.tokenizer = (
+            settings.max_tokens,
+            AutoTokenizer.from_pretrained(settings.path),
+        )
+        # The script has it in bf16, for which a CPU has no fast matmul.
+        self.gemma = AutoModel.from_pretrained(settings.path, dtype=dtype).to(DEVICE)
+
+    def __call__(self, captions: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """The features and their mask, as diffusers' pipeline makes them."""
+        self._encode([""] * len(captions))  # the negative prompts, which the script then drops
+        return self._encode([with_system_prompt("real", each) for each in captions])
+
+    @torch.no_grad()
+    def _encode(self, texts: list[str]) -> tuple[Tensor, Tensor]:
+        tokens = self.tokenizer(
+            texts,
+            padding="max_length",
+            padding_side="right",
+            max_length=self.max_tokens,
+            truncation=True,
+            return_tensors="pt",
+        ).to(DEVICE)
+        states = self.gemma(tokens.input_ids, tokens.attention_mask, output_hidden_states=True)
+        return states.hidden_states[-2], tokens.attention_mask
 
 
 def main() -> None:
     recipe_file, folder, rank = sys.argv[1:]
     recipe = set_up(recipe_file)
     dtype, source = DTYPES[recipe.train.precision], Path(recipe.data.sources[0].path)
-    side = recipe.data.resolutions[0].size
-    images = [read_image(file, side) for file in sorted(source.glob("*.jpg"))]
-    features, mask = encode_prompt(recipe.encoders.text, min(source.glob("*.txt")).read_text())
-    features = features.to(dtype)
+    side, files = recipe.data.resolutions[0].size, sorted(source.glob("*.jpg"))
+    samples = [(read_image(file, side), file.with_suffix(".txt").read_text()) for file in files]
+    encode = PromptEncoder(recipe.encoders.text, dtype)
+    if len(distinct := {caption for _, caption in samples}) == 1:  # an instance prompt
+        once = encode([*distinct])
+
+        def encode(captions: Sequence[str]) -> tuple[Tensor, Tensor]:
+            return once[0].repeat(len(captions), 1, 1), once[1].repeat(len(captions), 1)
+
     # The script keeps the VAE in fp32 at every precision.
     vae = AutoencoderKL.from_pretrained(recipe.encoders.vae.path).requires_grad_(False).to(DEVICE)
     model = Lumina2Transformer2DModel.from_pretrained(recipe.model.init_from, torch_dtype=dtype)
@@ -70,18 +89,19 @@ def main() -> None:
     adapters = [each for each in model.parameters() if each.requires_grad]
     optimizer, log = torch.optim.AdamW(adapters, lr=1e-4, weight_decay=1e-4), Log(folder)
 
-    def loss_of(pixels: Tensor) -> Tensor:
+    def loss_of(pixels: Tensor, captions: Sequence[str]) -> Tensor:
+        features, mask = encode(captions)
         sampled = vae.encode(pixels.to(DEVICE)).latent_dist.sample()
         latents = ((sampled - vae.config.shift_factor) * vae.config.scaling_factor).to(dtype)
-        noise, t = torch.randn_like(latents), torch.rand(count := len(latents), device=DEVICE)
+        noise, t = torch.randn_like(latents), torch.rand(len(latents), device=DEVICE)
         noisy = torch.lerp(noise, latents, t.to(dtype)[:, None, None, None])
         with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
-            velocity = model(noisy, t, features.repeat(count, 1, 1), mask.repeat(count, 1)).sample
+            velocity = model(noisy, t, features, mask).sample
         return F.mse_loss(velocity.float(), (latents - noise).float())
 
     while True:
-        for pixels in DataLoader(images, BATCH_SIZE, shuffle=True):
-            (loss := loss_of(pixels)).backward()
+        for pixels, captions in DataLoader(samples, BATCH_SIZE, shuffle=True):
+            (loss := loss_of(pixels, captions)).backward()
             norm = torch.nn.utils.clip_grad_norm_(adapters, 1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ds_train.families.backbones import config_of, values_of
+from ds_train.nn.rows import take_rows
 from speed_cases.loop import DEVICE, Baseline, train
 
 IGNORED = -100
@@ -50,7 +51,10 @@ class Glm4Moe(Baseline):
     def losses(self, batch: tuple[Tensor, Tensor]) -> Iterator[Tensor]:
         count = (batch[1] != IGNORED).sum()
         for ids, labels in zip(*batch, strict=True):  # the published micro-batch is one sample
-            logits = self.model(ids[None], self.mask, self.positions, use_cache=False).logits
+            # The stock lookup, but for a CPU in bf16, which would round the mask token's gradient.
+            rows = take_rows(self.model.get_input_embeddings().weight, ids)[None]
+            given = {"attention_mask": self.mask, "position_ids": self.positions}
+            logits = self.model(inputs_embeds=rows, use_cache=False, **given).logits
             yield F.cross_entropy(logits[0, : self.length].float(), labels, reduction="sum") / count
 
 

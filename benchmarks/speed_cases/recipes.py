@@ -118,15 +118,17 @@ class Recipes:
         shards = inputs.write_shards(self.work / f"{weights.name}-{size.side}px", samples)
         return _lumina_files(weights, size, shards) | {"train": {"batch_size": size.batch_size}}
 
-    def dreambooth(self) -> Values:
-        """A folder of images with one caption. The warm-up steps cover the first epoch."""
+    def dreambooth(self, name: str, has_captions: bool) -> Values:
+        """A folder of images with one caption, or one each. The warm-up covers the first epoch."""
         size, shrink = self.sizes.dreambooth.lumina, self.sizes.dreambooth.shrink
-        (folder := self.work / "instance").mkdir()
+        (folder := self.work / f"{name}-images").mkdir()
         for number in range(INSTANCE_IMAGES):
             image = inputs.photo(2 * size.side, 2 * size.side, number)
             (folder / f"{number}.jpg").write_bytes(image)
-            (folder / f"{number}.txt").write_text("a photo of sks dog")
-        weights = self.lumina_weights("dreambooth", size, inputs.phrase_tokenizer(shrink))
+            (folder / f"{number}.txt").write_text(
+                f"a photo of sks dog{' indoors' * shrink * number if has_captions else ''}"
+            )
+        weights = self.lumina_weights(name, size, inputs.phrase_tokenizer(shrink))
         shipped = load_recipe("lumina/lora", ["data.sources=[unread]"])
         rank = shipped.lora.rank // shrink
         return _lumina_files(weights, size, str(folder)) | {"lora": {"rank": rank}}

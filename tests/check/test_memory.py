@@ -40,9 +40,7 @@ def test_activations_are_near_those_of_a_real_pass(small):
     events = [e for e in traced.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     family.sketch_encoders(torch.float32)
-    estimate = peak_bytes(
-        family, Sketch.of(family, torch.float32).model, batch, Recompute(), on_gpu=False
-    )
+    estimate = peak_bytes(family, Sketch.of(family, torch.float32).model, batch, Recompute())
     assert estimate == pytest.approx(max(itertools.accumulate(changes)), rel=0.1)
 
 

@@ -23,13 +23,9 @@ from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
 aten = torch.ops.aten
 
 
-def peak_bytes(
-    family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute, on_gpu: bool
-) -> int:
+def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> int:
     """Through the frozen encoders, the forward pass and the backward pass."""
     with _as_on_a_gpu(), ExitStack() as changes, _Tally() as tally:
-        if on_gpu:
-            changes.enter_context(patch.object(F, "rms_norm", _fused_rms_norm))
         for number, block in enumerate(blocks_of(model, family)):
             forward = recompute.wrapped(block.forward, number)
             changes.enter_context(patch.object(block, "forward", forward))
@@ -101,13 +97,6 @@ def _fused_attention(
     key, value = _with_heads_of(query, -3, key, value)
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
-
-
-def _fused_rms_norm(
-    x: Tensor, shape: Any, weight: Tensor | None = None, *_: Any, **__: Any
-) -> Tensor:
-    """CUDA's kernel keeps what a layer norm does. The others also keep the rows in fp32."""
-    return F.layer_norm(x, shape, weight)
 
 
 def _with_heads_of(query: Tensor, dim: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -191,7 +191,7 @@ class Estimator:
         if key not in self.memo.passes:
             family, model, batch = self.sketched.family, self.sketch.model, self.batch(samples)
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
-            peak = peak_bytes(family, model, batch, choice.recompute, not self.hardware.is_cpu)
+            peak = peak_bytes(family, model, batch, choice.recompute)
             self.memo.passes[key] = peak, size
         return self.memo.passes[key]
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.recipe import Architecture
 from ds_train.nn.attention import packed_attention
+from ds_train.nn.norm import RMSNorm
 from ds_train.nn.rows import take_rows
 from ds_train.nn.segments import Segments
 
@@ -51,7 +52,7 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(shape.width, sum(self.heads) * shape.head_dim, bias=False)
         self.out = nn.Linear(shape.width, shape.width, bias=False)
         self.q_norm, self.k_norm = (
-            nn.RMSNorm(shape.head_dim, shape.qk_norm_eps) if shape.qk_norm else nn.Identity()
+            RMSNorm(shape.head_dim, shape.qk_norm_eps) if shape.qk_norm else nn.Identity()
             for _ in range(2)
         )
 
@@ -84,7 +85,7 @@ class Block(nn.Module):
         self.attention = Attention(shape)
         self.feed_forward = FeedForward(shape)
         self.attention_norm1, self.attention_norm2, self.ffn_norm1, self.ffn_norm2 = (
-            nn.RMSNorm(shape.width, shape.norm_eps) for _ in range(4)
+            RMSNorm(shape.width, shape.norm_eps) for _ in range(4)
         )
         if modulated:
             self.adaLN_modulation = modulation(shape, 4)
@@ -137,7 +138,7 @@ class NextDiT(nn.Module):
 
         self.t_embedder = TimeEmbedder(min(shape.width, 1024))
         self.cap_embedder = nn.Sequential(
-            nn.RMSNorm(caption_width, shape.norm_eps), nn.Linear(caption_width, shape.width)
+            RMSNorm(caption_width, shape.norm_eps), nn.Linear(caption_width, shape.width)
         )
         self.context_refiner = blocks(shape.refiner_layers, modulated=False)
         self.x_embedder = nn.Linear(patch_features, shape.width)

@@ -14,6 +14,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from ds_train.families.unified.architecture import Architecture
 from ds_train.nn.decoder import DecoderShape
+from ds_train.nn.norm import RMSNorm
 from ds_train.nn.rows import Embedding, Permutation
 
 GEN = "_moe_gen"  # ends the name of a module's twin in the generation expert
@@ -68,7 +69,7 @@ class Attention(Twinned):
             self.add(f"{letter}_proj", partial(nn.Linear, *sizes, has_qkv_bias), has_twins)
         sizes = (self.heads[0] * head_dim, config.hidden_size)
         self.add("o_proj", partial(nn.Linear, *sizes, has_bias), has_twins)
-        norm = nn.RMSNorm if architecture.qk_norm else nn.Identity
+        norm = RMSNorm if architecture.qk_norm else nn.Identity
         for name in ("q_norm", "k_norm"):
             self.add(name, partial(norm, head_dim, config.rms_norm_eps), has_twins)
 
@@ -93,7 +94,7 @@ class Layer(Twinned):
         self.number = number
         self.self_attn = Attention(architecture, head_dim, has_twins=experts == "mot")
         self.add("mlp", partial(Qwen2MLP, config), has_twin=experts != "dense")
-        norm = partial(nn.RMSNorm, config.hidden_size, config.rms_norm_eps)
+        norm = partial(RMSNorm, config.hidden_size, config.rms_norm_eps)
         for name in ("input_layernorm", "post_attention_layernorm"):
             self.add(name, norm, has_twin=experts == "mot")
 
@@ -113,7 +114,7 @@ class Trunk(Twinned):
         self.layers = nn.ModuleList(
             Layer(architecture, shape.head_dim, n) for n in range(config.num_hidden_layers)
         )
-        norm = partial(nn.RMSNorm, config.hidden_size, config.rms_norm_eps)
+        norm = partial(RMSNorm, config.hidden_size, config.rms_norm_eps)
         self.add("norm", norm, has_twin=architecture.experts != "dense")
 
 
