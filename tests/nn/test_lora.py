@@ -26,3 +26,15 @@ def test_an_adapted_layer_computes_what_pefts_does(shape, alpha, bias):
         return (output := module(x)), torch.autograd.grad(output.square().sum(), wanted)
 
     torch.testing.assert_close(results(ours), results(theirs))
+
+
+def test_a_compiled_layer_computes_what_the_eager_one_does():
+    torch.manual_seed(0)
+    layer, x = LoraLinear(nn.Linear(8, 6), 2, 3.0), torch.randn(5, 8, requires_grad=True)
+
+    def results(module):
+        output = module(x)
+        return output, torch.autograd.grad(output.square().sum(), (x, *layer.parameters()))
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results(compiled), results(layer))
