@@ -34,7 +34,7 @@ class Plan:
         with without_weights():
             family = load_family(recipe, None)
         data = Data(family, lambda _: None)
-        if skipped := data.survey.skipped:
+        if skipped := [each for each in data.survey.skipped if each.is_faulty]:
             raise UserError(f"{name} skips a stand-in sample: {skipped[0].reason}.")
         hardware = Hardware(1, 1, gib, "bf16", "H100").times(gpus)
         estimator = Estimator(family, lambda: family, zero, data.workload, hardware)

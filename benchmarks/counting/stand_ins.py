@@ -119,11 +119,11 @@ class StandIns:
             "det_seg": {"size": [1024, 1024], "instances": [instance]},
             "coco_det": {"image_size": [1024, 1024], "detections": [{"bbox": box, "label": 1}] * 8},
         }
-        for modality in load_recipe("modus/stage1", []).model.modalities.values():
+        for name, modality in load_recipe("modus/stage1", []).model.modalities.items():
             if modality.layout == "picture":
-                record[modality.column] = "a.png"
+                record[modality.column or name] = "a.png"
             elif modality.layout == "codes":
-                record[modality.column] = [0] * modality.length
+                record[modality.column or name] = [0] * modality.length
         return self._source("modalities", record) | {"target": target}
 
     def _write_encoders(self) -> None:
