@@ -33,8 +33,8 @@ def test_a_compiled_layer_computes_what_the_eager_one_does():
     layer, x = LoraLinear(nn.Linear(8, 6), 2, 3.0), torch.randn(5, 8, requires_grad=True)
 
     def results(module):
-        output = module(x)
-        return output, torch.autograd.grad(output.square().sum(), (x, *layer.parameters()))
+        wanted = x, layer.lora_A.weight, layer.lora_B.weight
+        return (output := module(x)), torch.autograd.grad(output.square().sum(), wanted)
 
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results(compiled), results(layer))
