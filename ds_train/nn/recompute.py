@@ -1,5 +1,6 @@
 """Ways for a block to hold fewer activations between its forward and its backward pass."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,12 @@ from ds_train.nn.streams import copy_stream
 Forward = Callable[..., Tensor]
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _SMALLEST_OFFLOADED = 2**16  # elements. Smaller tensors are indices and tables that blocks share
+
+# The compiler tells whoever uses selective checkpointing to keep in-place operators out of it.
+# Compiled blocks have none, and their gradients are tested against the eager ones.
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(
+    lambda record: "context_fn is passed" not in record.getMessage()
+)
 
 
 def recomputing(forward: Forward, is_selective: bool) -> Forward:
