@@ -20,13 +20,14 @@ TIMED = {
     "2a": ["lumina-lora"],
     "2b": ["lumina-full"],
     "2c": ["unified-full"],
-    "3a": ["dreambooth", "dreambooth-captions"],
+    "3a": ["dreambooth"],
     "3b": ["lumina", "lumina-cached"],
     "3c": ["nanovlm"],
     "3d": ["unified"],
     "3e": ["llada2", "llada2-block-fill"],
     "3f": ["engine", "loader"],
     "3g": ["fsdp2", "ddp", "fsdp2-no-sync"],
+    "3h": ["dreambooth-captions"],
 }
 NAMES = ("1a", "1b", *TIMED)
 # Or each of many processes would start a thread and a compiler for every core.
