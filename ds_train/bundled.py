@@ -14,6 +14,8 @@ class Bundle:
     noun: str
     folder: Path
     suffix: str
+    keywords: tuple[str, ...] = ()
+    """What may stand in place of a name."""
 
     def files(self) -> dict[str, Path]:
         return {
@@ -32,11 +34,10 @@ class Bundle:
         files = self.files()
         if name in files:
             return files[name]
-        raise UserError(
-            f"'{path}' is neither a file nor a bundled {self.noun}. {suggest(name, files)}"
-        )
+        advice = suggest(name, [*self.keywords, *files])
+        raise UserError(f"'{path}' is neither a file nor a bundled {self.noun}. {advice}")
 
 
 RECIPES = Bundle("recipe", _ROOT / "recipes", ".yaml")
-ZERO_CONFIGS = Bundle("ZeRO config", _ROOT / "ds_configs", ".json")
+ZERO_CONFIGS = Bundle("ZeRO config", _ROOT / "ds_configs", ".json", ("auto",))
 REGISTRIES = Bundle("registry", _ROOT / "modalities", ".yaml")

@@ -109,6 +109,7 @@ def list_bundled() -> None:
     print(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
     for name in ZERO_CONFIGS.files():
         print(f"  {name}")
+    print("deepspeed=auto chooses among them.")
 
 
 @app.command()

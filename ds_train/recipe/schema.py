@@ -145,7 +145,7 @@ class TrainSection(Section):
     """The batch grows in a line to its full size over this many steps."""
     batch_warmup_start: Count = 1
     """The first step's batch under that warm-up, in samples or in tokens as the full one is."""
-    micro_batch_tokens: Annotated[Count | Literal["auto"], one_of("a whole number or auto")] = (
+    micro_batch_tokens: Annotated[Count | Literal["auto"], one_of("a count above 0, or auto")] = (
         16_384
     )
     """The most tokens in one forward pass of one rank. A longer sample goes alone. `auto` is the

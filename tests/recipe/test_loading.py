@@ -155,6 +155,8 @@ def test_unusable_files_are_named(recipe_from, text, message):
         ("data.sources=[{path: no/such/folder}]", "nothing matches no/such/folder"),
         ("model.init_from=no/such/run", "model.init_from: no/such/run does not exist"),
         ("deepspeed=zero33", "Did you mean 'zero3'?"),
+        ("deepspeed=Auto", "Did you mean 'auto'?"),
+        ("train.micro_batch_tokens=0", "should be a count above 0, or auto"),
     ],
 )
 def test_bad_overrides_are_named(override, message):
