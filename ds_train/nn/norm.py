@@ -28,8 +28,7 @@ class _Normalised(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, gain, scale = ctx.saved_tensors
         of_output = gradients[0].float()
-        # [rows, width]. Written in order, as heads come back transposed and would be copied.
-        products = torch.mul(of_output, x, out=of_output.new_empty(x.shape)).flatten(0, -2)
+        products = (of_output * x).flatten(0, -2)  # [rows, width]
         through_scale = (products @ gain.float()).view_as(scale) * scale**3 / -x.shape[-1]
         of_x = (of_output * gain).mul_(scale).addcmul_(x, through_scale)
         of_gain = (scale.flatten() @ products).to(gain.dtype) if ctx.needs_input_grad[1] else None
