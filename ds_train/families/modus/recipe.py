@@ -145,6 +145,9 @@ class ModusData(UnifiedData):
     sources: Annotated[  # type: ignore[assignment]
         tuple[Annotated[ModusSource, BeforeValidator(path_alone)], ...], Field(min_length=1)
     ]
+    missing_target: Literal["pass", "skip"] = "pass"
+    """For rows that lack their source's target, or enough conditions. `pass` plans over the other
+    rows, so the source keeps its weight's share. `skip` spends the turn, and reports the row."""
 
 
 class ModusValidation(UnifiedValidation):
