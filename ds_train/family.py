@@ -23,12 +23,13 @@ from ds_train.data.columnar import VisitColumns
 from ds_train.data.encoded import Cacher
 from ds_train.data.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import Measurer
+from ds_train.data.shards import Measurer, RowFilter
 from ds_train.errors import SkipSample, UserError
+from ds_train.export.description import read_description
 from ds_train.nn.encoder_cache import EncoderCache
 from ds_train.recipe.schema import HeldOutSource, Recipe
 from ds_train.recipe.validation import Section
-from ds_train.weights import Weights
+from ds_train.weights import Weights, open_model_weights
 
 __all__ = [
     "Assessment",
@@ -146,6 +147,10 @@ class Family(ABC, Generic[RecipeT]):
         """What measures this source, if its keys change how a sample is read."""
         return self
 
+    def row_filter(self, source: HeldOutSource) -> RowFilter | None:
+        """Internal. Leaves out rows that would only be skipped, and cost the source its share."""
+        return None
+
     @abstractmethod
     def cost(self, visit: Visit) -> Cost:
         """What a sample will take, from its index entry alone. May raise `SkipSample`."""
@@ -195,8 +200,16 @@ class Family(ABC, Generic[RecipeT]):
         return self.recipe.parts[0]
 
     def published_weights(self, location: str, ema: bool) -> Weights:
-        """Opens weights that ds_train did not write, under the model's own parameter names."""
-        raise UserError(f"model.init_from: {location} is not a ds_train run or checkpoint.")
+        """Opens weights that are no checkpoint, under the model's own parameter names.
+
+        As it is, it opens the family's exports.
+        """
+        key = "model.init_from"
+        if read_description(key, location) is None:
+            raise UserError(f"{key}: {location} is not a ds_train run, checkpoint or export.")
+        if ema:
+            raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
+        return open_model_weights(key, location)
 
     def adapted(self, weights: Weights) -> Weights:
         """Fits the weights of `model.init_from` to the model, as by adding new tokens' rows."""

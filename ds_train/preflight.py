@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from ds_train.checkpoint.migrate import former_defaults
+from ds_train.checkpoint.migrate import former_defaults, with_former_behaviour
 from ds_train.data.sources import check_source, may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
@@ -17,7 +17,7 @@ from ds_train.recipe.zero import ZeroConfig, load_zero_config
 def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     recipe = load_recipe(name, overrides)
     if defaults := former_defaults(recipe.run.path):
-        recipe = load_recipe(name, overrides, defaults)
+        recipe = with_former_behaviour(load_recipe(name, overrides, defaults))
     zero = load_zero_config(recipe, name)
     for source in recipe.data.sources:
         check_source(source)

@@ -4,15 +4,37 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.sources import may_be_on_hub
 from ds_train.errors import UserError, first_line
 from ds_train.files import read_text
+from ds_train.hub_names import HubName, split_revision
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _NUM_PROBES, _PROBE_BYTES = 256, 2**16
+_HEADERS_ONLY = ContextVar("headers_only", default=False)
+
+
+class NeedsDownload(UserError):
+    """Inside `headers_only`, for what cannot be known without a model's weights."""
+
+
+@contextmanager
+def headers_only() -> Iterator[None]:
+    """Inside it no weights are downloaded, and those on the Hub open as names and shapes alone."""
+    token = _HEADERS_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _HEADERS_ONLY.reset(token)
+
+
+def may_download_weights() -> bool:
+    return not _HEADERS_ONLY.get()
 
 
 @contextmanager
@@ -30,24 +52,73 @@ def loading(key: str, location: str) -> Iterator[None]:
         raise UserError(f"{key}: cannot load {location}: {first_line(error)} {hint}") from None
 
 
-def fetch(key: str, location: str, *patterns: str) -> Path:
+def from_pretrained(loader: Any, key: str, location: str, **options: Any) -> Any:
+    """With a class of transformers or diffusers."""
+    name, revision = split_revision(location)
+    with loading(key, location):
+        return loader.from_pretrained(name, **revision, **options)
+
+
+def fetch(key: str, location: str, *patterns: str, **options: Any) -> Path:
     """A local model's folder, or one that holds the matching files of a model on the Hub."""
     from huggingface_hub import snapshot_download
 
     if (path := Path(location)).exists():
         return path if path.is_dir() else path.parent
+    name, revision = split_revision(location)
+    options |= revision
     with loading(key, location):
-        return Path(snapshot_download(location, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), **options))
 
 
 def fetch_file(key: str, location: str) -> Path:
     """A local file, or `owner/model/file` on the Hub."""
-    model, _, name = location.rpartition("/")
-    if not Path(location).exists() and may_be_on_hub(model):
-        location = str(fetch(key, model, name) / name)
+    if (name := HubName.of(location)) and name.file and not Path(name.repository).exists():
+        location = str(fetch(key, str(name._replace(file=None)), name.file) / name.file)
     if not Path(location).is_file():
         raise UserError(f"{key}: {location} does not exist.")
     return Path(location)
+
+
+def find_files(key: str, location: str, *patterns: str) -> list[str]:
+    """The names of a model's files that match, in the order of the patterns."""
+    if not Path(location).exists() and (listed := _listing(key, location)) is not None:
+        return [
+            name
+            for pattern in patterns
+            for name in listed
+            if fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+        ]
+    if may_download_weights() or Path(location).exists():
+        folder = fetch(key, location, *patterns)
+    else:
+        try:
+            folder = fetch(key, location, *patterns, local_files_only=True)
+        except UserError:
+            raise NeedsDownload(f"{key}: the Hub does not list the files of {location}.") from None
+    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
+    return [file.relative_to(folder).as_posix() for file in found if file.is_file()]
+
+
+def _listing(key: str, location: str) -> list[str] | None:
+    """None where the Hub does not answer. Its cache may still hold the files."""
+    from huggingface_hub import errors
+
+    try:
+        return _files_on_hub(location)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        fetch(key, location, "config.json")  # which words the error, unless the cache has it
+    except Exception:  # the Hub's errors share no base class
+        pass
+    return None
+
+
+@cache
+def _files_on_hub(location: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    name, revision = split_revision(location)
+    return sorted(HfApi().list_repo_files(name, revision=revision.get("revision")))
 
 
 def fingerprint(location: str) -> str:
@@ -69,8 +140,10 @@ def read_config(key: str, location: str, name: str = "config.json") -> dict[str,
     from huggingface_hub import hf_hub_download
 
     if not Path(location).exists():
+        repository, revision = split_revision(location)
         with loading(key, location):
-            return read_json(Path(hf_hub_download(location, name)))
+            file = hf_hub_download(repository, name, revision=revision.get("revision"))
+        return read_json(Path(file))
     if not (path := fetch(key, location) / name).is_file():
         raise UserError(f"{key}: {location} has no {name}.")
     return read_json(path)

@@ -30,10 +30,10 @@ def sample(
     ema: bool | None,
     overrides: Sequence[str],
 ) -> None:
-    """With `ema` None, the EMA is used if the checkpoint has one."""
+    """With `ema` None, the EMA is used if there is one, and of an export what was exported."""
     trained = Trained.open(run, overrides, wants_ema=bool(ema))
     recipe, checkpoint = trained.recipe, trained.checkpoint
-    use_ema = trained.has_ema if ema is None else ema
+    use_ema = trained.has_ema and not trained.is_export if ema is None else ema
     if unwritable := [text for text in texts if re.search("[\ud800-\udfff]", text)]:
         raise UserError(f"--prompt: {unwritable[0]!a} is not UTF-8 text.")
     if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
@@ -54,10 +54,11 @@ def sample(
     weights = (
         checkpoint.merged_weights(use_ema)
         if checkpoint
-        else family.published_weights(str(run), use_ema)
+        else family.published_weights(str(recipe.model.init_from), use_ema)
     )
     model = load_model(family, weights, device, devices.DTYPES[precision])
-    print(f"Sampling from the {'EMA' if use_ema else 'raw'} weights of {trained.path}")
+    kind = "EMA" if use_ema else "exported" if trained.is_export else "raw"
+    print(f"Sampling from the {kind} weights of {trained.path}")
     with torch.no_grad():
         outputs = family.generate(model, prompts)
     _write(out, prompts, outputs)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -15,7 +15,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ds_train.errors import UserError, first_line
-from ds_train.pretrained import fetch, read_json
+from ds_train.hub_names import split_revision
+from ds_train.pretrained import (
+    NeedsDownload,
+    fetch,
+    find_files,
+    may_download_weights,
+    read_config,
+)
 
 T = TypeVar("T")
 
@@ -107,29 +114,62 @@ def open_weight_file(path: Path) -> dict[str, LazyTensor]:
     return {name: LazyTensor.of(value.shape, value.detach) for name, value in state.items()}
 
 
-def weight_files(file: Path) -> list[Path]:
-    """The file itself, or the shards that an index lists."""
-    if file.suffix != ".json":
-        return [file]
-    return [file.parent / shard for shard in sorted(set(read_json(file)["weight_map"].values()))]
+def weight_files(key: str, location: str, name: str) -> list[str]:
+    """The file `name` of a folder or a Hub model, or else the shards that its index lists."""
+    found = find_files(key, location, name, f"{name}.index.json")
+    if not found or found[0] == name:
+        return found[:1]
+    return _listed_shards(key, location, found[0])
+
+
+def open_weight_files(key: str, location: str, files: Sequence[str]) -> list[dict[str, LazyTensor]]:
+    if may_download_weights() or Path(location).exists():
+        folder = fetch(key, location, *files)
+        return [open_weight_file(folder / file) for file in files]
+    return [_open_header(key, location, file) for file in files]
 
 
 def open_model_weights(
     key: str, location: str, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")
 ) -> dict[str, LazyTensor]:
     """A weight file, or the first of `names`, whole or in shards, in a folder or a Hub model."""
-    if Path(location).is_file():
-        return _open_all(Path(location))
-    for name in names:
-        folder = fetch(key, location, name.replace(".", "*."), f"{name}.index.json")
-        for file in (folder / name, folder / f"{name}.index.json"):
-            if file.is_file():
-                return _open_all(file)
-    raise UserError(f"{key}: {location} has no {' or '.join(names)}.")
+    if (path := Path(location)).is_file():
+        files = _listed_shards(key, location, path.name) if path.suffix == ".json" else [path.name]
+    else:
+        files = next(filter(None, (weight_files(key, location, name) for name in names)), [])
+    if not files:
+        raise UserError(f"{key}: {location} has no {' or '.join(names)}.")
+    return {k: v for shard in open_weight_files(key, location, files) for k, v in shard.items()}
 
 
-def _open_all(file: Path) -> dict[str, LazyTensor]:
-    return {k: v for shard in weight_files(file) for k, v in open_weight_file(shard).items()}
+def _listed_shards(key: str, location: str, index: str) -> list[str]:
+    places = read_config(key, location, index).get("weight_map")
+    if not isinstance(places, dict):
+        raise UserError(f"{key}: the {index} of {location} has no weight_map.")
+    return sorted({str(PurePosixPath(index).parent / shard) for shard in places.values()})
+
+
+def _open_header(key: str, location: str, file: str) -> dict[str, LazyTensor]:
+    """A file on the Hub. Unless the cache holds it, its tensors are on the meta device."""
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    name, options = split_revision(location)
+    revision = options.get("revision")
+    if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+        return open_weight_file(Path(cached))
+    if not file.endswith(".safetensors"):
+        raise NeedsDownload(f"{key}: the {file} of {location} has no header to read.")
+    try:
+        tensors = HfApi().parse_safetensors_file_metadata(name, file, revision=revision).tensors
+    except Exception as error:  # the Hub's errors share no base class
+        raise NeedsDownload(
+            f"{key}: cannot read the header of {file} in {location}: {first_line(error)} "
+            "Try again, or download the model and name its folder."
+        ) from None
+    return {
+        name: LazyTensor.of(each.shape, partial(torch.empty, each.shape, device="meta"))
+        for name, each in tensors.items()
+    }
 
 
 def renamed(weights: Mapping[str, T], replacements: Mapping[str, str]) -> dict[str, T]:

@@ -15,8 +15,8 @@ from ds_train.engine.layout.memory import Estimator, Need
 from ds_train.engine.layout.workload import tokens_of
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.families.sketches import without_weights
 from ds_train.preflight import preflight
+from ds_train.pretrained import headers_only
 
 H100_GIB = 80
 
@@ -31,7 +31,7 @@ class Plan:
     def of(cls, name: str, overrides: Sequence[str], gpus: int, gib: float) -> "Plan":
         """As `ds-train check` would make it on a machine without a GPU."""
         recipe, zero = preflight(name, overrides)
-        with without_weights():
+        with headers_only():
             family = load_family(recipe, None)
         data = Data(family, lambda _: None)
         if skipped := [each for each in data.survey.skipped if each.is_faulty]:

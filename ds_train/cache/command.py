@@ -20,10 +20,11 @@ from ds_train.cache.encoding import Encoder
 from ds_train.cache.mirror import Mirror
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_source, source_names
-from ds_train.data.encoded import CACHE_VERSION, Header
+from ds_train.data.encoded import CACHE_VERSION, Header, changed_settings
 from ds_train.data.index import summarize
 from ds_train.data.sources import READING_KEYS
 from ds_train.engine import devices
+from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.initial import saved_files
 from ds_train.errors import UserError
 from ds_train.families import load_family
@@ -31,23 +32,29 @@ from ds_train.family import Family
 from ds_train.files import read_text, replacing
 from ds_train.processes import usable_cores
 from ds_train.recipe.schema import Recipe
+from ds_train.revisions import resolve
 
 _UNFINISHED = ".unfinished"  # hidden, so that no run trains on half a cache
 _PLAN = "cache.json"
+_CAUSES = {"version": "another format", "fp32": "another choice of --fp32", "shards": "other data"}
 _MEASURED_SAMPLES = 8
 
 
 def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) -> None:
+    out = out.resolve()
+    begun = _begun_plan(out)
+    run = Checkpoint.find(recipe.run.path / "checkpoints")
+    recipe, revisions = resolve(recipe, run, begun.get("revisions"))
     family = load_family(recipe, saved_files(recipe))
     if (cacher := family.cacher()) is None:
         raise UserError(f"this {recipe.family} recipe has no frozen encoder to cache. Just train.")
-    out = out.resolve()
     _check_place(recipe, out)
     settings = cacher.settings()
     mirrors = _mirrors(family, settings, out)
-    plan = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
+    plan: dict[str, Any] = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
     plan["shards"] = {f"{m.path.parent.name}/{m.path.name}": m.header.digest for m in mirrors}
-    _check_plan(out, plan)
+    _check_plan(out, begun, plan)
+    plan["revisions"] = revisions
 
     if missing := [mirror for mirror in mirrors if not _is_written(mirror, out)]:
         _load_encoders(family)
@@ -111,25 +118,27 @@ def _folder_name(source_name: str) -> str:
     return source_name.replace(".", "%2E")  # so that none is hidden, or is named as a file
 
 
-def _check_plan(out: Path, plan: dict[str, Any]) -> None:
+def _begun_plan(out: Path) -> dict[str, Any]:
+    """Empty for a new cache."""
     if not (out / _PLAN).exists():
-        return
+        return {}
     try:
         begun = json.loads(read_text(out / _PLAN))
-        then, changed = dict(begun["settings"]), [key for key in plan if begun[key] != plan[key]]
+        return begun | {key: begun[key] for key in _CAUSES} | {"settings": dict(begun["settings"])}
     except (ValueError, KeyError, TypeError):
         raise UserError(
             f"{out / _PLAN} is damaged, or is not a cache's. Choose another folder."
         ) from None
-    causes = {
-        "version": "another format",
-        "fp32": "another choice of --fp32",
-        "shards": "other data",
-    }
-    now = plan["settings"]
-    causes["settings"] = f"other {', '.join(k for k in then | now if then.get(k) != now.get(k))}"
-    for key in changed:
-        raise UserError(f"{out} holds a cache with {causes[key]}. Choose another folder.")
+
+
+def _check_plan(out: Path, begun: dict[str, Any], plan: dict[str, Any]) -> None:
+    if not begun:
+        return
+    changed = changed_settings(begun["settings"], plan["settings"])
+    causes = [f"other {', '.join(changed)}"] if changed else []
+    causes += [cause for key, cause in _CAUSES.items() if begun[key] != plan[key]]
+    if causes:
+        raise UserError(f"{out} holds a cache with {causes[0]}. Choose another folder.")
 
 
 def _is_written(mirror: Mirror, out: Path) -> bool:

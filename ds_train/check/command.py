@@ -1,14 +1,17 @@
 """Gathers the report, prints it, and writes the page."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ds_train.check.data import Data
 from ds_train.check.page import write_page
 from ds_train.check.report import Report, printable
 from ds_train.check.samples import first_cards
+from ds_train.check.weights import Comparison, compare_weights
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.initial import files_of_export
 from ds_train.engine.layout.advice import remedies
 from ds_train.engine.layout.auto import choose
 from ds_train.engine.layout.hardware import Hardware
@@ -17,10 +20,11 @@ from ds_train.engine.run_folder import check_run_folder
 from ds_train.errors import UserError
 from ds_train.export.command import check_export
 from ds_train.families import load_family
-from ds_train.families.sketches import without_weights
+from ds_train.pretrained import headers_only
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
+from ds_train.revisions import resolve
 
 
 def check(
@@ -32,15 +36,18 @@ def check(
     decode: int,
     out: Path | None,
 ) -> Report:
-    """Data or encoders that training would refuse end it with an error, after the report."""
+    """What training would refuse ends it with an error, after the report."""
     out = out.expanduser() if out else recipe.run.path / "check.html"
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out takes the name of an .html file, such as check.html, not {out}.")
     hardware = Hardware.described(gpus, gpu_memory)
     check_run_folder(recipe.run.path)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
-    with without_weights():
-        family = load_family(recipe, _saved_files(recipe))
+    resumed = Checkpoint.find(recipe.run.path / "checkpoints")
+    recipe = resolve(recipe, resumed).recipe
+    zero = replace(zero, recipe=recipe)
+    with headers_only():
+        family = load_family(recipe, _saved_files(recipe, resumed))
     for prompt in preview_prompts(recipe.sample):
         family.check_prompt(prompt)
     check_export(family)
@@ -54,25 +61,28 @@ def check(
     choice, reasons = choose(estimator)
     need, sketched = estimator.need(choice), estimator.sketched
     advice = [] if need.fits else remedies(estimator, need)
+    weights = Comparison([f"those of {resumed.path}"]) if resumed else None
+    weights = weights or compare_weights(family, need.sketch.model)
+    precision, encoders = estimator.precision, sketched.encoders
     report = Report(
-        data, num_read, broken, need, reasons, estimator.precision, sketched.encoders, advice
+        data, num_read, broken, need, reasons, precision, encoders, advice, weights.lines
     )
     for line in report.lines():
         print(printable(line))
     write_page(out, report, cards)
     print(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
-    if sketched.refusal:
-        raise sketched.refusal
+    if refusal := sketched.refusal or weights.refusal:
+        raise refusal
     _refuse_too_many_skips(report, recipe.data.max_skipped)
     return report
 
 
-def _saved_files(recipe: Recipe) -> Path | None:
+def _saved_files(recipe: Recipe, resumed: Checkpoint | None) -> Path | None:
     """As training finds them, but without reading the checkpoint's weights to verify them."""
-    is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
-    location = recipe.run.path if is_resuming else recipe.model.init_from
-    checkpoint = Checkpoint.find(Path(location)) if location else None
-    return checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else None
+    location = recipe.model.init_from
+    if checkpoint := resumed or (location and Checkpoint.find(Path(location))):
+        return checkpoint.files_for(recipe.family, *recipe.kin)
+    return files_of_export(recipe)
 
 
 def _refuse_too_many_skips(report: Report, limit: float) -> None:

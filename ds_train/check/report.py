@@ -40,6 +40,8 @@ class Report:
     precision: str
     encoders: dict[str, int]
     remedies: list[Remedy]
+    weights: list[str]
+    """What the run would start from."""
 
     @cached_property
     def recipe_text(self) -> str:
@@ -141,6 +143,8 @@ class Report:
         yield _row("Model", f"{'':{width}} {'trained':>15} {'frozen':>15}")
         for name, trained, frozen in self.parts:
             yield _row("", f"{name:{width}} {trained:>15,} {frozen:>15,}")
+        for number, line in enumerate(self.weights):
+            yield _row("" if number else "Weights", line)
         yield ""
         yield from self._data_lines()
         yield ""

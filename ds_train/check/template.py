@@ -117,7 +117,11 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 <tr class="{{ 'total' if name == 'total' }}">
   <td>{{ name }}<td>{{ trained | number }}<td>{{ frozen | number }}
 {% endfor %}
-</table></section>
+</table>
+{% for line in report.weights %}
+<p class="soft">{{ 'Weights: ' if loop.first }}{{ line | name }}</p>
+{% endfor %}
+</section>
 <section class="box"><h3>Memory per GPU, estimated</h3>
 <p class="{{ 'good' if need.fits else 'bad' }}">{{ report.verdict }}</p>
 {% set whole = [need.on_gpu, need.gpus.room] | max %}
@@ -200,7 +204,8 @@ In training order, as the model will see them.
 <tr><th>source<th>samples<th>shards<th>share of the mix
 {% for source in data.sources %}
 <tr><td>{{ source.name }} <span class="soft">{{ source.path | name }}</span>
-  <td>{{ source.num_samples | number }}<td>{{ source.shards | length | number }}
+  <td>{{ source.num_samples | number }} <span class="soft">{{ source.left_out | name }}</span>
+  <td>{{ source.shards | length | number }}
   <td>{{ (source.weight / data.sources | sum(attribute='weight')) | percent }}
 {% endfor %}
 {% for source in data.held_out %}

@@ -8,8 +8,14 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from ds_train.hub_names import HubName
+from ds_train.recipe.schema import Recipe
 
 DEFAULTS_VERSION = 2
+_GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
+_LUMINA = "Alpha-VLLM/Lumina-Image-2.0"
 
 
 def _recomputing(micro_batch_tokens: int) -> str:
@@ -25,13 +31,19 @@ _DEFAULTS_1 = {
     "bagel/pretrain": [_recomputing(36_864)],
     "llada2/mini": [_recomputing(2048), "deepspeed=zero3_offload"],
     "llada_o/finetune": [_recomputing(36_864)],
-    "lumina/finetune": [_recomputing(69_632), "train.fp32_reduce=true"],
+    "lumina/finetune": [
+        _recomputing(69_632),
+        "train={fp32_reduce: true, steps: 100000}",
+        "checkpoint.every=500",
+        f"encoders={{text: {{path: {_GEMMA}}}, vae: {{path: {_FLUX}}}}}",
+    ],
     "lumina/lora": [
         _recomputing(8704),
         "train.fp32_reduce=false",
         "flow.pooled_weight=1",
         "data.pooled_buckets=false",
     ],
+    "modus/lora": ["model.init_from=mqye/modus-16mod-stage3"],
     "modus/stage1": [_recomputing(14_336)],
     "modus/stage3": [_recomputing(16_384)],
     "nanovlm/460m": [
@@ -40,6 +52,14 @@ _DEFAULTS_1 = {
     ],
     "nanovlm/smolvlm": [_recomputing(4096)],
 }
+# Keys whose default is not what happened before they existed: (family or "", section, key).
+_BEFORE_THE_KEY = {
+    ("", "export", "checkpoint"): "last",
+    ("llada2", "diffusion", "fill_token"): "eos",
+    ("modus", "data", "missing_target"): "skip",
+}
+# Lumina's repository holds copies of the encoders with which earlier caches were made.
+_COPIES = {_GEMMA: f"{_LUMINA}/text_encoder", f"{_FLUX}/vae": f"{_LUMINA}/vae"}
 
 
 def former_defaults(run: Path) -> Mapping[str, Sequence[str]]:
@@ -49,3 +69,27 @@ def former_defaults(run: Path) -> Mapping[str, Sequence[str]]:
             version = json.loads(manifest.read_bytes()).get("defaults", 1)
             return _DEFAULTS_1 if version == 1 else {}
     return {}
+
+
+def with_former_behaviour(recipe: Recipe) -> Recipe:
+    """For a run that has former defaults. A key that its user has set since then applies."""
+    for (family, name, key), value in _BEFORE_THE_KEY.items():
+        section = getattr(recipe, name) if family in ("", recipe.family) else None
+        if section and key not in section.model_fields_set:
+            recipe = recipe.model_copy(update={name: section.model_copy(update={key: value})})
+    return recipe
+
+
+def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe, with the keys that it predates set to what its run did."""
+    for (family, name, key), value in _BEFORE_THE_KEY.items():
+        if family in ("", stored.get("family")) and stored.get(name):
+            stored = stored | {name: {key: value} | stored[name]}
+    return stored
+
+
+def is_same_setting(then: str | None, now: str | None) -> bool:
+    """Of a cache. Earlier ones name an encoder without its commit."""
+    if then == now or not (then and now and (name := HubName.of(now))):
+        return then == now
+    return str(name._replace(revision=None)) in (then, _COPIES.get(then))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from jinja2 import TemplateError
 
 from ds_train.data.conversations import Message, Tokens
 from ds_train.errors import FilteredOut, SkipSample, UserError
-from ds_train.pretrained import loading
+from ds_train.pretrained import fetch, find_files, from_pretrained, loading, read_config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER, ChatSection
 
 Tokenizer = Any  # one of transformers' fast tokenizers
 Renderer = Callable[[Sequence[Message], bool], str]  # the flag: open an answer after the messages
 
+TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -31,14 +33,30 @@ def open_tokenizer(key: str, location: str) -> Tokenizer:
 
     if location == BUILTIN_TOKENIZER:
         return _byte_tokenizer()
-    folder = Path(location).parent if Path(location).is_file() else Path(location)
-    if folder.is_dir() and not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*")]):
+    folder = str(Path(location).parent) if Path(location).is_file() else location
+    if Path(folder).is_dir() and not find_files(key, folder, "tokenizer*", "vocab.*"):
         raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
-    with loading(key, location):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if _has_stock_config(key, folder):
+        tokenizer = from_pretrained(AutoTokenizer, key, folder, trust_remote_code=False)
+    else:
+        # transformers would also read config.json, and warn of its model type or fail on its JSON.
+        files = fetch(key, folder, *TOKENIZER_FILES)
+        with TemporaryDirectory() as alone, loading(key, location):
+            for file in {file for pattern in TOKENIZER_FILES for file in files.glob(pattern)}:
+                Path(alone, file.name).symlink_to(file.absolute())
+            tokenizer = AutoTokenizer.from_pretrained(alone, trust_remote_code=False)
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
     return tokenizer
+
+
+def _has_stock_config(key: str, location: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    try:
+        return read_config(key, location).get("model_type") in CONFIG_MAPPING
+    except UserError:
+        return False
 
 
 def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
@@ -137,13 +155,17 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    def end_ids(self, render: Renderer) -> frozenset[int]:
-        """The tokenizer's end token, and the one with which the template closes an answer."""
+    def closing_id(self, render: Renderer) -> int | None:
+        """The special token with which the template closes an answer, or else the end token."""
         probe = "?!?"
         text = render([Message("user", "a"), Message("assistant", probe)], False)
         special = self.tokenizer.added_tokens_decoder
-        closing = [n for n in self.encode(text.rpartition(probe)[2]) if n in special]
-        return frozenset([*closing[:1], self.tokenizer.eos_token_id]) - {None}
+        closing = (n for n in self.encode(text.rpartition(probe)[2]) if n in special)
+        return next(closing, self.tokenizer.eos_token_id)
+
+    def end_ids(self, render: Renderer) -> frozenset[int]:
+        ids = (self.closing_id(render), self.tokenizer.eos_token_id)
+        return frozenset(number for number in ids if number is not None)
 
 
 def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str] | None:

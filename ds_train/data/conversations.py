@@ -205,14 +205,16 @@ def _well_rated(
 
 
 def _with_images(messages: list[Message], num_images: int, in_front: bool) -> list[Message]:
-    """Pictures stay where they are marked, or else go before the first question."""
+    """Images stay where they are marked, and one mark may stand for all of them. Without marks
+    they go before the first question."""
     num_marked = sum(message.content.count(IMAGE) for message in messages)
     if num_marked and not in_front:
-        if num_marked != num_images:
+        if num_marked not in (1, num_images):
             raise SkipSample(f"it marks {num_marked} image(s) in its text, but has {num_images}")
         if any(IMAGE in message.content for message in messages if message.role != "user"):
             raise SkipSample("it has an image outside the user's messages")
-        return messages
+        at_each_mark = IMAGE * (num_images // num_marked)
+        return [Message(role, content.replace(IMAGE, at_each_mark)) for role, content in messages]
     unmarked = [Message(role, without(IMAGE, content)) for role, content in messages]
     for position, (role, content) in enumerate(unmarked):
         if role == "user":

@@ -14,6 +14,7 @@ from ds_train.data.generators import Generators
 from ds_train.data.samples import Visit
 from ds_train.data.shards import OpenShard, Reader, Shard, open_shards
 from ds_train.errors import UserError, without_secrets
+from ds_train.hub_names import split_revision
 from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe
 
 # Keep the uses of (seed, source, epoch) apart.
@@ -28,6 +29,8 @@ class IndexedSource:
     shards: Sequence[Shard]
     name: str = ""
     held_out: Sequence[Shard] = ()
+    left_out: str = ""
+    """How many rows the family's filter left out, and why."""
 
     @property
     def num_samples(self) -> int:
@@ -44,7 +47,7 @@ def open_sources(
     is_weighted = any(source.weight for source in data.sources)
     sources = []
     for source, name in zip(data.sources, source_names(data.sources), strict=True):
-        shards, held_out = open_source(source, builders, measurer), []
+        (shards, left_out), held_out = _usable_shards(source, builders, measurer), []
         if source.holdout:
             pairs = [shard.divided(source.holdout) for shard in shards]
             shards, held_out = (
@@ -57,7 +60,7 @@ def open_sources(
                     f"{source.path}. {fix} it."
                 )
         weight = (source.weight or 1.0) if is_weighted else sum(s.num_samples for s in shards)
-        sources.append(IndexedSource(source.path, weight, shards, name, held_out))
+        sources.append(IndexedSource(source.path, weight, shards, name, held_out, left_out))
     return sources
 
 
@@ -71,7 +74,7 @@ def open_held_out(
     own = recipe.validation.sources
     names = source_names([*recipe.data.sources, *own])[len(training) :]
     return [replace(source, shards=source.held_out) for source in training if source.held_out] + [
-        IndexedSource(source.path, 1.0, open_source(source, builders, measurer), name)
+        IndexedSource(source.path, 1.0, _usable_shards(source, builders, measurer)[0], name)
         for source, name in zip(own, names, strict=True)
     ]
 
@@ -96,11 +99,25 @@ def open_source(source: HeldOutSource, builders: Builders, measurer: Reader | No
     return shards
 
 
+def _usable_shards(
+    source: HeldOutSource, builders: Builders, measurer: Reader | None
+) -> tuple[list[Shard], str]:
+    shards = open_source(source, builders, measurer)
+    if not (measurer and (row_filter := measurer.row_filter(source))):
+        return shards, ""
+    kept = [shard for shard in (s.filtered(row_filter) for s in shards) if shard.num_samples]
+    if not kept:
+        raise UserError(f"data.sources: no row of {source.path} has {row_filter.needs}.")
+    count = sum(s.num_samples for s in shards) - sum(s.num_samples for s in kept)
+    return kept, f"{count:,} more lack {row_filter.needs}" if count else ""
+
+
 def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
     """For the logs: `data/chat.jsonl` is `chat`, and a second such source is `chat-2`."""
     names: list[str] = []
     for source in sources:
-        parts = re.split("[/:]", re.sub(r"[*?{].*", "", without_secrets(source.path)))
+        path, _ = split_revision(without_secrets(source.path))
+        parts = re.split("[/:]", re.sub(r"[*?{].*", "", path))
         words = filter(None, (re.sub(r"\W+", "-", p.partition(".")[0]).strip("-_") for p in parts))
         stem = source.name or "-".join(filter(None, [["data", *words][-1], source.split]))
         candidates = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))

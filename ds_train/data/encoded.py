@@ -9,6 +9,7 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from ds_train.checkpoint.migrate import is_same_setting
 from ds_train.data.samples import Member, Sample
 from ds_train.errors import UserError
 
@@ -111,6 +112,10 @@ def _damaged(shard: object) -> UserError:
     return UserError(f"{shard} is damaged. Delete it, and run 'ds-train cache' again.")
 
 
+def changed_settings(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [key for key in {**then, **now} if not is_same_setting(then.get(key), now.get(key))]
+
+
 def check_headers(path: str, headers: Sequence[Header], cacher: Cacher | None) -> None:
     if len({header.role for header in headers}) > 1:
         raise UserError(
@@ -118,11 +123,12 @@ def check_headers(path: str, headers: Sequence[Header], cacher: Cacher | None) -
             "its folders, or train with its recipe.yaml."
         )
     now = cacher.settings() if cacher else {}
-    for then in (header.settings for header in headers if header.settings != now):
+    for header in headers:
+        then = header.settings
+        if not (changed := changed_settings(then, now)):
+            continue
         lines = "".join(
-            f"  {key}: {then.get(key, 'unset')} -> {now.get(key, 'unset')}\n"
-            for key in then | now
-            if then.get(key) != now.get(key)
+            f"  {k}: {then.get(k, 'unset')} -> {now.get(k, 'unset')}\n" for k in changed
         )
         raise UserError(
             f"data.sources: {path} is a cache that was made with other settings:\n{lines}"

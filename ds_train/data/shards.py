@@ -1,11 +1,11 @@
 """A shard is a tar file or a stretch of a table's rows, with its index and its measures."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,8 +38,18 @@ class Measurer(Protocol):
     def measure(self, sample: Sample) -> Sequence[int]: ...
 
 
+class RowFilter(NamedTuple):
+    """Decides from their measures which of a source's rows are planned over."""
+
+    keeps: Callable[[Ragged], np.ndarray]
+    needs: str
+    """What the other rows lack."""
+
+
 class Reader(Protocol):
     def measurer_for(self, source: HeldOutSource) -> Measurer: ...
+
+    def row_filter(self, source: HeldOutSource) -> RowFilter | None: ...
 
     def cacher(self) -> Cacher | None: ...
 
@@ -75,6 +85,15 @@ class Shard:
         rows = np.asarray(self.rows, np.int32)
         is_held_out = ShardIndex(self.index_file).identities()[rows] < holdout
         return replace(self, rows=rows[~is_held_out]), replace(self, rows=rows[is_held_out])
+
+    def filtered(self, row_filter: RowFilter) -> "Shard":
+        """Rows that could not be measured stay, so that they are reported when they are skipped."""
+        assert self.measures_file
+        rows = np.asarray(self.rows, np.int32)
+        values, starts, stops = _Measures(self.measures_file).of_rows(rows)
+        is_kept = starts == stops
+        is_kept[~is_kept] = row_filter.keeps(Ragged(values, starts[~is_kept], stops[~is_kept]))
+        return self if is_kept.all() else replace(self, rows=rows[is_kept])
 
 
 class OpenShard:

@@ -99,9 +99,9 @@ def check_source(source: HeldOutSource) -> None:
 
 
 def may_be_on_hub(location: str) -> bool:
-    is_owner_and_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location)
+    is_owner_and_name = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@[\w./%-]+)?", location)
     is_file_name = location.lower().endswith((".tar", *TABLES, *META_FILES))
-    return bool(is_owner_and_name) and not is_file_name and not Path(location).parent.is_dir()
+    return bool(is_owner_and_name and not is_file_name and not Path(is_owner_and_name[1]).is_dir())
 
 
 def locate(path: str, layout: Layout = "auto") -> Located:

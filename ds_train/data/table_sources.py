@@ -14,6 +14,7 @@ from ds_train.data.row_pictures import column_named
 from ds_train.data.sources import Kind, Located
 from ds_train.data.tables import Table
 from ds_train.errors import SkipSample, UserError, first_line, suggest
+from ds_train.hub_names import split_revision
 from ds_train.recipe.schema import HeldOutSource
 
 _ROWS_CHECKED = 1000  # for the mapped columns, as JSON records need not all have the same keys
@@ -53,17 +54,18 @@ def _arrow_files(
 
     (path,) = located.paths
     folder = path if path.is_dir() else Path()
+    name, revision = split_revision(str(path))
     with _datasets(str(path)) as datasets:
         if located.kind is Kind.SAVED_DATASET:
             yield path, folder, _files_of(_split_of(datasets.load_from_disk(str(path)), source))
             return
         configs: Sequence[str | None] = source.config or [None]
         if source.config == ("all",):
-            known = datasets.get_dataset_config_names(str(path))
+            known = datasets.get_dataset_config_names(name, **revision)
             configs = ["all"] if "all" in known else known
         for config in configs:
-            dataset = datasets.load_dataset(str(path), config, split=source.split or "train")
-            yield path / (config or ""), folder, _files_of(dataset)
+            dataset = datasets.load_dataset(name, config, split=source.split or "train", **revision)
+            yield Path(name, config or ""), folder, _files_of(dataset)
 
 
 @contextmanager

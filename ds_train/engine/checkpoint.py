@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from ds_train.checkpoint.migrate import with_newer_keys
 from ds_train.errors import UserError
 from ds_train.lora import merged
 from ds_train.recipe.option_schema import LoraSection
@@ -79,6 +80,8 @@ class Manifest(_Versioned):
     recipe: dict[str, Any]
     defaults: int = 1
     """The version of the defaults with which the run began."""
+    revisions: dict[str, str | None] = {}
+    """The commit that each Hub name, as the user wrote it, stood for when the run first used it."""
     sources: list[SourceRecord]
     adam_steps: dict[str, int]
     loss_scaler: dict[str, float]
@@ -103,7 +106,9 @@ class Checkpoint:
             text = (path / MANIFEST).read_bytes()
             if (version := _Versioned.model_validate_json(text).version) > CHECKPOINT_VERSION:
                 raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
-            return cls(path, Manifest.model_validate_json(text))
+            manifest = Manifest.model_validate_json(text)
+            manifest.recipe = with_newer_keys(manifest.recipe)
+            return cls(path, manifest)
         except (FileNotFoundError, ValidationError):
             raise Damaged(f"{path / MANIFEST} is missing or damaged.") from None
 

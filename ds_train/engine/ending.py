@@ -34,7 +34,7 @@ def end_run(session: Session) -> None:
 
 
 def _export(session: Session) -> None:
-    session.watch.enter("exporting the last checkpoint", is_timed=False)
+    session.watch.enter("exporting a checkpoint", is_timed=False)
     if session.ranks.is_first:
         from ds_train.export.command import export_finished_run
 

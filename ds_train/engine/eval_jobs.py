@@ -53,10 +53,10 @@ class Jobs:
     def unfinished(self) -> list[int]:
         return self._steps("running") + self._steps("waiting")
 
-    def resume(self, step: int, evaluated: Collection[int]) -> None:
-        """Takes up what was cut short, and the latest checkpoint unless that has gone well."""
+    def resume(self, step: int, is_wanted: bool, evaluated: Collection[int]) -> None:
+        """Takes up what was cut short, and a wanted latest checkpoint unless that has gone well."""
         self._jobs = {at: job for at, job in self._jobs.items() if at <= step}
-        if step and (step not in self._jobs or self._jobs[step].state == "failed"):
+        if is_wanted and (step not in self._jobs or self._jobs[step].state == "failed"):
             self._jobs[step] = _Job()
         for at in self.unfinished + self._steps("killed"):
             if not _is_alive(self._jobs[at]):

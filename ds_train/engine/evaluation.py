@@ -1,4 +1,4 @@
-"""Has each checkpoint evaluated in the background, and logs what comes of it. On the first rank."""
+"""Has checkpoints evaluated in the background, and logs what comes of it. On the first rank."""
 
 import math
 import time
@@ -20,13 +20,15 @@ class Evaluation:
         settings: EvaluationSection,
         folder: RunFolder,
         resumed_step: int,
+        last_step: int,
         say: Callable[[str], None],
     ) -> None:
         self._folder, self._say = folder, say
+        self._every, self._last_step = settings.every or 1, last_step
         self._files = ResultFiles(folder.path / RESULTS, say)
         self._files.set_aside_after(resumed_step)
         self._jobs = Jobs(settings, folder.path, say)
-        self._jobs.resume(resumed_step, evaluated=self._files.read())
+        self._jobs.resume(resumed_step, self._is_due(resumed_step), evaluated=self._files.read())
         self._polled_at = -math.inf
         self.poll()
 
@@ -37,8 +39,9 @@ class Evaluation:
 
     def add(self, step: int) -> None:
         """Once its checkpoint is whole."""
-        self._jobs.add(step)
-        self.poll(at_once=True)
+        if self._is_due(step):
+            self._jobs.add(step)
+            self.poll(at_once=True)
 
     def poll(self, at_once: bool = False) -> None:
         if at_once or time.monotonic() - self._polled_at >= _POLL_SECONDS:
@@ -53,6 +56,9 @@ class Evaluation:
                 f"The evaluation of step(s) {steps} has not ended. The next start of this run "
                 "logs its results."
             )
+
+    def _is_due(self, step: int) -> bool:
+        return step > 0 and (step % self._every == 0 or step == self._last_step)
 
     def _catch_up(self, is_final: bool) -> None:
         self._polled_at = time.monotonic()

@@ -16,11 +16,15 @@ from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.integrity import check_weights
 from ds_train.engine.watch import Watch
 from ds_train.errors import UserError
+from ds_train.export.description import read_description
+from ds_train.families import FAMILIES
 from ds_train.family import Family
+from ds_train.pretrained import fetch
 from ds_train.recipe.schema import Recipe
 from ds_train.weights import LazyTensor, Weights
 
 Shapes = Mapping[str, tuple[int, ...]]
+_KEY = "model.init_from"
 _MAX_LISTED = 12
 
 
@@ -31,7 +35,17 @@ def saved_files(
     location = recipe.model.init_from
     if checkpoint is None and location and (checkpoint := Checkpoint.find(Path(location))):
         check_weights(checkpoint, watch)
-    return checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else None
+    return (
+        checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else files_of_export(recipe)
+    )
+
+
+def files_of_export(recipe: Recipe) -> Path | None:
+    """A user's own family has no published layout, so its exports hold the files that it saved."""
+    location = recipe.model.init_from
+    if recipe.family in FAMILIES or not location or not read_description(_KEY, location):
+        return None
+    return fetch(_KEY, location, "*", ignore_patterns="model*.safetensors")
 
 
 def open_init_from(family: Family[Any]) -> Weights | None:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ from ds_train.nn.encoder_cache import EncoderCache
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Precision, Recipe
 from ds_train.recipe.zero import ZeroConfig
+from ds_train.revisions import resolve
 
 
 class Session:
@@ -62,6 +64,10 @@ class Session:
         if is_resuming := any(watch.gather(bool(oldest_first(checkpoints)))):
             claim_run_folder(recipe.run.path, watch)
         checkpoint = latest_whole(checkpoints, watch, say)
+        # Only one rank asks the Hub, or a push at this moment could give the ranks two models.
+        found = resolve(recipe, checkpoint).revisions if ranks.is_first else None
+        recipe, self._revisions = resolve(recipe, checkpoint, watch.gather(found)[0])
+        self.recipe, zero = recipe, replace(zero, recipe=recipe)
         files = saved_files(recipe, checkpoint, watch)
         self.family = load_family(recipe, files)
         self.prompts = preview_prompts(recipe.sample)
@@ -108,7 +114,9 @@ class Session:
         self.folder = RunFolder(recipe, progress.step, say) if ranks.is_first else None
         self.evaluation = None
         if self.folder and recipe.evaluation:
-            self.evaluation = Evaluation(recipe.evaluation, self.folder, progress.step, say)
+            self.evaluation = Evaluation(
+                recipe.evaluation, self.folder, progress.step, self.last_step, say
+            )
         watch.gather(None)  # a logger may take long to connect
         self.saver = Saver(
             checkpoints, ranks, recipe.checkpoint.background, self.family.save_files, self._saved
@@ -182,7 +190,9 @@ class Session:
         settings, epochs = self.recipe.checkpoint, (epoch_before, self.feed.epoch(self.progress))
         # Rounded first, because 0.3 / 0.1 falls just short of 3.
         laps = {int(round(epoch / (settings.every_epochs or math.inf), 9)) for epoch in epochs}
-        return len(laps) > 1 or self.is_due(settings.every)
+        jobs = self.recipe.evaluation
+        is_evaluated = bool(jobs and jobs.every and self.is_due(jobs.every))
+        return len(laps) > 1 or self.is_due(settings.every) or is_evaluated
 
     def review(self, totals: StepTotals, rate_factor: float, was_applied: bool) -> None:
         """After each step. A run that is going wrong is saved, its weights sound, and ends."""
@@ -243,6 +253,7 @@ class Session:
             version=2 if base else 1,
             base=base,
             defaults=self._defaults,
+            revisions=self._revisions,
             progress=self.progress,
             recipe=self.recipe.model_dump(mode="json"),
             sources=source_records(self.feed.sources),

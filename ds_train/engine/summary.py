@@ -24,6 +24,8 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
             f"{_title(source, sources)}: {source.num_samples:,} samples "
             f"in {len(source.shards):,} shard(s){share}",
         )
+        if source.left_out:
+            yield _row("", f"  {source.left_out}")
     is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
     scope = "epoch" if is_whole_epoch else f"{survey.num_drawn:,} samples"
     groups: dict[str, Counter[str]] = {}

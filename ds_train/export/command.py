@@ -2,14 +2,16 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_train import lora
 from ds_train.data.shard_writer import new_folder
-from ds_train.engine.checkpoint import Checkpoint
+from ds_train.engine.checkpoint import Checkpoint, checkpoint_path
 from ds_train.errors import UserError
 from ds_train.export import hub
+from ds_train.export.description import DESCRIPTION
 from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
 from ds_train.families import exporter_type
@@ -17,6 +19,7 @@ from ds_train.family import Family
 from ds_train.recipe.option_schema import ExportSection
 from ds_train.recipe.schema import Recipe
 from ds_train.trained import Trained
+from ds_train.weights import Weights
 
 Say = Callable[[str], None]
 
@@ -29,12 +32,10 @@ def export(
     exporter = _checked_exporter(recipe, settings, trained.files, is_published=checkpoint is None)
     with new_folder(out) as scratch:
         folder = Folder(scratch, settings.push or str(out.resolve()), settings.dtype)
-        if checkpoint is None:
-            exporter.write(exporter.published_weights(str(run), settings.ema), folder)
-        elif settings.adapter:
+        if checkpoint and settings.adapter:
             _write_adapters(exporter, checkpoint, settings.ema, folder)
         else:
-            exporter.write(checkpoint.merged_weights(settings.ema), folder)
+            _write_model(exporter, trained, settings.ema, folder)
         for file in scratch.rglob("*.safetensors"):
             file.chmod(scratch.stat().st_mode & 0o666)  # libraries leave theirs private
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
@@ -62,6 +63,9 @@ def check_export(family: Family[Any]) -> None:
 def export_finished_run(recipe: Recipe, say: Say) -> None:
     settings, checkpoint = recipe.export, Checkpoint.find(recipe.run.path)
     assert settings and checkpoint
+    if settings.checkpoint == "best" and (best := checkpoint.manifest.progress.best):
+        say(f"Step {best.step:,} was the best in validation.")
+        checkpoint = Checkpoint.open(checkpoint_path(checkpoint.path.parent, best.step))
     words = [checkpoint.path.name, settings.format, *["ema"] * settings.ema]
     words += ["adapter"] * settings.adapter + [settings.dtype] * (settings.dtype != "fp32")
     out = recipe.run.path / "exports" / "-".join(words)
@@ -123,6 +127,19 @@ def _published_base(recipe: Recipe) -> str | None:
 def _adapters_start(recipe: Recipe) -> _Start:
     """Adapters that went on from an earlier run's belong on the model under those."""
     return next(s for s in _starts(recipe) if not s.checkpoint or s.checkpoint.lora != recipe.lora)
+
+
+def _write_model(exporter: Exporter[Any], trained: Trained, ema: bool, out: Folder) -> None:
+    def read(ema: bool) -> Weights:
+        if trained.checkpoint:
+            return trained.checkpoint.merged_weights(ema)
+        return exporter.published_weights(str(trained.recipe.model.init_from), ema)
+
+    if trained.has_ema and not ema:
+        exporter = replace(exporter, ema=read(True))
+    exporter.write(read(ema), out)
+    if description := exporter.description(out):
+        out.json(DESCRIPTION, description.model_dump())
 
 
 def _write_adapters(exporter: Exporter[Any], source: Checkpoint, ema: bool, out: Folder) -> None:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic
 
 from ds_train.errors import UserError
+from ds_train.export.description import Description, for_sampling
 from ds_train.export.folder import Folder
 from ds_train.export.layout import Layout
 from ds_train.families import load_family
 from ds_train.family import Family, RecipeT
+from ds_train.hub_names import split_revision
 from ds_train.lora import Adapter, stored_adapters
 from ds_train.recipe.option_schema import ExportFormat
+from ds_train.recipe.towers import Tower
 from ds_train.weights import Weights
 
 
@@ -35,20 +38,31 @@ class Exporter(Generic[RecipeT]):
     """The published model that the weights are, or descend from."""
     is_published: bool
     """Whether they are that model's own. It may then lack a tokenizer or an encoder."""
+    ema: Weights | None = None
+    """The EMA beside the raw weights that are exported, for a layout that holds both."""
 
     def check(self) -> None:
         """Raises `UserError` if the format cannot describe this model."""
 
     def published_weights(self, location: str, ema: bool) -> Weights:
-        raise UserError(f"{location} is not a ds_train run or checkpoint.")
+        return self.family().published_weights(location, ema)
 
     def layout(self) -> Layout:
         return Layout()
 
     def write(self, weights: Weights, out: Folder) -> None:
         if self.files:
-            shutil.copytree(self.files, out.path, dirs_exist_ok=True)
+            weights_and_index = shutil.ignore_patterns("model*.safetensors*")  # of an export
+            shutil.copytree(self.files, out.path, ignore=weights_and_index, dirs_exist_ok=True)
         out.sharded("model.safetensors", weights)
+
+    def description(self, out: Folder) -> Description | None:
+        """For the export that `write` has made, which needs none of the models it began with."""
+        values = for_sampling(self.recipe.model_dump(mode="json"))
+        for key, section in self.recipe.model:
+            if isinstance(section, Tower):
+                values["model"][key]["path"] = None
+        return Description(recipe=values)
 
     def write_adapters(
         self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: Folder
@@ -57,9 +71,11 @@ class Exporter(Generic[RecipeT]):
         ranks = {layer: len(adapter.down) for layer, adapter in adapters.items()}
         ((usual, _),) = Counter(ranks.values()).most_common(1)
         unusual = {re.escape(layer): rank for layer, rank in ranks.items() if rank != usual}
+        name, revision = split_revision(base)
         config = {
             "peft_type": "LORA",
-            "base_model_name_or_path": base,
+            "base_model_name_or_path": name,
+            **revision,
             "target_modules": list(adapters),
             "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
             "r": usual,

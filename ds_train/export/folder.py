@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ds_train.errors import UserError
+from ds_train.pretrained import read_json
 from ds_train.recipe.option_schema import ExportType
 from ds_train.weights import Weights
 
@@ -20,6 +21,8 @@ _CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 # Frequencies and a router's bias, whose small differences half precision would lose.
 _ALWAYS_FP32 = ("inv_freq", "expert_bias", "e_score_correction_bias")
 _ELEMENTS_AT_ONCE = 2**24
+TOKENIZER_CLASS = "PreTrainedTokenizerFast"
+_NOT_PORTABLE = ("auto_map", "backend", "is_local", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,21 @@ class Folder:
     def copy(self, files: Iterable[Path], as_name: str | None = None) -> None:
         for file in files:
             shutil.copyfile(file, self._file(as_name or file.name))
+
+    def tokenizer(self, tokenizer: Any, subfolder: str = "") -> None:
+        """So that transformers 4, which the published code pins, reads it as 5 does."""
+        tokenizer.save_pretrained(self.path / subfolder)
+        name = str(Path(subfolder, "tokenizer_config.json"))
+        config = {k: v for k, v in read_json(self.path / name).items() if k not in _NOT_PORTABLE}
+        if isinstance(config.get("extra_special_tokens"), list):  # in 4, that key holds names
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        # Only this class takes tokenizer.json as it is. The others rebuild parts of it.
+        config["tokenizer_class"] = TOKENIZER_CLASS
+        config["model_input_names"] = ["input_ids", "attention_mask"]
+        config["added_tokens_decoder"] = {
+            number: token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()
+        }
+        self.json(name, config)
 
     def sharded(self, name: str, weights: Weights, always: bool = False) -> None:
         """One safetensors file, or several and their index, as Hugging Face's libraries save."""

@@ -53,6 +53,7 @@ def load_family(
     recipe: Recipe, files: Path | None = None, is_training: bool = True
 ) -> "Family[Any]":
     """`files` is the folder in which a checkpoint keeps what the family saved."""
+    recipe = recipe.completed()
     if recipe.family in FAMILIES:
         family = _bundled(FAMILIES[recipe.family].family)(recipe)
     else:

@@ -1,7 +1,7 @@
 """Pretrained language models, and the files that let a checkpoint stand without them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from ds_train.data.chat import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
+from ds_train.families.config_keys import KnownKeys
 from ds_train.nn.decoder import DENSE_TYPES, Config
 from ds_train.pretrained import loading, read_config, read_json
 from ds_train.recipe.towers import Tower
@@ -41,8 +42,25 @@ def values_of(config: Config) -> dict[str, Any]:
     return json.loads(config.to_json_string(use_diff=False))
 
 
-def dense_config(key: str, location: str, values: Mapping[str, Any] | None = None) -> Config:
-    """`values` are those of the model's config.json, if they have been read already."""
+def stock_keys(model_type: str) -> KnownKeys:
+    """Those with which transformers builds such a model's layers, as they are built here."""
+    own = AutoConfig.for_model(model_type).to_dict().keys() | {"rope_theta", "rope_scaling"}
+    # transformers has these for other models. Published files carry them, and nothing reads them.
+    stray = {"head_dim", "pretraining_tp", "is_llama_config", "vision_use_head"}
+    fixed = {"partial_rotary_factor": 1, "rope_interleaved": False, "use_mrope": False}
+    return KnownKeys(own | stray, fixed)
+
+
+def dense_config(
+    key: str,
+    location: str,
+    values: Mapping[str, Any] | None = None,
+    ignored_keys: Collection[str] = (),
+) -> Config:
+    """`values` are those of the model's config.json, if they have been read already.
+
+    Unless the model brings its own code, its function is transformers', which ignores other keys.
+    """
     values = read_config(key, location) if values is None else values
     if (kind := values.get("model_type")) not in DENSE_TYPES:
         raise UserError(
@@ -51,6 +69,8 @@ def dense_config(key: str, location: str, values: Mapping[str, Any] | None = Non
         )
     if "quantization_config" in values:
         raise UserError(f"{key}: {location} is quantised. Name the model that it was made from.")
+    if "auto_map" in values:
+        stock_keys(kind).check(key, f"the config.json of {location}", values, ignored_keys)
     with loading(key, location):
         config = config_of(values)
     if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):

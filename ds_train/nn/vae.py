@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.nn.flux_autoencoder import load_flux_autoencoder
-from ds_train.pretrained import fetch_file, fingerprint, loading
+from ds_train.pretrained import fetch_file, fingerprint, from_pretrained, loading
 from ds_train.recipe.image_schema import VaeSection
 
 _KEY = "encoders.vae.path"
@@ -27,12 +27,16 @@ def to_pictures(pixels: Tensor) -> list[Image.Image]:
 def vae_fingerprint(settings: VaeSection | None) -> str:
     if settings is None:
         return "none"
-    is_file = settings.path.endswith(".safetensors")
-    return fingerprint(settings.path if is_file else str(Path(settings.path, _subfolder(settings))))
+    if settings.path.endswith(".safetensors"):
+        return fingerprint(settings.path)
+    return fingerprint(str(Path(settings.path, vae_subfolder(settings))))
 
 
-def _subfolder(settings: VaeSection) -> str:
-    return "" if Path(settings.path, "config.json").is_file() else settings.subfolder or ""
+def vae_subfolder(settings: VaeSection) -> str:
+    """A whole model's folder may have a config.json of its own, beside that of its VAE."""
+    path = Path(settings.path)
+    is_itself = (path / "config.json").is_file() and not (path / settings.subfolder).is_dir()
+    return "" if is_itself else settings.subfolder
 
 
 class ImageCodec(Protocol):
@@ -64,13 +68,12 @@ class Vae:
         from diffusers import AutoencoderKL
 
         path = settings.path
-        with loading(_KEY, path):
-            if path.endswith(".safetensors"):
+        if path.endswith(".safetensors"):
+            with loading(_KEY, path):
                 model = load_flux_autoencoder(fetch_file(_KEY, path), dtype)
-            else:
-                model = AutoencoderKL.from_pretrained(
-                    path, subfolder=_subfolder(settings) or None, torch_dtype=dtype
-                )
+        else:
+            folder = vae_subfolder(settings) or None
+            model = from_pretrained(AutoencoderKL, _KEY, path, subfolder=folder, torch_dtype=dtype)
         return cls(model.requires_grad_(False).eval().to(device)).fitting(settings)
 
     def fitting(self, settings: VaeSection) -> "Vae":

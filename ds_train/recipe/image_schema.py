@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ds_train.recipe.validation import Count, Location, Section, also_reads
+from ds_train.recipe.validation import Count, HubSection, Location, Name, also_reads
 
 FLUX = "black-forest-labs/FLUX.1-dev"
 
@@ -25,9 +25,11 @@ ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_read_size)]
 Solver = Literal["euler", "midpoint", "rk4", "dpm"]
 
 
-class VaeSection(Section):
+class VaeSection(HubSection):
     path: Location = FLUX
     """A diffusers `AutoencoderKL`, a pipeline that has one, or FLUX's `ae.safetensors`."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     subfolder: str = "vae"
     """Where in `path` it lies, unless `path` is itself the model's folder."""
     channels: Count = 16

@@ -42,6 +42,13 @@ def restore_recipe(values: Mapping[str, Any], name: str, overrides: Sequence[str
     return draft.finish()
 
 
+def values_of_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """What they set, as nested mappings, before any schema is known."""
+    draft = _Draft(_COMMAND_LINE)
+    draft.add_overrides(overrides)
+    return draft.values
+
+
 def settings(values: Any, path: KeyPath = ()) -> Iterator[Setting]:
     """The leaves of nested mappings. A list is a leaf, as a later layer replaces it whole."""
     if isinstance(values, dict) and values:

@@ -53,6 +53,11 @@ class ExportSection(Section):
     """Whether a repository that has to be made is public."""
 
 
+class FinalExportSection(ExportSection):
+    checkpoint: Literal["best", "last"] = "best"
+    """`best` is the best in validation, and without validation the last."""
+
+
 @also_reads(dict[str, None])
 def _unquoted_placeholder(word: Any) -> Any:
     """YAML reads a bare {step} as a mapping."""
@@ -65,6 +70,9 @@ class EvaluationSection(Section):
         tuple[Annotated[str, BeforeValidator(_unquoted_placeholder)], ...], Field(min_length=1)
     ]
     """A program and its arguments, with `{checkpoint}`, `{step}`, `{results}` and `{run}`."""
+    every: Count | None = None
+    """Steps between evaluations, each of which saves a checkpoint. The last step is evaluated too.
+    By default, every checkpoint is."""
     at_once: Count = 4
     """The most commands that run at the same time. Later checkpoints wait their turn."""
     wait_minutes: NonNegative = 30

@@ -10,7 +10,7 @@ from ds_train.errors import suggest
 from ds_train.files import known_encoding
 from ds_train.recipe.option_schema import (
     EvaluationSection,
-    ExportSection,
+    FinalExportSection,
     LoraSection,
     ProfileSection,
     WandbSection,
@@ -18,6 +18,7 @@ from ds_train.recipe.option_schema import (
 from ds_train.recipe.validation import (
     Count,
     Fraction,
+    HubSection,
     Location,
     Name,
     NonNegative,
@@ -59,13 +60,19 @@ class RunSection(Section):
         return Path(self.dir).expanduser()
 
 
-class ModelSection(Section):
+class ModelSection(HubSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("init_from",)
+
     init_from: Location | None = None
     """A run folder, a checkpoint, or published weights (a file, a folder or a Hub name)."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     init_ema: bool = False
     """Start from the EMA weights instead of the raw ones."""
     init_allow: tuple[str, ...] = ()
     """Patterns of tensor names that may be missing, of another shape, or left over."""
+    ignore_config_keys: tuple[Name, ...] = ()
+    """Keys of a published config that would be refused, but do not change the model's function."""
 
     def allowed_differences(self) -> tuple[str, ...]:
         return self.init_allow
@@ -76,9 +83,13 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class HeldOutSource(Section):
+class HeldOutSource(HubSection):
+    repo_type: ClassVar[str] = "dataset"
+
     path: Name
     """A folder of pictures, tar shards, tables, a META file, a dataset, or a built-in source."""
+    revision: Name | None = None
+    """A branch, tag or commit of a Hub dataset. By default, the latest when the run begins."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """What the logs call it. By default, the end of its path."""
     config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
@@ -327,8 +338,8 @@ class Recipe(Section):
     sample: SampleSection = SampleSection()
     lora: LoraSection | None = None
     """Train low-rank adapters, and freeze the model's own weights."""
-    export: ExportSection | None = None
-    """Export the last checkpoint when the run has finished."""
+    export: FinalExportSection | None = None
+    """Export a checkpoint when the run has finished."""
     evaluation: EvaluationSection | None = None
     """Start a command in the background for each saved checkpoint."""
     profile: ProfileSection | None = None
@@ -343,6 +354,13 @@ class Recipe(Section):
     def values_of_published(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that such a model needs, beside `model.init_from`."""
         return {}
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        """With the keys filled whose defaults depend on the weights that the run starts from.
+
+        `run` is the stored recipe of those weights, if they are a checkpoint's.
+        """
+        return self
 
     def columns_read(self) -> Collection[str] | None:
         """The names that a source's `columns` may fill. With None, any."""

@@ -5,14 +5,16 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from ds_train.recipe.validation import Count, Location, Section
+from ds_train.recipe.validation import Count, HubSection, Location, Name
 
 
-class Tower(Section):
+class Tower(HubSection):
     scratch_sizes: ClassVar[Mapping[str, int]]
 
     path: Location | None = None
     """A pretrained model. A path alone stands for the section. Without one, the sizes apply."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     width: Count | None = None
     """The size of a token's state."""
     layers: Count | None = None

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,10 +14,12 @@ from pydantic import (
     Field,
     ValidationError,
     WrapValidator,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
 
 from ds_train.errors import UserError, closest, suggest
+from ds_train.hub_names import HubName
 
 KeyPath = tuple[str, ...]
 
@@ -28,6 +30,30 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+class HubSection(Section):
+    """A section that names a repository on the Hub, or a path, and has a `revision` key."""
+
+    hub_keys: ClassVar[tuple[str, ...]] = ("path",)
+    """The keys that may hold such names. `revision` is that of the first that is set."""
+    repo_type: ClassVar[str] = "model"
+
+    def hub_names(self) -> dict[str, HubName]:
+        found = {key: HubName.of(getattr(self, key) or "") for key in self.hub_keys}
+        return {key: name for key, name in found.items() if name}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _revision_joins_the_name(cls, values: Any) -> Any:
+        """So that one string, `owner/name@revision`, says everywhere which files are meant."""
+        if not isinstance(values, dict) or not isinstance(values.get("revision"), str):
+            return values
+        locations = {key: values.get(key, cls.model_fields[key].default) for key in cls.hub_keys}
+        key = next((key for key in locations if locations[key]), cls.hub_keys[0])
+        if not (isinstance(locations[key], str) and (name := HubName.of(locations[key]))):
+            raise ValueError(f"revision needs a Hub name in {key}. Name one, or remove the key.")
+        return values | {key: str(name._replace(revision=values["revision"])), "revision": None}
 
 
 SectionT = TypeVar("SectionT", bound=Section)

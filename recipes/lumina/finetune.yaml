@@ -5,12 +5,9 @@ model:
   size: 2B
   init_from: Alpha-VLLM/Lumina-Image-2.0
 
-encoders:
+encoders:  # those of model.init_from
   text:
-    path: google/gemma-2-2b
     cache: 0  # captions rarely repeat at this scale, and one batch is faster than many calls
-  vae:
-    path: black-forest-labs/FLUX.1-dev
 
 data:
   workers: 8
@@ -20,7 +17,7 @@ flow:
   timesteps: lognorm
 
 train:
-  steps: 100000
+  steps: 3000000
   batch_size: 1024
   micro_batch_tokens: auto
   activation_checkpointing: auto
@@ -37,7 +34,7 @@ ema:
   decay: 0.95
 
 checkpoint:
-  every: 500
+  every: 1000
   keep: 5  # of 42 GB each
 
 sample:

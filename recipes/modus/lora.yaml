@@ -3,7 +3,7 @@ extends: bagel/lora
 family: modus
 
 model:
-  init_from: mqye/modus-16mod-stage3
+  init_from: EPFL-VILAB/MODUS
 
 tasks:
   target_instructions: false  # as it was trained

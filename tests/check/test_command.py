@@ -5,7 +5,6 @@ from diffusers import AutoencoderKL
 from transformers import Gemma2Config
 
 from ds_train.errors import UserError
-from ds_train.families import sketches
 from tests.check.helpers import QUICK, Page, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import published_overrides
@@ -76,10 +75,3 @@ def test_a_published_folder_gives_its_sizes(tmp_path, shards):
     settings += ["encoders.vae=null", "model.interpolate_positions=true"]  # it has no VAE
     report = checked(tmp_path / "run", *settings, recipe="bagel/tiny")
     assert report.need.sketch.count(True, "head") == 128 * 32
-
-
-def test_a_silent_hub_does_not_start_a_download(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert sketches.shapes_on_hub("nobody/nothing", ["ema.safetensors"]) == {}
-    with sketches.without_weights(), pytest.raises(UserError, match="without its weights"):
-        sketches.shapes_on_hub("nobody/nothing", ["ema.safetensors"])

@@ -3,12 +3,14 @@
 The mixture of experts is transformers' `glm4_moe`, which computes the same function.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ds_train.data.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
+from ds_train.export.description import read_description
 from ds_train.families.backbones import config_of, dense_config, values_of
+from ds_train.families.config_keys import KnownKeys
 from ds_train.families.llada2.recipe import Llada2Model, Llada2Recipe, Sizes
 from ds_train.nn.decoder import Config
 from ds_train.pretrained import read_config
@@ -39,14 +41,33 @@ _SIZE_KEYS = {
     "groups_per_token": "topk_group",
     "vocabulary": "vocab_size",
 }
+_COMPUTED = {
+    "hidden_act": "silu",
+    "norm_topk_prob": True,
+    "score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "use_bias": False,
+    "use_qkv_bias": False,
+}
+_KNOWN = KnownKeys(
+    {*_SIZE_KEYS.values(), *_PUBLISHED_SETTINGS}
+    # The published code reads none of these, or only to choose what it returns.
+    | {"rotary_dim", "router_dtype", "use_qk_norm", "sliding_window", "max_window_layers"}
+    | {"output_router_logits"},
+    fixed=_COMPUTED
+    | dict.fromkeys(("norm_head", "norm_softmax", "use_sliding_window"), False)
+    | {"use_rmsnorm": True, "using_split_qkv_in_self_attention": False}
+    | {"rope_scaling": None, "rope_type": "default"},
+)
 
 
 def describe(model: Llada2Model) -> tuple[Config, Tokenizer]:
     if model.init_from:
-        key, location, config = _KEY, model.init_from, read_published_config(model.init_from)
+        key, location = _KEY, model.init_from
+        config = read_published_config(location, model.ignore_config_keys)
     elif model.backbone:
         key, location = "model.backbone", model.backbone
-        config = dense_config(key, location)
+        config = dense_config(key, location, ignored_keys=model.ignore_config_keys)
     else:
         key, location, config = "model.tokenizer", BUILTIN_TOKENIZER, config_of_sizes(model.sizes())
     tokenizer = open_tokenizer(
@@ -72,18 +93,27 @@ def config_of_sizes(sizes: Sizes) -> Config:
     return _moe_config({key: getattr(sizes, name) for name, key in _SIZE_KEYS.items()})
 
 
-def read_published_config(location: str) -> Config:
+def read_published_config(location: str, ignored_keys: Collection[str] = ()) -> Config:
     stored = read_config(_KEY, location)
     if not Llada2Recipe.opens(stored):
+        return _config_of_export(location, stored, ignored_keys)
+    stored |= stored.pop("rope_parameters", None) or {}  # as transformers 5 saves them
+    _KNOWN.check(_KEY, f"the config.json of {location}", stored, ignored_keys)
+    if missing := [key for key in _SIZE_KEYS.values() if key not in stored]:
+        raise UserError(f"{_KEY}: the config of {location} lacks '{missing[0]}'.")
+    return _moe_config(stored)
+
+
+def _config_of_export(location: str, stored: dict[str, Any], ignored: Collection[str]) -> Config:
+    """Only its description tells it from a causal model with the same layers."""
+    description = read_description(_KEY, location)
+    if not (description and description.recipe.get("family") == "llada2"):
         raise UserError(
             f"{_KEY}: {location} is not a LLaDA2 checkpoint. A dense model goes in model.backbone."
         )
-    if missing := [key for key in _SIZE_KEYS.values() if key not in stored]:
-        raise UserError(f"{_KEY}: the config of {location} lacks '{missing[0]}'.")
-    for key in ("use_bias", "use_qkv_bias", "rope_scaling", "quantization_config"):
-        if stored.get(key):
-            raise UserError(f"{_KEY}: {location} sets {key}, which is not supported.")
-    return _moe_config(stored)
+    if stored.get("model_type") == "glm4_moe":
+        return config_of(stored)
+    return dense_config(_KEY, location, stored, ignored)
 
 
 def published_values(config: Config) -> dict[str, Any]:
@@ -99,14 +129,10 @@ def published_values(config: Config) -> dict[str, Any]:
             "AutoModel": f"{code}Model",
             "AutoModelForCausalLM": f"{code}ModelLM",
         },
-        "hidden_act": "silu",
         "rotary_dim": int(config.head_dim * own["partial_rotary_factor"]),
-        "norm_topk_prob": True,
-        "score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
         "router_dtype": "fp32",
-        "use_bias": False,
-        "use_qkv_bias": False,
+        "attention_dropout": 0.0,  # its config class would take 0.1
+        **_COMPUTED,
     }
 
 

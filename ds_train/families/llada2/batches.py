@@ -34,8 +34,10 @@ class BatchMaker:
         self.settings = recipe.diffusion
         self.chat = chat
         self.diffusion = diffusion
-        self.end_ids = chat.end_ids(chat.render)
-        self.fill_id = chat.tokenizer.eos_token_id
+        eos, pad = chat.tokenizer.eos_token_id, chat.tokenizer.pad_token_id
+        is_padded = self.settings.fill == "full" and self.settings.fill_token == "pad"
+        self.fill_id = pad if is_padded and pad not in (None, diffusion.mask_id) else eos
+        self.end_ids = chat.end_ids(chat.render) | {self.fill_id}
 
     def read(self, sample: Sample) -> list[Message] | Tokens:
         if any(map(is_image, sample.visit.members)):

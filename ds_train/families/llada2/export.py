@@ -32,7 +32,9 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
 
     @cached_property
     def config(self) -> Config:
-        return self.family().config if self.files else read_published_config(str(self.base))
+        if self.files:
+            return self.family().config
+        return read_published_config(str(self.base), self.recipe.model.ignore_config_keys)
 
     @property
     def is_in_published_layout(self) -> bool:
@@ -54,10 +56,10 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
         out.sharded("model.safetensors", self.layout().weights(_experts_apart(weights)))
         padding = {}
         if family := self.family_or_note(out):
-            (tokenizer := family.chat.tokenizer).save_pretrained(out.path)
+            out.tokenizer(tokenizer := family.chat.tokenizer)
             padding["pad_token_id"] = tokenizer.pad_token_id
         if self.is_in_published_layout:
-            values = padding | self._with_code(out) | published_values(self.config)
+            values = self._with_code(out) | padding | published_values(self.config)
             out.json("config.json", values | {"torch_dtype": out.dtype_name})
         else:
             stem = DENSE_TYPES.get(self.config.model_type, "Glm4Moe")
@@ -69,8 +71,8 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
         """Copies the published model's code without running it, and returns that model's config."""
         values, code = dict[str, object](), list[Path]()
         try:
-            if self.base:
-                values = read_config(_KEY, self.base)
+            if self.base and Llada2Recipe.opens(stored := read_config(_KEY, self.base)):
+                values = stored
                 code = list(fetch(_KEY, self.base, "*_llada2_moe.py").glob("*_llada2_moe.py"))
         except UserError as error:
             out.notes.append(str(error))
@@ -80,7 +82,9 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
                 "To load it with the published code, copy configuration_llada2_moe.py and "
                 "modeling_llada2_moe.py from a LLaDA2 release into it."
             )
-        return {key: value for key, value in values.items() if key != "dtype"}
+        return {
+            key: value for key, value in values.items() if key not in ("dtype", "rope_parameters")
+        }
 
 
 def _experts_apart(weights: Weights) -> dict[str, LazyTensor]:

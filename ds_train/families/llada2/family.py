@@ -64,7 +64,8 @@ class Llada2(Family[Llada2Recipe]):
 
     def measure_key(self) -> str:
         fill = self.recipe.diffusion.model_dump(include={"block_size", "fill", "fill_blocks"})
-        return json.dumps(["llada2 1", self.chat.fingerprint(), self.diffusion.mask_id, fill])
+        ids = [self.diffusion.mask_id, self.batches.fill_id]
+        return json.dumps(["llada2 1", self.chat.fingerprint(), ids, fill])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         tokens, _ = self.batches.tokenize(sample)

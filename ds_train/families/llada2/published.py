@@ -1,7 +1,7 @@
 """Opens published LLaDA2 weights, with their experts one by one or stacked."""
 
 from ds_train.families.backbones import untied
-from ds_train.nn.decoder import Config
+from ds_train.nn.decoder import DENSE_TYPES, Config
 from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _NAMES = {
@@ -16,6 +16,8 @@ _NAMES = {
 def open_published(location: str, config: Config) -> dict[str, LazyTensor]:
     """Tensors that do not fit the config are left as they are, for the engine to name."""
     weights = renamed(open_model_weights("model.init_from", location), _NAMES)
+    if config.model_type in DENSE_TYPES:
+        return untied(weights, config)
     heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     sizes = [count * config.head_dim for count in heads]
     for number in range(config.num_hidden_layers):

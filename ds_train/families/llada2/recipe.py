@@ -50,6 +50,8 @@ SIZES = {
 
 
 class Llada2Model(ModelSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("init_from", "backbone", "tokenizer")
+
     backbone: Location | None = None
     """A dense pretrained language model, in place of the mixture of experts."""
     pretrained: bool = True
@@ -128,9 +130,12 @@ class DiffusionSection(Section):
     confidence: NonNegative = 0.0
     """The weight of the entropy of correct predictions, which lets decoding commit more at once."""
     fill: Literal["block", "full"] = "block"
-    """End tokens follow the answer up to a block boundary, or up to `chat.max_tokens`."""
+    """Padding follows the answer up to a block boundary, or up to `chat.max_tokens`."""
+    fill_token: Literal["pad", "eos"] = "pad"
+    """What `full` pads with: the tokenizer's pad token if it has one, as published, or its end
+    token. `block` always takes the end token."""
     fill_blocks: Whole = 0
-    """Whole blocks of them beyond that boundary."""
+    """Whole blocks of padding beyond that boundary."""
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from ds_train.data.reduced import StoredPicture
 from ds_train.data.samples import Sample
 from ds_train.families.lumina.batches import latents_name, text_name
 from ds_train.families.lumina.prompts import training_text
-from ds_train.families.lumina.text import Tokens
+from ds_train.families.lumina.text import PretrainedEncoder, Tokens
 from ds_train.nn.vae import vae_fingerprint
 from ds_train.pretrained import fingerprint
 
@@ -38,10 +39,12 @@ class LuminaCacher:
     def settings(self) -> dict[str, str]:
         recipe = self.family.recipe
         text, captions = recipe.encoders.text, recipe.captions
+        encoder = self.family.text_encoder
+        subfolder = encoder.subfolders.model if isinstance(encoder, PretrainedEncoder) else ""
         sizes = (" ".join(f"{w}x{h}" for w, h in each) for each in self.family.batches.buckets)
         return {
             "family": "lumina",
-            "encoders.text.path": fingerprint(text.path),
+            "encoders.text.path": fingerprint(str(Path(text.path, subfolder))),
             "encoders.text.max_tokens": str(text.max_tokens),
             "encoders.vae": vae_fingerprint(recipe.encoders.vae),
             "data.resolutions": "; ".join(sorted(sizes)),

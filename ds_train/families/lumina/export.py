@@ -1,18 +1,21 @@
 """Lumina in the published code's layout, and as a diffusers pipeline."""
 
-from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from ds_train.errors import UserError
+from ds_train.export.description import Description
 from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
 from ds_train.export.layout import Fusion, Layout
-from ds_train.families.lumina.pipeline import write_pipeline
-from ds_train.families.lumina.published import RAW, open_published
+from ds_train.families.lumina.encoders import AUTO
+from ds_train.families.lumina.pipeline import write_local_encoders, write_pipeline
+from ds_train.families.lumina.published import EMA, RAW, check_config, open_published
 from ds_train.families.lumina.recipe import PUBLISHED_KEYS, SIZES, LuminaRecipe
 from ds_train.lora import Adapter, stored_adapters
 from ds_train.weights import LazyTensor, Weights
@@ -47,6 +50,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
             raise UserError("model.qk_norm is off, which diffusers lacks. Use the upstream format.")
 
     def published_weights(self, location: str, ema: bool) -> Weights:
+        check_config(self.recipe.model, location)
         return open_published(location, ema)
 
     def layout(self) -> Layout:
@@ -62,6 +66,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         config = self._config(weights)
         if self.format == "upstream":
             self._write_upstream(weights, config, out)
+            write_local_encoders(self.recipe, config["cap_feat_dim"], out)
             return
         config["sample_size"] = max(self.recipe.sample_size()) // 8
         out.json("transformer/config.json", {"_class_name": "Lumina2Transformer2DModel"} | config)
@@ -69,6 +74,15 @@ class LuminaExporter(Exporter[LuminaRecipe]):
             "transformer/diffusion_pytorch_model.safetensors", self.layout().weights(weights)
         )
         write_pipeline(self.recipe, config["cap_feat_dim"], self.is_published, out)
+
+    def description(self, out: Folder) -> Description | None:
+        if description := super().description(out):
+            for name, subfolder in (("text", "text_encoder"), ("vae", "vae")):
+                if (out.path / subfolder).is_dir():
+                    description.recipe["encoders"][name] |= {"path": AUTO}
+            if (out.path / "vae").is_dir():
+                del description.recipe["encoders"]["vae"]["subfolder"]
+        return description
 
     def write_adapters(
         self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: Folder
@@ -104,12 +118,19 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         with safe_open(out.path / f"{RAW}.safetensors", framework="pt") as file:
             mapped = {name: file.get_tensor(name) for name in file.offset_keys()}
             torch.save(mapped, out.path / f"{RAW}.pth")
+        # demo.py reads this one under --ema.
+        out.safetensors(f"{EMA}.safetensors", {**(self.ema or weights), **unused})
         out.json("model_args.json", config)
-        presets = [name for name, size in SIZES.items() if size == shape and name != "tiny"]
-        if presets:
-            model = f"NextDiT_{presets[0]}_GQA_patch2_Adaln_Refiner"
-            torch.save(Namespace(model=model, qk_norm=True), out.path / "model_args.pth")
-        else:
+
+        plain = replace(shape, qk_norm=True)
+        size = next((n for n, each in SIZES.items() if each == plain and n != "tiny"), "custom")
+        model = f"NextDiT_{size}_GQA_patch2_Adaln_Refiner"
+        # Its scripts want attributes, and since torch 2.6 their torch.load refuses a Namespace.
+        arguments = OrderedDict[str, Any]()
+        vars(arguments).update(model=model, qk_norm=shape.qk_norm, model_parallel_size=1)
+        torch.save(arguments, out.path / "model_args.pth")
+        if size == "custom":
             out.notes.append(
-                "It is none of upstream's presets: build NextDiT from model_args.json."
+                f"It is none of upstream's presets. Add {model} to them, with the sizes in "
+                "model_args.json."
             )

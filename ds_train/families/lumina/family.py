@@ -15,7 +15,7 @@ from ds_train.families.lumina.batches import Batch, BatchMaker, Example
 from ds_train.families.lumina.caching import LuminaCacher
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
-from ds_train.families.lumina.published import open_published
+from ds_train.families.lumina.published import check_config, open_published
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, POOLING, LuminaRecipe
 from ds_train.families.lumina.sampler import draw_pictures, sampling_texts
 from ds_train.families.lumina.text import open_text_encoder
@@ -88,6 +88,7 @@ class Lumina(Family[LuminaRecipe]):
         return _PARTS[name.partition(".")[0]]
 
     def published_weights(self, location: str, ema: bool) -> Weights:
+        check_config(self.recipe.model, location)
         return open_published(location, ema)
 
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:

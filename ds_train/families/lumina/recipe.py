@@ -11,12 +11,14 @@ from ds_train.data.buckets import Size, grids_within
 from ds_train.data.captions import DEFAULT_FIELDS
 from ds_train.data.columns import IMAGES
 from ds_train.errors import suggest
+from ds_train.families.lumina.encoders import AUTO, encoders_of
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
 from ds_train.recipe.image_schema import ImageSize, Side, Solver, VaeSection
 from ds_train.recipe.schema import DataSection, ModelSection, Recipe, SampleSection
 from ds_train.recipe.validation import (
     Count,
     Fraction,
+    HubSection,
     Location,
     Name,
     NonNegative,
@@ -24,6 +26,7 @@ from ds_train.recipe.validation import (
     Section,
     Whole,
     also_reads,
+    validate,
 )
 
 POOLING = 4  # the auxiliary loss averages latents over squares of this side
@@ -141,9 +144,12 @@ class LuminaModel(ModelSection):
         return self
 
 
-class TextEncoderSection(Section):
-    path: Location = "google/gemma-2-2b"
-    """A transformers model, or `builtin` for hashed words, which need no download."""
+class TextEncoderSection(HubSection):
+    path: Location = AUTO
+    """A transformers model, a pipeline that has one, or `builtin` for hashed words, which need no
+    download. `auto` is that of `model.init_from`, or else the released Lumina's."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     max_tokens: Count = 256
     """Longer texts are cut."""
     cache: Whole = 256
@@ -152,9 +158,15 @@ class TextEncoderSection(Section):
     """Allow the model's own code to run."""
 
 
+class LuminaVae(VaeSection):
+    path: Location = AUTO
+    """A diffusers `AutoencoderKL`, a pipeline that has one, or FLUX's `ae.safetensors`. `auto` is
+    that of `model.init_from`, with its sizes, or else the released Lumina's."""
+
+
 class EncodersSection(Section):
     text: TextEncoderSection = TextEncoderSection()
-    vae: VaeSection | None = VaeSection()
+    vae: LuminaVae | None = LuminaVae()
     """With null, the model works on pixels."""
 
 
@@ -271,6 +283,21 @@ class LuminaRecipe(Recipe):
             "model": {ours: sizes.get(theirs) for ours, theirs in PUBLISHED_KEYS[layout].items()},
             "encoders": {"vae": {"channels": sizes.get("in_channels", VaeSection().channels)}},
         }
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        text, vae = self.encoders.text, self.encoders.vae
+        if AUTO not in (text.path, vae and vae.path):
+            return self
+        is_ours = run and run["family"] == self.family
+        own = run["encoders"] if run and is_ours else encoders_of(self.model.init_from)
+        stated = self.model_dump(exclude_unset=True)
+        encoders = stated.setdefault("encoders", {})
+        if text.path == AUTO:
+            encoders["text"] = encoders.get("text", {}) | {"path": own["text"]["path"]}
+        if vae and vae.path == AUTO:
+            sizes = vae.model_dump(exclude_unset=True, exclude={"path"})
+            encoders["vae"] = own["vae"] and own["vae"] | sizes
+        return validate(type(self), stated, lambda _: "with the encoders of model.init_from")
 
     def sampling_system_prompt(self) -> str:
         choices = (self.sample.system_prompt, self.captions.system_prompt, "real")

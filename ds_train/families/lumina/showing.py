@@ -48,7 +48,9 @@ def sketch_encoders(family: "Lumina", dtype: torch.dtype) -> dict[str, nn.Module
         return {"VAE": sketch_vae(kept, dtype).model} if kept else {}
     if isinstance(encoder, PretrainedEncoder):
         text = settings.text
-        model = sketch_transformer("encoders.text.path", text.path, dtype, text.trust_remote_code)
+        model = sketch_transformer(
+            "encoders.text.path", text.path, dtype, text.trust_remote_code, encoder.subfolders.model
+        )
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         model.config.use_cache = False
         encoder.settings = text.model_copy(update={"cache": 0})  # which only `load` sets up

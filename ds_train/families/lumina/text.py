@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ds_train.families.lumina.encoders import Subfolders
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, TextEncoderSection
-from ds_train.pretrained import loading
+from ds_train.pretrained import from_pretrained
 
 Tokens = tuple[int, ...]
 _KEY = "encoders.text.path"
@@ -71,11 +72,12 @@ class PretrainedEncoder:
         from transformers import AutoConfig, AutoTokenizer
 
         self.settings = settings
-        self.options = {"trust_remote_code": settings.trust_remote_code}
-        with loading(_KEY, settings.path):
-            config = AutoConfig.from_pretrained(settings.path, **self.options)
-            self.tokenizer = AutoTokenizer.from_pretrained(settings.path, **self.options)
-        self.width: int = config.get_text_config().hidden_size
+        self.subfolders = Subfolders.of(_KEY, settings.path)
+        self.config = self._open(AutoConfig, subfolder=self.subfolders.model)
+        self.tokenizer = self._open(
+            AutoTokenizer, subfolder=self.subfolders.tokenizer, config=self.config
+        )
+        self.width: int = self.config.get_text_config().hidden_size
         self.model: Any = None
         self.device = torch.device("cpu")
         self._remembered: Callable[[Tokens], Tensor]
@@ -89,8 +91,7 @@ class PretrainedEncoder:
 
         if not sys.stderr.isatty() or os.environ.get("LOCAL_RANK", "0") != "0":
             logging.disable_progress_bar()
-        with loading(_KEY, self.settings.path):
-            model = AutoModel.from_pretrained(self.settings.path, dtype=dtype, **self.options)
+        model = self._open(AutoModel, subfolder=self.subfolders.model, dtype=dtype)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         model.config.use_cache = False
         self.model, self.device = model.requires_grad_(False).eval().to(device), device
@@ -111,6 +112,10 @@ class PretrainedEncoder:
         if self.model.device.type == "cpu":  # alone too, as the encoder cache may remember them
             return torch.cat([self._run([text])[0] for text in texts])
         return torch.cat(self._run(texts))
+
+    def _open(self, loader: Any, **options: Any) -> Any:
+        trust = self.settings.trust_remote_code
+        return from_pretrained(loader, _KEY, self.settings.path, trust_remote_code=trust, **options)
 
     def _run(self, texts: Sequence[Sequence[int]]) -> list[Tensor]:
         longest = max(map(len, texts))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ds_train.data.chat import Tokenizer
 from ds_train.data.columnar import VisitColumns
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import Measurer
+from ds_train.data.shards import Measurer, RowFilter
 from ds_train.errors import FilteredOut
 from ds_train.families.modus.chains import Chain
 from ds_train.families.modus.model import ModusNetwork
@@ -83,6 +83,12 @@ class Modus(Unified[ModusRecipe]):
     def measurer_for(self, source: HeldOutSource) -> Measurer:
         assert isinstance(source, ModusHeldOut)
         return self.measurer if source.target else super().measurer_for(source)
+
+    def row_filter(self, source: HeldOutSource) -> RowFilter | None:
+        assert isinstance(source, ModusHeldOut)
+        if source.target and self.recipe.data.missing_target == "pass":
+            return self.composer.row_filter(source)
+        return None
 
     def cost(self, visit: Visit) -> Cost:
         if not (target := visit.settings.target):

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ds_train.data.columnar import Ragged
 from ds_train.data.samples import Sample, Visit
+from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample
 from ds_train.families.modus.offers import Offer, RowReader, asking, telling
-from ds_train.families.modus.recipe import ModusRecipe
+from ds_train.families.modus.recipe import ModusHeldOut, ModusRecipe
 from ds_train.families.modus.registry import DETECT, Slot
 from ds_train.families.modus.tokens import ModusVocabulary
 from ds_train.families.unified.answers import AnswerShape
@@ -87,6 +89,14 @@ class RowMeasurer:
             at = starts.stop
         return found
 
+    def offered(self, measures: Ragged) -> dict[str, np.ndarray]:
+        """For each slot, which of these rows have it."""
+        found, at = {}, measures.starts
+        for slot in self.slots:
+            counts = measures.values[at]
+            found[slot.name], at = counts > 0, at + 1 + 4 * counts
+        return found
+
 
 class Composer:
     """Makes a visit's draws from its measures alone, so that planning knows its length."""
@@ -100,16 +110,27 @@ class Composer:
             for kind in (LABEL, ORDER)
         }
 
+    def row_filter(self, source: ModusHeldOut) -> RowFilter:
+        """Keeps the rows for which `choose` succeeds."""
+        target, least = self._slots[str(source.target)], self._fewest_conditions()
+
+        def keeps(measures: Ragged) -> np.ndarray:
+            offered = self._measurer.offered(measures)
+            given = sum(offered[name].astype(int) for name in self._conditions(source))
+            return offered[target.name] & (given >= least)
+
+        return RowFilter(keeps, f"{target.name} (in '{target.column}') with {least} condition(s)")
+
     def choose(self, visit: Visit, rng: np.random.Generator) -> list[list[Choice]]:
         """Each condition's offers, and last the target's."""
         offered, tasks = self._measurer.recall(visit.measures), self.recipe.tasks
         target = self._slots[visit.settings.target]
         if not offered[target.name]:
             raise SkipSample(f"it has no {target.name} (in '{target.column}')")
-        allowed = visit.settings.conditions or dict.fromkeys(self._slots, 1.0)
-        names = [name for name in allowed if offered[name] and name not in (target.owner, DETECT)]
+        allowed = self._conditions(visit.settings)
+        names = [name for name in allowed if offered[name]]
         most = tasks.max_conditions or len(names)
-        if len(names) < (least := most if tasks.exact_conditions else 1):
+        if len(names) < (least := self._fewest_conditions()):
             raise SkipSample(f"it has {len(names)} of the {least} condition(s) for {target.name}")
         count = rng.integers(least, min(most, len(names)), endpoint=True)
         # The largest of these keys are a weighted draw without replacement (Efraimidis, 2006).
@@ -174,6 +195,16 @@ class Composer:
         if self.recipe.tasks.target_instructions:
             return Words(0, ORDER, self._lengths[target.slot.name, ORDER] + 2)
         return None
+
+    def _conditions(self, source: ModusHeldOut) -> dict[str, float]:
+        """Those that may be given, each with its weight."""
+        excluded = (self._slots[str(source.target)].owner, DETECT)
+        allowed = source.conditions or dict.fromkeys(self._slots, 1.0)
+        return {name: weight for name, weight in allowed.items() if name not in excluded}
+
+    def _fewest_conditions(self) -> int:
+        tasks = self.recipe.tasks
+        return tasks.max_conditions if tasks.max_conditions and tasks.exact_conditions else 1
 
     def _latents(self, choice: Choice, is_target: bool) -> Drawing:
         grid = self._sizers.latents.grid(choice.measured.size)

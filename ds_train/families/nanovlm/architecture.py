@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ds_train.data.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config, sizes_in_config, values_of
-from ds_train.families.nanovlm.recipe import LanguageTower, NanoVlmModel
+from ds_train.families.nanovlm.recipe import NanoVlmModel
 from ds_train.families.siglip import siglip_config
 from ds_train.nn.decoder import Config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
@@ -48,7 +48,7 @@ class Architecture:
 
 
 def from_recipe(model: NanoVlmModel) -> tuple[Architecture, Tokenizer]:
-    vision, language = siglip_config(model.vision), _language_config(model.language)
+    vision, language = siglip_config(model.vision), _language_config(model)
     key = "model.tokenizer" if model.tokenizer else "model.language.path"
     tokenizer = open_tokenizer(key, model.tokenizer or model.language.path or BUILTIN_TOKENIZER)
     add_tokens(tokenizer, [PLACEHOLDER, GLOBAL_VIEW, *GRID_TOKENS])
@@ -62,9 +62,9 @@ def from_recipe(model: NanoVlmModel) -> tuple[Architecture, Tokenizer]:
     return architecture, tokenizer
 
 
-def _language_config(tower: LanguageTower) -> Config:
-    if tower.path:
-        return dense_config("model.language.path", tower.path)
+def _language_config(model: NanoVlmModel) -> Config:
+    if (tower := model.language).path:
+        return dense_config("model.language.path", tower.path, None, model.ignore_config_keys)
     return config_of(
         {
             **sizes_in_config(tower),

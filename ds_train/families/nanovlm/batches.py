@@ -42,6 +42,7 @@ class BatchMaker:
         self.format = format
         self.tile_tokens = tile_tokens
         self.placeholder_id = chat.tokenizer.convert_tokens_to_ids(format.placeholder)
+        self.closing_id = chat.closing_id(partial(self._render, []))
         self.end_ids = chat.end_ids(partial(self._render, []))
 
     def read(self, sample: Sample) -> tuple[list[Message] | Tokens, list[str]]:

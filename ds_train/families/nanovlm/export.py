@@ -12,9 +12,10 @@ from ds_train.families.nanovlm import export_configs, published
 from ds_train.families.nanovlm.architecture import Architecture
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.nn.decoder import DecoderShape
-from ds_train.pretrained import fetch
+from ds_train.pretrained import find_files, read_config
 from ds_train.weights import LazyTensor, Weights
 
+_KEY = "model.init_from"
 _PATCHES = "vision.embeddings.patch_embedding"
 _POSITIONS = "vision.embeddings.position_embedding.weight"
 _TO_NANOVLM = {
@@ -50,7 +51,7 @@ class NanoVlmExporter(Exporter[NanoVlmRecipe]):
     def architecture(self) -> Architecture:
         if self.files:
             return self.family().architecture
-        return published.read_architecture(str(self.base))
+        return published.read_architecture(str(self.base), self.recipe.model.ignore_config_keys)
 
     @property
     def is_idefics3(self) -> bool:
@@ -88,10 +89,8 @@ class NanoVlmExporter(Exporter[NanoVlmRecipe]):
                 weights = _for_pixels_in((-1, 1), weights, architecture.pixel_range)
             out.sharded("model.safetensors", self.layout().weights(weights))
             return
-        if self.is_published:
-            files = ("config.json", "tokenizer*.json", "chat_template.jinja")
-            folder = fetch("model.init_from", str(self.base), *files)
-            out.copy(file for pattern in files for file in folder.glob(pattern))
+        if self.is_published and not find_files(_KEY, str(self.base), "tokenizer.json"):
+            out.json("config.json", read_config(_KEY, str(self.base)))  # which names its tokenizer
         else:
             export_configs.write_nanovlm(self.family(), out)
         weights = _for_pixels_in((0, 1), weights, architecture.pixel_range)

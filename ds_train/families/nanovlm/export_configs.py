@@ -1,23 +1,16 @@
 """The files beside an exported nanoVLM's weights: its config, tokenizer and preprocessing."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from ds_train.export.folder import Folder
 from ds_train.families.backbones import values_of
 from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, GRID_TOKENS, PLACEHOLDER
 from ds_train.families.nanovlm.family import NanoVlm
-from ds_train.families.nanovlm.published import LANGUAGE_KEYS, VISION_KEYS
-
-_PROCESSOR = Path(__file__).with_name("processing_nanovlm.py")
-# Put before a tokenizer's template, it joins the lists of parts that processors are given.
-_JOINING_PARTS = (
-    "{%- set joined = namespace(messages=[]) -%}{%- for message in messages -%}"
-    "{%- set content -%}{%- if message.content is string -%}{{ message.content }}{%- else -%}"
-    "{%- for part in message.content -%}{{ part.text if part.type == 'text' else '<image>' }}"
-    "{%- endfor -%}{%- endif -%}{%- endset -%}"
-    "{%- set joined.messages = joined.messages + [{'role': message.role, 'content': content}] -%}"
-    "{%- endfor -%}{%- set messages = joined.messages %}"
+from ds_train.families.nanovlm.published import (
+    JOINING_PARTS,
+    LANGUAGE_KEYS,
+    PROCESSOR_FILE,
+    VISION_KEYS,
 )
 
 
@@ -51,7 +44,9 @@ def write_nanovlm(family: NanoVlm, out: Folder) -> None:
         "resize_to_max_side_len": format.enlarge,
     }
     out.json("config.json", config)
-    tokenizer.save_pretrained(out.path)
+    # nanoVLM's code ends an answer at this token alone, and a base model's is not its template's.
+    tokenizer.eos_token_id = family.batches.closing_id
+    out.tokenizer(tokenizer)
     out.notes.append("config.json names this export as lm_tokenizer. Change that if you move it.")
 
 
@@ -78,7 +73,7 @@ def write_idefics3(family: NanoVlm, out: Folder) -> None:
         _write_stock_processor(family, out)
     else:
         _write_own_processor(family, out)
-    tokenizer.save_pretrained(out.path)
+    out.tokenizer(tokenizer)
 
 
 def _write_stock_processor(family: NanoVlm, out: Folder) -> None:
@@ -99,11 +94,14 @@ def _write_stock_processor(family: NanoVlm, out: Folder) -> None:
 
 def _write_own_processor(family: NanoVlm, out: Folder) -> None:
     tokenizer, name = family.chat.tokenizer, "NanoVlmProcessor"
-    tokenizer.chat_template = _JOINING_PARTS + tokenizer.chat_template
+    tokenizer.chat_template = JOINING_PARTS + tokenizer.chat_template
     config = asdict(family.batches.format) | {"tile_tokens": family.batches.tile_tokens}
-    config |= {"processor_class": name, "auto_map": {"AutoProcessor": f"{_PROCESSOR.stem}.{name}"}}
+    config |= {
+        "processor_class": name,
+        "auto_map": {"AutoProcessor": f"{PROCESSOR_FILE.stem}.{name}"},
+    }
     out.json("processor_config.json", config)
-    out.copy([_PROCESSOR])
+    out.copy([PROCESSOR_FILE])
     out.notes.append(
         "No stock processor tiles as nanoVLM does, so it brings its own: "
         "give AutoProcessor trust_remote_code=True."

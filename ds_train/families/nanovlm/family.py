@@ -40,7 +40,9 @@ class NanoVlm(Family[NanoVlmRecipe]):
             values, tokenizer = backbones.load_model_files(folder)
             self.architecture = Architecture.from_json(values)
         elif model.init_from:
-            self.architecture = published.read_architecture(model.init_from)
+            self.architecture = published.read_architecture(
+                model.init_from, model.ignore_config_keys
+            )
             tokenizer = published.read_tokenizer(
                 model.init_from, model.tokenizer, self.architecture
             )
@@ -59,7 +61,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
         pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.format)]
-        return json.dumps(["nanovlm 1", self.chat.fingerprint(), pictures, limits])
+        return json.dumps(["nanovlm 2", self.chat.fingerprint(), pictures, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         conversation, fields = self.batches.read(sample)

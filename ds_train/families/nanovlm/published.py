@@ -1,12 +1,13 @@
 """Opens published nanoVLM and SmolVLM checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from ds_train.data.chat import CHATML, Tokenizer, add_tokens, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config, untied
+from ds_train.families.config_keys import KnownKeys
 from ds_train.families.nanovlm.architecture import (
     GLOBAL_VIEW,
     GRID_TOKENS,
@@ -15,7 +16,7 @@ from ds_train.families.nanovlm.architecture import (
 )
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.families.siglip import vision_config
-from ds_train.pretrained import loading, read_config
+from ds_train.pretrained import find_files, loading, read_config
 from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _KEY = "model.init_from"
@@ -40,6 +41,24 @@ LANGUAGE_KEYS = {
     "num_hidden_layers": "lm_n_blocks",
     "tie_word_embeddings": "lm_tie_weights",
 }
+_KNOWN = KnownKeys(
+    {*VISION_KEYS.values(), *LANGUAGE_KEYS.values(), "lm_re_base"}
+    | {"mp_pixel_shuffle_factor", "mp_image_token_length", "max_img_size", "resize_to_max_side_len"}
+    | {"lm_tokenizer", "lm_chat_template", "vlm_extra_tokens", "extra_token_amount"}
+    | {"vit_model_type", "lm_model_type", "lm_base_vocab_size", "lm_max_length", "lm_eos_token_id"}
+    | {"vlm_load_backbone_weights", "vlm_checkpoint_path", "hf_repo_name"},
+    fixed={"vit_cls_flag": False, "lm_attn_scaling": 1, "lm_use_tokens": False},
+)
+PROCESSOR_FILE = Path(__file__).with_name("processing_nanovlm.py")
+# Put before a tokenizer's template, it joins the lists of parts that processors are given.
+JOINING_PARTS = (
+    "{%- set joined = namespace(messages=[]) -%}{%- for message in messages -%}"
+    "{%- set content -%}{%- if message.content is string -%}{{ message.content }}{%- else -%}"
+    "{%- for part in message.content -%}{{ part.text if part.type == 'text' else '<image>' }}"
+    "{%- endfor -%}{%- endif -%}{%- endset -%}"
+    "{%- set joined.messages = joined.messages + [{'role': message.role, 'content': content}] -%}"
+    "{%- endfor -%}{%- set messages = joined.messages %}"
+)
 _FROM_NANOVLM = {
     r"^vision_encoder\.patch_embedding\.conv": "vision.embeddings.patch_embedding",
     r"^vision_encoder\.patch_embedding\.(position_embedding)": r"vision.embeddings.\1.weight",
@@ -64,22 +83,26 @@ _FROM_SMOLVLM = {
 }
 
 
-def read_architecture(location: str) -> Architecture:
+def read_architecture(location: str, ignored_keys: Collection[str] = ()) -> Architecture:
     config = read_config(_KEY, location)
     if not NanoVlmRecipe.opens(config):
         raise UserError(
             f"{_KEY}: {location} is not a nanoVLM or SmolVLM checkpoint. A pretrained tower goes "
             "in model.vision.path or model.language.path."
         )
-    try:
-        return (
-            _nanovlm(location, config) if "vit_hidden_dim" in config else _smolvlm(location, config)
-        )
-    except KeyError as error:
+    if "vit_hidden_dim" in config and "max_img_size" not in config:
         raise UserError(
-            f"{_KEY}: the config of {location} lacks {error}. nanoVLM checkpoints from before "
-            "image tiling cannot be used."
-        ) from None
+            f"{_KEY}: {location} is from before nanoVLM tiled its images, as the 222M and the 450M "
+            "are, and nanoVLM's own code no longer runs it. Name a later one, such as "
+            "lusxvr/nanoVLM-230M-8k."
+        )
+    try:
+        if "vit_hidden_dim" not in config:
+            return _idefics3(location, config)
+        _KNOWN.check(_KEY, f"the config.json of {location}", config, ignored_keys)
+        return _nanovlm(location, config)
+    except KeyError as error:
+        raise UserError(f"{_KEY}: a config of {location} lacks {error}.") from None
 
 
 def read_tokenizer(location: str, chosen: str | None, architecture: Architecture) -> Tokenizer:
@@ -90,8 +113,11 @@ def read_tokenizer(location: str, chosen: str | None, architecture: Architecture
         if not tokenizer.chat_template:  # then it is kept for the processor alone
             template = read_config(_KEY, location, "chat_template.json")
             tokenizer.chat_template = template["chat_template"]
+    elif "vit_hidden_dim" not in config:  # a transformers export
+        tokenizer = open_tokenizer("model.tokenizer" if chosen else _KEY, chosen or location)
+        tokenizer.chat_template = (tokenizer.chat_template or CHATML).removeprefix(JOINING_PARTS)
     else:
-        own = location if (Path(location) / "tokenizer.json").is_file() else config["lm_tokenizer"]
+        own = location if find_files(_KEY, location, "tokenizer.json") else config["lm_tokenizer"]
         tokenizer = open_tokenizer("model.tokenizer", chosen or own)
         add_tokens(tokenizer, list(config["vlm_extra_tokens"].values()))
         tokenizer.chat_template = config.get("lm_chat_template", CHATML)
@@ -106,7 +132,7 @@ def read_tokenizer(location: str, chosen: str | None, architecture: Architecture
 def open_published(location: str, architecture: Architecture) -> dict[str, LazyTensor]:
     stored = open_model_weights(_KEY, location)
     stored.pop("decoder.rotary_embd.inv_freq", None)
-    weights = renamed(stored, _FROM_SMOLVLM if architecture.format == "smolvlm" else _FROM_NANOVLM)
+    weights = renamed(stored, _FROM_SMOLVLM | _FROM_NANOVLM)
     for name in [name for name in weights if ".qkv_proj." in name]:
         fused = weights.pop(name)
         for letter, third in zip("qkv", fused.split_rows([fused.shape[0] // 3] * 3), strict=True):
@@ -117,17 +143,13 @@ def open_published(location: str, architecture: Architecture) -> dict[str, LazyT
 
 
 def _nanovlm(location: str, config: Mapping[str, Any]) -> Architecture:
-    if config["vit_cls_flag"] or config["lm_attn_scaling"] != 1:
-        raise UserError(
-            f"{_KEY}: {location} sets vit_cls_flag or lm_attn_scaling. Neither is supported."
-        )
     tokens = list(config["vlm_extra_tokens"].values())
     if PLACEHOLDER not in tokens or not set(tokens) <= {PLACEHOLDER, GLOBAL_VIEW, *GRID_TOKENS}:
         raise UserError(f"{_KEY}: {location} has other vlm_extra_tokens than the published ones.")
     vision = vision_config(**{ours: config[theirs] for ours, theirs in VISION_KEYS.items()})
     language = {ours: config[theirs] for ours, theirs in LANGUAGE_KEYS.items()}
     language |= {"model_type": "llama", "rope_theta": config["lm_re_base"]}
-    return Architecture(
+    architecture = Architecture(
         vision,
         config_of(language),
         config["mp_pixel_shuffle_factor"],
@@ -136,14 +158,24 @@ def _nanovlm(location: str, config: Mapping[str, Any]) -> Architecture:
         max_side=config["max_img_size"],
         enlarge=config.get("resize_to_max_side_len", False),
     )
+    if (stated := config.get("mp_image_token_length")) not in (None, architecture.tile_tokens):
+        raise UserError(
+            f"{_KEY}: {location} has mp_image_token_length: {stated}, but its other sizes give "
+            f"{architecture.tile_tokens} tokens for a tile."
+        )
+    return architecture
 
 
-def _smolvlm(location: str, config: Mapping[str, Any]) -> Architecture:
+def _idefics3(location: str, config: Mapping[str, Any]) -> Architecture:
     with loading(_KEY, location):
         whole = config_of(config)  # fills in the sizes that the file leaves out
     language = dense_config(_KEY, location, whole.text_config.to_dict())
     language.tie_word_embeddings = whole.tie_word_embeddings
     vision = vision_config(**whole.vision_config.to_dict())
+    if find_files(_KEY, location, PROCESSOR_FILE.name):  # a transformers export
+        tiling = read_config(_KEY, location, "processor_config.json")
+        sizes = {key: tiling[key] for key in ("max_side", "enlarge")}
+        return Architecture(vision, language, whole.scale_factor, "nanovlm", (-1, 1), **sizes)
     images = read_config(_KEY, location, "preprocessor_config.json")
     mean, std = images["image_mean"][0], images["image_std"][0]
     is_split = images.get("do_image_splitting", True)

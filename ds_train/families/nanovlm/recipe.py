@@ -42,6 +42,8 @@ class LanguageTower(Tower):
 
 
 class NanoVlmModel(ModelSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("init_from", "tokenizer")
+
     vision: Annotated[VisionTower, BeforeValidator(path_alone)] = VisionTower()
     language: Annotated[LanguageTower, BeforeValidator(path_alone)] = LanguageTower()
     pretrained: bool = True

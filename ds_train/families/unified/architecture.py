@@ -1,11 +1,18 @@
 """What defines a unified model beside its tokenizer: its towers' configs and its own settings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ds_train.errors import UserError
-from ds_train.families.backbones import config_of, dense_config, sizes_in_config, values_of
+from ds_train.families.backbones import (
+    config_of,
+    dense_config,
+    sizes_in_config,
+    stock_keys,
+    values_of,
+)
+from ds_train.families.config_keys import KnownKeys
 from ds_train.families.siglip import siglip_config
 from ds_train.families.unified.model_schema import Experts, UnifiedModel
 from ds_train.nn.decoder import Config
@@ -24,6 +31,21 @@ _FROM_LLADA = {
     "embedding_size": "vocab_size",
     "weight_tying": "tie_word_embeddings",
 }
+_FIXED_IN_LLADA = {
+    "activation_type": "silu",
+    "block_type": "llama",
+    "layer_norm_type": "rms",
+    "layer_norm_with_affine": True,
+    "rope": True,
+    **dict.fromkeys(("include_bias", "include_qkv_bias", "bias_for_layer_norm"), False),
+    **dict.fromkeys(("alibi", "attention_layer_norm", "input_emb_norm", "scale_logits"), False),
+    "multi_query_attention": False,
+}
+_INERT_IN_LLADA = (
+    *("init_cutoff_factor", "init_device", "init_fn", "init_std", "max_sequence_length"),
+    *("block_group_size", "flash_attention", "precision", "rope_full_precision"),
+    *("alibi_bias_max", "attention_layer_norm_with_affine", "mlp_ratio"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,7 @@ class Architecture:
 def from_recipe(model: UnifiedModel) -> Architecture:
     tower, key = model.language, "model.language.path"
     if tower.path:
-        language = language_config(key, tower.path, read_config(key, tower.path))
+        language = language_config(key, tower.path, "config.json", model.ignore_config_keys)
     else:
         language = config_of({**tower.scratch_settings, **sizes_in_config(tower)})
     if language.model_type == "qwen3" and model.qk_norm is False:
@@ -115,14 +137,28 @@ def from_recipe(model: UnifiedModel) -> Architecture:
     )
 
 
-def language_config(key: str, location: str, values: Mapping[str, Any]) -> Config:
+def language_keys(model_type: str) -> KnownKeys:
+    stock = stock_keys("llama" if model_type == "llada" else model_type)
+    # The published loaders set the first three themselves, and here the tensors decide.
+    free = {*stock.free, "qk_norm", "layer_module", "freeze_und", "is_causal"}
+    fixed = {**stock.fixed, "mlp_bias": False}
+    if model_type == "llada":
+        return KnownKeys(free | {*_FROM_LLADA, *_INERT_IN_LLADA}, fixed | _FIXED_IN_LLADA)
+    return KnownKeys(free, fixed)
+
+
+def language_config(key: str, location: str, file: str, ignored_keys: Collection[str]) -> Config:
+    values = read_config(key, location, file)
     if (kind := values.get("model_type")) not in _LANGUAGE_TYPES:
         raise UserError(
             f"{key}: {location} is a model of type {kind!r}. "
             f"The language model must be one of: {', '.join(_LANGUAGE_TYPES)}."
         )
-    if values.get("mlp_bias") or values.get("include_bias") or values.get("include_qkv_bias"):
-        raise UserError(f"{key}: {location} has biases that the unified layers lack.")
+    known = language_keys(kind)
+    is_stock = file == "config.json" and kind != "llada" and "auto_map" not in values
+    asked = {"mlp_bias": values.get("mlp_bias")} if is_stock else values
+    known.check(key, f"the {file} of {location}", asked, ignored_keys)
+    values.pop("auto_map", None)
     if kind == "llada":  # Llama's layers, trained without a causal mask
         renamed = {ours: values[own] for own, ours in _FROM_LLADA.items() if values.get(own)}
         values = {**values, **renamed, "model_type": "llama"}

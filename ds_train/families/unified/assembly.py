@@ -34,7 +34,8 @@ def describe(
             architecture = published.read_architecture(model, model.init_from).agreeing_with(model)
         else:
             architecture = from_recipe(model)
-        location = model.tokenizer or model.init_from or model.language.path or BUILTIN_TOKENIZER
+        own = model.init_from and (model.init_config or model.init_from)
+        location = model.tokenizer or own or model.language.path or BUILTIN_TOKENIZER
         tokenizer = open_tokenizer("model.tokenizer", location)
     language = architecture.language
     vocabulary = make_vocabulary(tokenizer)

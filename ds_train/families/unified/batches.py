@@ -31,7 +31,7 @@ class SourceMeasurer:
         recipe, model = self.recipe, self.recipe.model
         reading = recipe.chat.model_dump(include={"question", "min_ratings"})
         limits = [model.understanding, model.generation, recipe.data.max_pixels]
-        return json.dumps(["unified 1", self.vocabulary.fingerprint, self.task, reading, limits])
+        return json.dumps(["unified 2", self.vocabulary.fingerprint, self.task, reading, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         reader, fields = Reader(sample, self.recipe), list(sample.visit.members)

@@ -98,13 +98,23 @@ class Reader:
             return as_captions(listed, "captions") or [""]
         texts = [text for key, text in self._record.items() if key.startswith("caption_")]
         variants = as_captions([text for text in texts if isinstance(text, str)], "caption_*")
+        variants = variants or self._answer_as_caption()
         try:
-            captions = find_captions(self._files, DEFAULT_FIELDS)[1]
+            captions = find_captions(self._files, (*DEFAULT_FIELDS, "prompt.txt"))[1]
         except SkipSample:
             if not variants:
                 raise
             return variants
         return captions if any(captions) or not variants else variants
+
+    def _answer_as_caption(self) -> list[str]:
+        """Captioning data also serves for drawing, if it is one question and its answer."""
+        with suppress(SkipSample):
+            if self._record.keys() & columns.MESSAGE_LISTS:
+                messages = conversation_in(self._record, self._files, self._recipe.chat, 1)
+                if isinstance(messages, list) and len(messages) == 2:
+                    return as_captions(messages[1].content, "its answer")
+        return []
 
     def _edit(self) -> Iterator[Entry[str]]:
         if edited := self._named("edited_img"):
@@ -219,7 +229,11 @@ class Reader:
         yield Entry(Role.ANSWER, [text])
 
     def _pictures(self) -> list[str]:
-        return all_images(self._members, self._recipe.data.max_pixels)
+        """Of preference data's `good_image` and `bad_image`, only the first is learned."""
+        members = self._members
+        good = {field: each for field, each in members.items() if field.startswith("good_image.")}
+        has_plain = any(is_image(field) and "." not in field for field in members)
+        return all_images(members if has_plain else good or members, self._recipe.data.max_pixels)
 
     def _in_order(self) -> list[str]:
         pictures = self._named("image_list") or self._pictures()

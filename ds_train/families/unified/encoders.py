@@ -16,7 +16,7 @@ from ds_train.nn.encoder_cache import EncoderCache, picked
 from ds_train.nn.patches import patchify
 from ds_train.nn.vae import ImageCodec, Vae
 from ds_train.objectives import flow
-from ds_train.pretrained import loading, read_config
+from ds_train.pretrained import from_pretrained, read_config
 
 _KEY = "alignment.teacher"
 _TEACHERS = ("dinov2", "dinov2_with_registers", "dinov3_vit")
@@ -41,8 +41,7 @@ class Teacher:
     def load(cls, location: str, device: torch.device, dtype: torch.dtype) -> "Teacher":
         from transformers import AutoModel
 
-        with loading(_KEY, location):
-            model = AutoModel.from_pretrained(location, dtype=dtype, trust_remote_code=False)
+        model = from_pretrained(AutoModel, _KEY, location, dtype=dtype, trust_remote_code=False)
         return cls(model.requires_grad_(False).eval().to(device))
 
     def encode(self, pixels: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:

@@ -96,6 +96,10 @@ class LatentsSection(Section):
 
 
 class UnifiedModel(ModelSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("init_from", "init_config", "tokenizer")
+
+    init_config: Location | None = None
+    """Where the configs, the tokenizer and the VAE are, if `init_from` holds weights alone."""
     language: Annotated[QwenTower, BeforeValidator(path_alone)] = QwenTower()
     vision: Annotated[VisionTower, BeforeValidator(path_alone)] = VisionTower()
     latents: LatentsSection = LatentsSection()

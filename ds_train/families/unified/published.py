@@ -1,15 +1,19 @@
-"""Opens published BAGEL and LLaDA-o checkpoints, whose tensors have the model's own names.
+"""Opens published BAGEL, LLaDA-o and MODUS checkpoints, whose tensors have the model's own names.
 
 Their configs describe the towers that they started from, so the tensors decide what they can.
 """
 
 import math
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ds_train.errors import UserError
+from ds_train.export.description import read_description
+from ds_train.families.backbones import stock_keys
+from ds_train.families.config_keys import KnownKeys
 from ds_train.families.siglip import vision_config
-from ds_train.families.sketches import shapes_on_hub
+from ds_train.families.unified import rank_files
 from ds_train.families.unified.architecture import (
     LATENT_PATCH,
     VIT_GRID,
@@ -18,8 +22,15 @@ from ds_train.families.unified.architecture import (
 )
 from ds_train.families.unified.model import position_table
 from ds_train.families.unified.model_schema import Experts, UnifiedModel
-from ds_train.pretrained import read_config
-from ds_train.weights import LazyTensor, Weights, open_model_weights
+from ds_train.nn.decoder import Config
+from ds_train.pretrained import find_files, headers_only, read_config
+from ds_train.weights import (
+    LazyTensor,
+    Weights,
+    open_model_weights,
+    open_weight_files,
+    weight_files,
+)
 
 KEY = "model.init_from"
 EMBEDDINGS = "language_model.model.embed_tokens.weight"
@@ -27,28 +38,65 @@ HEAD = "language_model.lm_head.weight"
 _REG = "reg_output_mlp.weight"
 _LAYER = "language_model.model.layers.0."
 _VIT = "vit_model.vision_model."
+VAE_FILE = "ae.safetensors"
+DESCRIBED = ("experts", "latent_patch", "interpolate_positions", "meanings")
+"""What an export's description has of its architecture, as its tensors need not show it."""
+_OF_OTHER_MODELS = ("repa_model.", "encoder.", "decoder.")  # the teacher's and the VAE's
 
 
 def open_release(location: str, ema: bool) -> dict[str, LazyTensor]:
+    stored = open_model_weights(KEY, location) if Path(location).is_file() else _open(location, ema)
+    return {name: each for name, each in stored.items() if not name.startswith(_OF_OTHER_MODELS)}
+
+
+def _open(location: str, ema: bool) -> dict[str, LazyTensor]:
     """A release may hold its EMA alone."""
-    stored = open_model_weights(KEY, location, _file_names(ema))
-    return {name: tensor for name, tensor in stored.items() if not name.startswith("repa_model.")}
+    stems = ["ema"] if ema else ["model", "ema"]
+    for stem in stems:
+        name = f"{stem}.safetensors"
+        files = weight_files(KEY, location, name)
+        if files != [name] and (
+            of_ranks := find_files(KEY, location, f"{stem}.*-of-*.safetensors")
+        ):
+            rank_files.check_complete(KEY, location, of_ranks)
+            files = of_ranks
+        if files := [file for file in files if file != VAE_FILE]:  # BAGEL's index lists it too
+            return rank_files.joined(open_weight_files(KEY, location, files))
+    raise UserError(f"{KEY}: {location} has no {' or '.join(f'{s}.safetensors' for s in stems)}.")
 
 
-def _file_names(ema: bool) -> list[str]:
-    return ["ema.safetensors"] if ema else ["model.safetensors", "ema.safetensors"]
+def vision_keys() -> KnownKeys:
+    """The published loaders set `rope` themselves, and here the tensors decide."""
+    stock = stock_keys("siglip_vision_model")
+    return KnownKeys({*stock.free, "rope"}, {"num_channels": 3})
 
 
-def _stored_shapes(location: str, ema: bool) -> dict[str, tuple[int, ...]]:
-    return shapes_on_hub(location, _file_names(ema)) or {
-        name: tensor.shape for name, tensor in open_release(location, ema).items()
-    }
+def _read_configs(model: UnifiedModel, location: str) -> tuple[Config, Config]:
+    key = "model.init_config" if model.init_config else KEY
+    if not find_files(key, location, "llm_config.json"):
+        raise UserError(
+            f"{key}: {location} has no llm_config.json. If model.init_from holds weights alone, "
+            "set model.init_config to the release that they descend from. A pretrained tower goes "
+            "in model.vision.path or model.language.path."
+        )
+    language = language_config(key, location, "llm_config.json", model.ignore_config_keys)
+    vision = read_config(key, location, "vit_config.json")
+    vision_keys().check(key, f"the vit_config.json of {location}", vision, model.ignore_config_keys)
+    return language, vision_config(**vision)
+
+
+def _vae_location(folder: str) -> str:
+    """An export holds a VAE of another kind than FLUX's as diffusers saves it."""
+    is_apart = not find_files(KEY, folder, VAE_FILE) and find_files(KEY, folder, "vae/config.json")
+    return folder if is_apart else f"{folder}/{VAE_FILE}"
 
 
 def read_architecture(model: UnifiedModel, location: str) -> Architecture:
-    language = language_config(KEY, location, read_config(KEY, location, "llm_config.json"))
-    vision = vision_config(**read_config(KEY, location, "vit_config.json"))
-    stored = _stored_shapes(location, model.init_ema)
+    folder = str(Path(location).parent) if Path(location).is_file() else location
+    configs = model.init_config or folder
+    language, vision = _read_configs(model, configs)
+    with headers_only():
+        stored = {name: each.shape for name, each in open_release(location, model.init_ema).items()}
     if EMBEDDINGS not in stored:
         raise UserError(
             f"{KEY}: {location} is not a BAGEL or LLaDA-o checkpoint. A pretrained tower goes in "
@@ -66,8 +114,7 @@ def read_architecture(model: UnifiedModel, location: str) -> Architecture:
         return math.isqrt(stored[name][0]) if name in stored else None
 
     learned_grid = grid_of(f"{_VIT}embeddings.position_embedding.weight")
-    folder = str(Path(location).parent) if Path(location).is_file() else location
-    return Architecture(
+    architecture = Architecture(
         language,
         vision,
         experts,
@@ -77,9 +124,11 @@ def read_architecture(model: UnifiedModel, location: str) -> Architecture:
         latent_grid=grid_of("latent_pos_embed.pos_embed") or model.latents.grid,
         latent_patch=model.latents.patch_size or LATENT_PATCH,
         interpolate_positions=False,
-        vae=f"{folder}/ae.safetensors",
+        vae=_vae_location(configs),
         reg_width=stored[_REG][0] if _REG in stored else 0,
     )
+    facts = described.architecture if (described := read_description(KEY, configs)) else {}
+    return replace(architecture, **{name: facts[name] for name in DESCRIBED if name in facts})
 
 
 def open_published(location: str, ema: bool, architecture: Architecture) -> Weights:

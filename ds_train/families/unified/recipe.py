@@ -13,7 +13,7 @@ from ds_train.families.unified.model_schema import (
     UnifiedModel,
     UnifiedOptimizer,
 )
-from ds_train.recipe.image_schema import ImageSize, Side, Solver
+from ds_train.recipe.image_schema import FLUX, ImageSize, Side, Solver
 from ds_train.recipe.schema import (
     DataSection,
     HeldOutSource,
@@ -26,7 +26,9 @@ from ds_train.recipe.text_schema import ChatSection, TextSampleSection
 from ds_train.recipe.validation import (
     Count,
     Fraction,
+    HubSection,
     Location,
+    Name,
     NonNegative,
     Positive,
     Section,
@@ -174,9 +176,13 @@ class MaskedTextSection(Section):
         return self
 
 
-class AlignmentSection(Section):
+class AlignmentSection(HubSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("teacher",)
+
     teacher: Location = "facebook/dinov3-vitb16-pretrain-lvd1689m"
     """A frozen DINOv3 or DINOv2."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     layer: Count | None = None
     """REPA aligns the latents' states after this layer, counted from 1."""
     repa_weight: NonNegative = 0.0
@@ -287,6 +293,15 @@ class UnifiedRecipe(Recipe):
 
     def alignment_settings(self) -> AlignmentSection | None:
         return None
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        """A VAE that no weights bring is named, so that its commit is recorded."""
+        vae = self.encoders.vae
+        if vae is None or vae.path or self.model.init_from or not self.model.generation:
+            return self
+        stored = (run or {}).get("encoders", {}).get("vae") or {}
+        named = vae.model_copy(update={"path": stored.get("path") if run else FLUX})
+        return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": named})})
 
     def columns_read(self) -> Collection[str]:
         own = (*PICTURE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")

@@ -31,6 +31,7 @@ class Case:
         self.stated = [each for sample in self.facts["samples"] for each in sample["segments"]]
         settings, weights = self.facts["model"], self.facts["loss_weights"]
         overrides = [f"text={{weight: {weights['ce']}, reduction: square}}"]
+        overrides += [f"flow.weight={weights['mse']}"]
         if "repa" in weights:
             teacher = {"model_type": "dinov2", "hidden_size": settings["teacher_dim"]}
             (scratch / "config.json").write_text(json.dumps(teacher))
