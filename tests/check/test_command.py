@@ -73,5 +73,6 @@ def test_a_published_folder_gives_its_sizes(tmp_path, shards):
     published = published_overrides(release, tmp_path / "tokenizer")
     settings = [*published, *QUICK, source(shards), "sample.prompts=[]"]
     settings += ["encoders.vae=null", "model.interpolate_positions=true"]  # it has no VAE
+    settings += ["model.init_allow=['vae2llm.*', 'llm2vae.*']"]
     report = checked(tmp_path / "run", *settings, recipe="bagel/tiny")
     assert report.need.sketch.count(True, "head") == 128 * 32

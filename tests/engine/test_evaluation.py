@@ -53,7 +53,7 @@ def start(path, step, *overrides):
     (path / ".job").write_text("token")
     checkpoint_path(path / "checkpoints", step).mkdir(parents=True, exist_ok=True)
     folder = RunFolder(recipe, step, said.append)
-    return Evaluation(recipe.evaluation, folder, step, said.append), said
+    return Evaluation(recipe.evaluation, folder, step, recipe.train.steps, said.append), said
 
 
 def poll_until(evaluation, condition):

@@ -126,7 +126,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         size = next((n for n, each in SIZES.items() if each == plain and n != "tiny"), "custom")
         model = f"NextDiT_{size}_GQA_patch2_Adaln_Refiner"
         # Its scripts want attributes, and since torch 2.6 their torch.load refuses a Namespace.
-        arguments = OrderedDict[str, Any]()
+        arguments: OrderedDict[str, Any] = OrderedDict()
         vars(arguments).update(model=model, qk_norm=shape.qk_norm, model_parallel_size=1)
         torch.save(arguments, out.path / "model_args.pth")
         if size == "custom":

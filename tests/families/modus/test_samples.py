@@ -156,7 +156,7 @@ def test_which_targets_keep_their_conditions(tmp_path, target, left):
     ],
 )
 def test_what_cannot_be_used_is_named(tmp_path, target, changed, reason):
-    assert reason in read(tmp_path, target, ["rgb"], row=ROW | changed)
+    assert reason in read(tmp_path, target, ["rgb"], "data.missing_target=skip", row=ROW | changed)
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def test_edit_chains_take_one_or_two_steps_from_anywhere(tmp_path):
         ({"image_list": [RED], "instruction_list": [["a"]]}, "1 image(s) for 1 edit(s)"),
         ({"image_list": [RED, BLUE], "instruction_list": [[" "]]}, "blank"),
         ({"src_img": RED, "edited_img": BLUE}, "no instruction_list"),
-        ({"image": [RED, BLUE], "conversations": TALK}, "marks 1 image(s)"),
+        ({"image": [RED] * 3, "conversations": TALK * 2}, "marks 2 image(s)"),
         ({"input_ids": [1, 2]}, "token ids"),
         ({"img": "r.png", "text": "a"}, "its 'img' names a picture"),
         ({"image": RED, "output": "b.png", "instruction": "a"}, "its 'output' names a picture"),
