@@ -21,7 +21,7 @@ from ds_train.pretrained import (
     fetch,
     find_files,
     may_download_weights,
-    read_config,
+    read_json,
 )
 
 T = TypeVar("T")
@@ -143,7 +143,7 @@ def open_model_weights(
 
 
 def _listed_shards(key: str, location: str, index: str) -> list[str]:
-    places = read_config(key, location, index).get("weight_map")
+    places = read_json(fetch(key, location, index) / index).get("weight_map")
     if not isinstance(places, dict):
         raise UserError(f"{key}: the {index} of {location} has no weight_map.")
     return sorted({str(PurePosixPath(index).parent / shard) for shard in places.values()})

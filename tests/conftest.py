@@ -80,3 +80,12 @@ def small(shards):
         "checkpoint.every=0",
         "sample={prompts: [], steps: 2}",
     ]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """An empty Hub on the loopback, and an empty cache for its files."""
+    from tests.hub import serving_hub
+
+    with serving_hub(monkeypatch, tmp_path_factory.mktemp("hub-cache")) as served:
+        yield served

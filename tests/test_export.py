@@ -136,7 +136,7 @@ def test_a_run_ends_with_an_export_that_was_checked_at_its_start(tmp_path, small
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def uploads(monkeypatch):
     """Enough of the Hub to take a commit. It keeps each request's path and body."""
     requests = {}
 
@@ -165,11 +165,11 @@ def hub(monkeypatch):
         server.shutdown()
 
 
-def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, hub):
+def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, uploads):
     out = export(RUNS["lumina"], tmp_path / "out", push="me/mine")
-    created = json.loads(hub["/api/repos/create"])
+    created = json.loads(uploads["/api/repos/create"])
     assert created.get("private") or created["visibility"] == "private"
-    lines = map(json.loads, hub["/api/models/me/mine/commit/main"].splitlines())
+    lines = map(json.loads, uploads["/api/models/me/mine/commit/main"].splitlines())
     sent = {line["value"]["path"] for line in lines if line["key"] == "file"}
     assert sent == {file.name for file in out.iterdir()}
     shutil.rmtree(out)
