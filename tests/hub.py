@@ -98,7 +98,9 @@ def _point_at(url, cache, assign):
     from ds_train.pretrained import _files_on_hub
 
     assign(constants, "ENDPOINT", url)
-    assign(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    assign(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     assign(constants, "HF_HUB_CACHE", cache)
     assign(hf_api.api, "endpoint", url)
     _files_on_hub.cache_clear()

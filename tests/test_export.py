@@ -19,7 +19,7 @@ from ds_train.families import load_family
 from ds_train.lora import Adapter
 from ds_train.recipe.loading import restore_recipe
 from ds_train.weights import LazyTensor, open_model_weights
-from tests.helpers import ROOT, export, refusal, train
+from tests.helpers import ROOT, export, read_lines, refusal, train
 
 V1 = ROOT / "tests/fixtures/v1"
 RUNS = {"lumina": V1 / "run"}
@@ -133,6 +133,19 @@ def test_a_run_ends_with_an_export_that_was_checked_at_its_start(tmp_path, small
     found = weight_files(tmp_path / "exports/step-00000002-upstream-ema")
     del found["norm_final.weight"]
     torch.testing.assert_close(found, run.tensors("ema"), rtol=0, atol=0)
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("which", ["best", "last"])
+def test_the_export_at_the_end_is_the_best_in_validation(tmp_path, small, which):
+    """The learning rate warms up to far too much, so the last step is not the best."""
+    settings = ["data.sources.0.holdout=0.2", "validation.every=1", "train.steps=4", "ema=null"]
+    settings += ["optimizer.lr=1", "schedule={warmup_steps: 4, start: 0}"]
+    settings += ["export={}" if which == "best" else "export.checkpoint=last"]
+    train(tmp_path, *small, *settings)
+    best = min(read_lines(tmp_path / "validation.jsonl"), key=lambda line: line["loss"])["step"]
+    (out,) = (tmp_path / "exports").iterdir()
+    assert best < 4 and out.name == f"step-{best if which == 'best' else 4:08d}-upstream"
 
 
 @pytest.fixture

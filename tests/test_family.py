@@ -7,7 +7,7 @@ import pytest
 
 from ds_train.family import Cost, Visit
 from ds_train.sample import sample
-from tests.helpers import assert_same_state, train, zero_config
+from tests.helpers import assert_same_state, export, train, zero_config
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -39,6 +39,12 @@ def test_a_users_family_keeps_the_promises(tmp_path, shards, config):
     assert (many.path / "samples/step-00000012.txt").read_text() == "hello\nHELLO\n\n"
     sample(many.path, ["again"], None, tmp_path / "out", None, [])
     assert (tmp_path / "out/0000.txt").read_text() == "AGAIN"
+
+    exported = export(one.path, tmp_path / "export")
+    sample(exported, ["more"], None, tmp_path / "out", None, ["family=tests.own_family:Bytes"])
+    assert (tmp_path / "out/0001.txt").read_text() == "MORE"
+    still = [f"model.init_from={exported}", "train.steps=1", "optimizer.lr=1e-12"]
+    assert_same_state(train(tmp_path / "onward", *still, recipe=recipe), one, ["weights"], 1e-9)
 
 
 def test_visits_and_costs_unpack_as_released_and_keep_their_attributes():

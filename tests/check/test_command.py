@@ -5,6 +5,8 @@ from diffusers import AutoencoderKL
 from transformers import Gemma2Config
 
 from ds_train.errors import UserError
+from ds_train.families.unified.published import open_release
+from ds_train.pretrained import NeedsDownload, headers_only
 from tests.check.helpers import QUICK, Page, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import published_overrides
@@ -76,3 +78,9 @@ def test_a_published_folder_gives_its_sizes(tmp_path, shards):
     settings += ["model.init_allow=['vae2llm.*', 'llm2vae.*']"]
     report = checked(tmp_path / "run", *settings, recipe="bagel/tiny")
     assert report.need.sketch.count(True, "head") == 128 * 32
+
+
+def test_a_silent_hub_does_not_start_a_download(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with headers_only(), pytest.raises(NeedsDownload, match="does not list the files"):
+        open_release("nobody/nothing", False)

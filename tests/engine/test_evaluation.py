@@ -227,3 +227,9 @@ def test_the_slurm_example_hands_over_what_lmms_eval_wrote(tmp_path):
     arguments = [ROOT / "launch/lmms_eval.sh", "checkpoint", results, "mmstar"]
     subprocess.run(arguments, env=environment, check=True, timeout=30)
     assert read_results(results, 5) == {"mmstar_average": 0.35}
+
+
+def test_an_interval_evaluates_its_own_steps_and_the_last(tmp_path, small):
+    settings = [*small, "train.steps=5", "checkpoint.every=3", "evaluation.every=2"]
+    train(tmp_path, *settings, command("sh", "-c", 'echo "$1" >> "$0/steps"', "{run}", "{step}"))
+    assert sorted((tmp_path / "steps").read_text().split()) == ["2", "4", "5"]

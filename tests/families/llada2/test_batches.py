@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.helpers import build_family, image_bytes
-from tests.text_helpers import first_epoch, source, starting_model, write_jsonl
+from tests.text_helpers import first_epoch, numbered_tokenizer, source, starting_model, write_jsonl
 
 END = "<|im_end|>"
 TURNS = [{"role": role, "content": text} for text in "xy" for role in ("user", "assistant")]
@@ -76,3 +76,15 @@ def test_the_total_is_one_mean_over_masked_tokens_plus_the_confidence_term(tmp_p
     expected = torch.nn.functional.cross_entropy(logits, batch.pack.targets) + 2 * confidence
     assert counts["fill"] and confidence > 0.1
     np.testing.assert_allclose(total.item(), expected.item(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [("{fill: full}", 4), ("{fill: full, fill_token: eos}", 3), ("{fill: block}", 3)],
+)
+def test_a_full_length_is_reached_with_the_pad_token(tmp_path, settings, expected):
+    numbered_tokenizer(tmp_path, 20, eos_token=("<end>", 3), pad_token=("<pad>", 4))
+    overrides = [f"model.tokenizer={tmp_path}", f"diffusion={settings}", "chat.max_tokens=64"]
+    family, encoded, _ = encode(tmp_path, [{"question": "w5", "answer": "w6 w7"}], *overrides)
+    batch = family.collate([encoded["line 1"]])
+    assert set(batch.pack.targets[batch.is_fill].tolist()) == {expected}

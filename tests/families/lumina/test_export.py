@@ -57,3 +57,16 @@ def test_the_stock_pipeline_loads_the_adapters(tmp_path, runs):
     assert difference(pipeline, runs[1]) > 1e-2
     pipeline.load_lora_weights(export(runs[1], tmp_path / "b", format="diffusers", adapter=True))
     assert difference(pipeline, runs[1]) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["upstream", "diffusers"])
+def test_a_new_run_takes_the_encoders_that_lie_beside_its_weights(
+    tmp_path, hub, runs, small, format
+):
+    """As in the released repository, which thus needs no gated login."""
+    commit = hub.push("me/lumina", export(runs[0], tmp_path / "a", format=format))
+    settings = ["model={init_from: me/lumina, patch_size: 2}", "data.resolutions=[32]"]
+    settings += ["encoders={text: {path: auto}, vae: {path: auto}}", "flow.pooled_weight=0"]
+    run = hub.train(tmp_path / "run", *small, *settings, "train.steps=1", recipe="lumina/tiny")
+    text, vae = run.checkpoint.manifest.recipe["encoders"].values()
+    assert (text["path"], vae["path"], vae["channels"]) == (*[f"me/lumina@{commit}"] * 2, 4)

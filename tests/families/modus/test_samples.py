@@ -15,14 +15,14 @@ from pyarrow import parquet
 from pycocotools import mask as coco_masks
 
 from ds_train.data.scene_modalities import scene_files
-from ds_train.errors import SkipSample
+from ds_train.errors import SkipSample, UserError
 from ds_train.families.modus.masks import TAB20, Masks, foreground
 from ds_train.families.unified.recipe import FlowSection
 from ds_train.families.unified.segments import Gap, Latents, Seen, Text
 from ds_train.families.unified.timesteps import draw_time
 from tests.families.modus.helpers import TARGETS, small_modus, sources
 from tests.families.unified.test_draws import visits_of
-from tests.helpers import image_bytes, write_tar
+from tests.helpers import build_planner, image_bytes, write_tar
 from tests.text_helpers import first_epoch, starting_model
 
 KEPT = "dropout={text: 0, vit: 0, latents: 0}"
@@ -330,3 +330,18 @@ def test_the_timestep_samplers(settings, quartiles):
         itertools.repeat(np.random.default_rng(0)),
     )
     assert np.quantile(list(drawn), [0.25, 0.5, 0.75]) == pytest.approx(quartiles, abs=0.02)
+
+
+def test_a_source_gets_its_share_though_most_rows_lack_its_target(tmp_path):
+    rows = [ROW | {"grounding": None if number % 3 else ROW["grounding"]} for number in range(30)]
+    parquet.write_table(pa.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
+    shares = {"det": 0.135, "depth": 0.5, "caption": 0.365}
+    listed = [{"path": str(path), "target": t, "weight": share} for t, share in shares.items()]
+    planner = build_planner(small_modus(f"data.sources={json.dumps(listed)}"))
+    steps = list(itertools.islice(planner.steps(planner.start), 60))
+    counts = Counter(visit.settings.target for step in steps for visit in step.visits)
+    assert not any(step.skipped for step in steps)
+    found = {target: count / counts.total() for target, count in counts.items()}
+    assert found == pytest.approx(shares, rel=0.02)
+    with pytest.raises(UserError, match=r"no row of .* has edges"):
+        build_planner(small_modus(sources(path, "edges")))

@@ -183,3 +183,20 @@ def test_a_cut_ends_with_something_to_learn(tmp_path):
     assert read(path, cut % 15) == ["Q [abc] Q [def]"]
     assert read(path, cut % 12) == ["Q [abc]"]
     assert "nothing of it" in read(path, cut % 4)[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "expected"),
+    [
+        ({"good_image.png": BLUE, "bad_image.png": RED, "prompt.txt": "go"}, {}, "go noisy:blue"),
+        ({"png": RED, "json": {"conversations": TALK}}, {"task": "draw"}, "Red. noisy:red"),
+        (
+            {"0.png": RED, "1.png": BLUE, "json": {"conversations": TALK}},
+            {},
+            "vit:red vit:blue What? [Red.]",
+        ),
+    ],
+)
+def test_llada_os_shards(tmp_path, files, keys, expected):
+    members = {f"a.{k}": json.dumps(v) if isinstance(v, dict) else v for k, v in files.items()}
+    assert read(write_tar(tmp_path / "a.tar", members), **keys) == [expected]
