@@ -139,7 +139,7 @@ def test_a_run_ends_with_an_export_that_was_checked_at_its_start(tmp_path, small
 @pytest.mark.parametrize("which", ["best", "last"])
 def test_the_export_at_the_end_is_the_best_in_validation(tmp_path, small, which):
     """The learning rate warms up to far too much, so the last step is not the best."""
-    settings = ["data.sources.0.holdout=0.2", "validation.every=1", "train.steps=4", "ema=null"]
+    settings = ["data.sources.0.holdout=0.2", "validation.every=1", "train.steps=4"]
     settings += ["optimizer.lr=1", "schedule={warmup_steps: 4, start: 0}"]
     settings += ["export={}" if which == "best" else "export.checkpoint=last"]
     train(tmp_path, *small, *settings)

@@ -62,7 +62,7 @@ def test_a_resume_and_an_export_use_the_commit_of_the_start(tmp_path, hub):
     (release / "modeling_llada2_moe.py").write_text("first")
     first = hub.push("o/m", release)
     table = write_jsonl(tmp_path / "a.jsonl", [{"question": "w5", "answer": "w6 w7"}] * 4)
-    settings = ["model.init_from=o/m", source(table), "lora.rank=2", "data.workers=0"]
+    settings = ["model.init_from=o/m", source(table), "chat.max_tokens=64", "data.workers=0"]
     settings += ["train={steps: 1, batch_size: 2}", "sample.prompts=[]", "validation.sources=[]"]
     hub.train(tmp_path / "run", *settings, recipe="llada2/lora", ranks=2)
 

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 
-from ds_train.errors import UserError
 from ds_train.hub_names import HubName
 from ds_train.nn.flux_autoencoder import load_flux_autoencoder
 from ds_train.nn.vae import Vae, vae_subfolder
-from ds_train.pretrained import from_pretrained, loading, read_config
+from ds_train.pretrained import fetch_file, from_pretrained, headers_only, loading, read_config
 from ds_train.recipe.image_schema import VaeSection
+from ds_train.weights import Weights, open_weight_file, open_weight_files
 
 _VAE_KEY = "encoders.vae.path"
-_FLUX_WIDTHS = (128, 256, 512, 512)
 
 
 def sketch_transformer(
@@ -32,27 +31,17 @@ def sketch_transformer(
 def sketch_vae(settings: VaeSection, dtype: torch.dtype) -> Vae:
     from diffusers import AutoencoderKL
 
-    path = Path(settings.path)
-    with loading(_VAE_KEY, settings.path), torch.device("meta"):
-        if path.suffix == ".safetensors" and path.is_file():
-            model = load_flux_autoencoder(path, dtype)
+    path = settings.path
+    with loading(_VAE_KEY, path), headers_only(), torch.device("meta"):
+        if path.endswith(".safetensors"):
+            model = load_flux_autoencoder(_open_file(path), dtype)
         else:
-            model = AutoencoderKL.from_config(_vae_config(settings))
+            name = Path(vae_subfolder(settings), "config.json").as_posix()
+            model = AutoencoderKL.from_config(read_config(_VAE_KEY, path, name))
     return Vae(torch.nn.Module.to(model, dtype).requires_grad_(False).eval()).fitting(settings)
 
 
-def _vae_config(settings: VaeSection) -> dict[str, Any]:
-    if not settings.path.endswith(".safetensors"):
-        name = Path(vae_subfolder(settings), "config.json").as_posix()
-        return read_config(_VAE_KEY, settings.path, name)
-    if not ((on_hub := HubName.of(settings.path)) and on_hub.file):
-        raise UserError(f"{_VAE_KEY}: {settings.path} does not exist.")
-    return {  # FLUX's own file has no config
-        "down_block_types": ["DownEncoderBlock2D"] * len(_FLUX_WIDTHS),
-        "up_block_types": ["UpDecoderBlock2D"] * len(_FLUX_WIDTHS),
-        "block_out_channels": _FLUX_WIDTHS,
-        "layers_per_block": 2,
-        "latent_channels": settings.channels,
-        "use_quant_conv": False,
-        "use_post_quant_conv": False,
-    }
+def _open_file(location: str) -> Weights:
+    if (name := HubName.of(location)) and name.file:
+        return open_weight_files(_VAE_KEY, str(name._replace(file=None)), [name.file])[0]
+    return open_weight_file(fetch_file(_VAE_KEY, location))

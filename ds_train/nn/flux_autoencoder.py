@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ds_train.weights import LazyTensor, Weights, open_weight_file, renamed
+from ds_train.weights import LazyTensor, Weights, renamed
 
 _SCALE, _SHIFT = 0.3611, 0.1159
 _NAMES = {
@@ -36,11 +35,10 @@ _TO_FLUX = {
 }
 
 
-def load_flux_autoencoder(path: Path, dtype: torch.dtype) -> Any:
+def load_flux_autoencoder(stored: Weights, dtype: torch.dtype) -> Any:
     """The file has no config, so the sizes follow from its tensors."""
     from diffusers import AutoencoderKL
 
-    stored = open_weight_file(path)
     widths = list(_rows_of_each(stored, "encoder.down.{}.block.0.conv1.weight"))
     if not widths or "decoder.conv_in.weight" not in stored or "quant_conv.weight" in stored:
         raise ValueError("it is not in the layout of FLUX's ae.safetensors.")

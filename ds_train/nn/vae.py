@@ -12,6 +12,7 @@ from ds_train.errors import UserError
 from ds_train.nn.flux_autoencoder import load_flux_autoencoder
 from ds_train.pretrained import fetch_file, fingerprint, from_pretrained, loading
 from ds_train.recipe.image_schema import VaeSection
+from ds_train.weights import open_weight_file
 
 _KEY = "encoders.vae.path"
 # Sixteen pictures of 1024 px at once would make activations of 2**31 elements each.
@@ -70,7 +71,7 @@ class Vae:
         path = settings.path
         if path.endswith(".safetensors"):
             with loading(_KEY, path):
-                model = load_flux_autoencoder(fetch_file(_KEY, path), dtype)
+                model = load_flux_autoencoder(open_weight_file(fetch_file(_KEY, path)), dtype)
         else:
             folder = vae_subfolder(settings) or None
             model = from_pretrained(AutoencoderKL, _KEY, path, subfolder=folder, torch_dtype=dtype)

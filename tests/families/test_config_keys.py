@@ -52,7 +52,8 @@ def test_every_command_refuses_it_unless_the_recipe_vouches_for_it(tmp_path):
         checked(tmp_path / "run", start, recipe="llada2/mini")
     with pytest.raises(UserError, match="expert_capacity"):
         sample(release, ["w5"], None, tmp_path / "out", None, [])
-    family = build_family(start, "model.ignore_config_keys=[expert_capacity]", recipe="llada2/mini")
+    vouched = ["model.ignore_config_keys=[expert_capacity]", "chat.max_tokens=64"]
+    family = build_family(start, *vouched, recipe="llada2/mini")
     assert family.diffusion.mask_id == 4
 
 

@@ -62,12 +62,12 @@ def test_check_compares_the_headers_and_downloads_no_weights(tmp_path, hub, bage
     with pytest.raises(UserError, match=rf"{name}: \[3\] there") as error:
         checked(tmp_path, *settings, recipe="bagel/lora")
     assert "extra" in str(error.value)
-    assert hub.downloaded and "ema.safetensors" not in hub.downloaded
+    assert hub.downloaded and not any(name.endswith(".safetensors") for name in hub.downloaded)
 
 
 def test_weights_in_one_folder_take_their_configs_from_another(tmp_path, bagel):
     shutil.copy(bagel / "ema.safetensors", tmp_path)
-    alone = [f"model.init_from={tmp_path}", *SIZES]
+    alone = [f"model.init_from={tmp_path}", "data.sources=[builtin:scenes]", *SIZES]
     with pytest.raises(UserError, match=r"set model\.init_config"):
         build_family(*alone, recipe="bagel/lora")
     family = build_family(*alone, f"model.init_config={bagel}", recipe="bagel/lora")
