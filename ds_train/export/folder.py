@@ -63,7 +63,8 @@ class Folder:
         config["added_tokens_decoder"] = {
             number: token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()
         }
-        self.json(name, config)
+        # Or the Qwen2Tokenizer of BAGEL's code would add tokens for them.
+        self.json(name, {"unk_token": None, "pad_token": None} | config)
 
     def sharded(self, name: str, weights: Weights, always: bool = False) -> None:
         """One safetensors file, or several and their index, as Hugging Face's libraries save."""

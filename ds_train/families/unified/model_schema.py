@@ -85,6 +85,8 @@ class LladaTower(QwenTower):
         "model_type": "llama",
         "rope_theta": 5e5,
         "rms_norm_eps": 1e-5,
+        "bos_token_id": None,  # Llama's defaults mean nothing in another vocabulary
+        "eos_token_id": None,
     }
 
 
