@@ -16,7 +16,8 @@ from ds_train.files import read_text
 from ds_train.recipe.loading import settings
 from ds_train.recipe.schema import Precision, Recipe
 from ds_train.recipe.validation import validate
-from ds_train.recipe.zero_schema import REFUSED, ZeroFile
+from ds_train.recipe.zero_schema import ZeroFile
+from ds_train.recipe.zero_spellings import standardized
 
 # Sizes in elements, for those left out or "auto". DeepSpeed's own reduce bucket takes up to 2 GB.
 _BUCKET_SIZES = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 200_000_000}
@@ -133,10 +134,7 @@ def load_zero_config(recipe: Recipe, recipe_name: str) -> ZeroConfig:
 
 
 def _load(path: Path, recipe: Recipe, recipe_name: str) -> ZeroConfig:
-    raw = _parse(path)
-    for key in raw:
-        if key in REFUSED:
-            raise UserError(f"{path}: remove '{key}': {REFUSED[key]}.")
+    raw = standardized(_parse(path), path)
     checked = validate(ZeroFile, _auto_as_null(raw), lambda _: str(path))
     zero = checked.zero_optimization
     per_host = raw["zero_optimization"].get("zero_hpz_partition_size") == "auto"

@@ -42,7 +42,6 @@ class ZeroOptimization(Section):
     use_multi_rank_bucket_allreduce: bool | None = None
     allgather_partitions: bool | None = None
     allgather_bucket_size: Whole | None = None
-    round_robin_gradients: Literal[False] | None = None
     ignore_unused_parameters: bool | None = None
     sub_group_size: Whole | None = None
     offload_param: ParameterOffload | None = None
@@ -56,8 +55,6 @@ class ZeroOptimization(Section):
     stage3_use_all_reduce_for_fetch_params: bool | None = None
     stage3_allgather_sequential: bool | None = None
     zero_hpz_partition_size: Count | None = None
-    zero_quantized_weights: Literal[False] | None = None
-    zero_quantized_gradients: Literal[False] | None = None
     memory_efficient_linear: bool | None = None
     log_trace_cache_warnings: bool | None = None
     enable_sanity_checks: bool | None = None
@@ -70,7 +67,6 @@ class Bf16(Section):
 
 class Fp16(Section):
     enabled: bool | None = None
-    auto_cast: Literal[False] | None = None
     loss_scale: NonNegative | None = None
     initial_scale_power: Whole | None = None
     loss_scale_window: Count | None = None
@@ -141,31 +137,10 @@ class ZeroFile(Section):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
     gradient_accumulation_steps: Count | None = None
-    prescale_gradients: Literal[False] | None = None
     zero_allow_untested_optimizer: bool | None = None
-    zero_force_ds_cpu_optimizer: Literal[False] | None = None
     steps_per_print: Count | None = None
     wall_clock_breakdown: bool | None = None
     memory_breakdown: bool | None = None
     dump_state: bool | None = None
     flops_profiler: FlopsProfiler | None = None
     comms_logger: CommsLogger | None = None
-
-
-# DeepSpeed knows these keys, but here they would do nothing, or harm.
-_OWN_LOGS = "ds_train writes TensorBoard files and metrics.jsonl to the run folder"
-_OWN_CHECKPOINTS = "ds_train writes its own checkpoints; see checkpoint.every in the recipe"
-_DATA_PARALLEL = "ds_train is data-parallel only"
-REFUSED = {
-    "activation_checkpointing": "set train.activation_checkpointing in the recipe",
-    "torch_autocast": "set train.precision in the recipe",
-    "amp": "set train.precision in the recipe",
-    "checkpoint": _OWN_CHECKPOINTS,
-    "tensorboard": _OWN_LOGS,
-    "csv_monitor": _OWN_LOGS,
-    "wandb": _OWN_LOGS,
-    "pipeline": _DATA_PARALLEL,
-    "tensor_parallel": _DATA_PARALLEL,
-    "expert_parallel": _DATA_PARALLEL,
-    "aio": "offloading to NVMe is not supported",
-}

@@ -81,6 +81,21 @@ def test_auto_values_are_filled_in(zero_from):
     assert config["zero_optimization"]["reduce_bucket_size"] > 0
 
 
+def test_other_trainers_spellings_mean_the_same(zero_from):
+    theirs = {"max_live_parameters": 9, "stage3_gather_fp16_weights_on_model_save": True}
+    theirs |= {"stage": 3, "cpu_offload": True, "round_robin_gradients": True}
+    ours = {"stage3_max_live_parameters": 9, "stage3_gather_16bit_weights_on_model_save": True}
+    ours |= {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    idle = {"tensorboard": {"enabled": False}, "compile": {"backend": "inductor"}}
+    found = zero_from({"zero_optimization": theirs, "bfloat16": {"enabled": True}} | idle)
+    assert found.values == {"zero_optimization": ours, "bf16": {"enabled": True}}
+    assert zero_from({"zero_optimization": {"stage": 0}}).stage == 1
+
+
+def test_a_scheduler_with_auto_values_yields_to_the_recipe(zero_from):
+    assert "scheduler" not in zero_from(WITH_AUTO_VALUES, "schedule.kind=cosine").values
+
+
 def test_an_open_precision_follows_the_config(zero_from):
     assert zero_from(STAGE_3).precision("bf16") == "bf16"
     assert zero_from(STAGE_3 | {"fp16": {"enabled": True}}).precision("bf16") == "fp16"
@@ -111,7 +126,7 @@ def test_comments_and_windows_text_are_read(zero_from):
         {"gradient_accumulation_steps": 4},
         {"bf16": {"enabled": True}},
         {"optimizer": {"type": "AdamW", "params": {"lr": 0.9}}},
-        {"scheduler": {"type": "WarmupCosineLR"}},
+        {"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0}}},
         {"communication_data_type": "fp16"},
     ],
 )
@@ -131,9 +146,14 @@ def test_agreement_is_no_contradiction(zero_from):
         ({"zero_optimisation": {"stage": 3}}, "Did you mean 'zero_optimization'?"),
         (STAGE_3 | {"gradient_cliping": "auto"}, "Did you mean 'gradient_clipping'?"),
         (STAGE_3 | {"data_types": {"grad_acum_dtype": "fp32"}}, "'data_types.grad_accum_dtype'?"),
-        (STAGE_3 | {"activation_checkpointing": {}}, "set train.activation_checkpointing"),
-        ({"zero_optimization": {"stage": 0}}, "should be 1, 2 or 3"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "'cpu'"),
+        (
+            STAGE_3 | {"activation_checkpointing": {"profile": True}},
+            "set train.activation_checkpointing",
+        ),
+        ({"zero_optimization": {"stage": 4}}, "should be 1, 2 or 3"),
+        (STAGE_3 | {"tensor_parallel": {"autotp_size": 2}}, "data-parallel only"),
+        ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "would change"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),
         ({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 2}}, "need stage 3"),
         ('{"zero_optimization": {"stage": 3, "stage": 2}}', "duplicate key 'stage'"),
         ('{"zero_optimization": {"stage": 3}', "invalid JSON"),
