@@ -82,7 +82,7 @@ def stock_answer(folder: Path, picture: Image.Image) -> str:
 
 
 def smolvlm(work: Path, _: Path) -> None:
-    from ds_train.data.images import decode_image
+    from ds_train.data.records.images import decode_image
 
     record = {"image": str(ZEBRA), "question": QUESTION, "answer": "A horse in striped pyjamas."}
     (work / "talk.jsonl").write_text(json.dumps(record))

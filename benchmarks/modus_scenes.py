@@ -11,8 +11,8 @@ import torch
 from commands import DS_TRAIN, new_folder, timed
 from PIL import Image
 
-from ds_train.data.images import decode_image
-from ds_train.data.scene_modalities import NUM_SCENES, scene_files
+from ds_train.data.records.images import decode_image
+from ds_train.data.sources.builtin.scene_modalities import NUM_SCENES, scene_files
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.families import load_family
 from ds_train.families.modus.recipe import ModusPrompt

@@ -14,7 +14,7 @@ from commands import DS_TRAIN
 
 from ds_train.data.dataset import open_sources
 from ds_train.data.loader import load_steps
-from ds_train.data.plan import Planner
+from ds_train.data.planner import Planner
 from ds_train.families.lumina.family import Lumina
 from ds_train.recipe.loading import load_recipe
 

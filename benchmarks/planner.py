@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_train.data.binpack import bin_pack
 from ds_train.data.buckets import Size
 from ds_train.data.dataset import IndexedSource
-from ds_train.data.deal import deal
 from ds_train.data.index import write_index
-from ds_train.data.plan import Planner, StepPlan
+from ds_train.data.planner import Planner, StepPlan
 from ds_train.data.samples import Member
 from ds_train.data.shards import Shard, write_measures
 from ds_train.families import load_family
@@ -121,7 +121,7 @@ def steps_of(family: Family[Any], sources: Sequence[IndexedSource], ranks: int) 
         start = time.process_time()
         plan = next(plans)
         drawn = time.process_time()
-        dealt = deal(plan.costs, ranks, family.recipe.train.micro_batch_tokens)
+        dealt = bin_pack(plan.costs, ranks, family.recipe.train.micro_batch_tokens)
         yield Step(plan, dealt, (drawn - start, time.process_time() - drawn))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ds_train.data.buckets import Size, grids_within, nearest_bucket
-from ds_train.data.reduced import StoredPicture
+from ds_train.data.records.reduced import StoredPicture
 
 LEAST_PIXELS = 3_000_000
 CELL, MAX_ASPECT, REPEATS = 32, 4, 5

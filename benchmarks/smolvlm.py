@@ -10,7 +10,7 @@ import torch
 from commands import DS_TRAIN, new_folder, read_lines, timed
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from ds_train.data.images import decode_image
+from ds_train.data.records.images import decode_image
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TURNS = (

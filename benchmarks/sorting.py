@@ -7,7 +7,7 @@ from pathlib import Path
 
 from commands import DS_TRAIN, new_folder, read_lines, timed
 
-from ds_train.data.sorting import LENGTHS, sorting_table
+from ds_train.data.sources.builtin.sorting import LENGTHS, sorting_table
 
 NUM_CASES, TARGET_ACCURACY = 500, 0.9
 

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ds_train.bundled import RECIPES, ZERO_CONFIGS
-from ds_train.data.pack import Lines, pack
+from ds_train.commands.shards import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
 from ds_train.startup import importing, set_default_environment

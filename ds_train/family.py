@@ -18,10 +18,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.columnar import VisitColumns
 from ds_train.data.encoded import Cacher
-from ds_train.data.images import decode_image, main_image
+from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.records.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer, RowFilter
 from ds_train.errors import SkipSample, UserError

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ds_train.checkpoint.migrate import former_defaults, with_former_behaviour
-from ds_train.data.sources import check_source, may_be_on_hub
+from ds_train.data.sources.locate import check_source, may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.option_schema import PLACEHOLDER

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from ds_train.data.images import decode_image, open_picture
-from ds_train.data.scene_modalities import scene_files
-from ds_train.data.scenes import Scene
+from ds_train.data.records.images import decode_image, open_picture
+from ds_train.data.sources.builtin.scene_modalities import scene_files
+from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.family import Prompt
 from ds_train.recipe.schema import SampleSection
 

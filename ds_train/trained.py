@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.sources import may_be_on_hub
+from ds_train.data.sources.locate import may_be_on_hub
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.initial import files_of_export
 from ds_train.engine.integrity import check_weights

@@ -210,7 +210,7 @@ def build_family(*overrides, recipe="lumina/tiny"):
 
 def build_planner(family):
     from ds_train.data.dataset import open_sources
-    from ds_train.data.plan import Planner
+    from ds_train.data.planner import Planner
 
     sources = open_sources(family.recipe.data, measurer=family)
     return Planner(family.recipe, sources, family.cost, family.costs_together)

@@ -10,7 +10,7 @@ import torch
 
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.index import ShardIndex, index_file, summarize
-from ds_train.data.sorting import sorting_table
+from ds_train.data.sources.builtin.sorting import sorting_table
 from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
 from tests.helpers import ROOT, build_family, read_lines, train

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from ds_train.data.plan import StepPlan
+from ds_train.data.planner import StepPlan
 from ds_train.engine.initial import initial_weights, open_init_from, with_backbones
 from ds_train.sample import load_model
 from ds_train.weights import LazyTensor, stored_tensors

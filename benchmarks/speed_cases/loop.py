@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data import loader
 from ds_train.data.dataset import open_sources
-from ds_train.data.plan import Planner, StepPlan
+from ds_train.data.planner import Planner, StepPlan
 from ds_train.engine import devices
 from ds_train.engine.initial import initial_weights
 from ds_train.families import load_family

@@ -22,7 +22,7 @@ from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_source, source_names
 from ds_train.data.encoded import CACHE_VERSION, Header, changed_settings
 from ds_train.data.index import summarize
-from ds_train.data.sources import READING_KEYS
+from ds_train.data.sources.locate import READING_KEYS
 from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.initial import saved_files

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.encoded import ORIGIN, TENSORS, Cacher, Origin
-from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex
+from ds_train.data.records.images import is_image
 from ds_train.data.samples import Visit
 from ds_train.data.shards import OpenShard, Shard
 from ds_train.errors import SkipSample, UserError

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
-from ds_train.data.plan import Planner
+from ds_train.data.planner import Planner
 from ds_train.data.samples import Skipped, Visit
 from ds_train.engine.feed import SURVEYED_SAMPLES
 from ds_train.engine.layout.workload import Planned, Workload, first_steps

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ds_train.data.remote import Url
+from ds_train.data.sources.remote import Url
 from ds_train.errors import UserError
 from ds_train.launchers import end_with_parent
 

@@ -16,10 +16,10 @@ import numpy as np
 from ds_train.data.caching import Builders, file_identity, read_or_build
 from ds_train.data.columnar import Ragged
 from ds_train.data.encoded import Header, Origin, mirrored_samples, read_header
-from ds_train.data.images import is_image, upright_size
-from ds_train.data.remote import Url
+from ds_train.data.records.images import is_image, upright_size
 from ds_train.data.samples import Member
-from ds_train.data.sources import refuse_compressed
+from ds_train.data.sources.locate import refuse_compressed
+from ds_train.data.sources.remote import Url
 from ds_train.errors import UserError
 from ds_train.files import cache_file, replacing
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from ds_train.data.handover import AsArray, Handover, allow_many_files
-from ds_train.data.plan import Cursors, StepPlan
+from ds_train.data.planner import Cursors, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
@@ -79,7 +79,7 @@ def load_steps(
 
     def jobs_of(plan: StepPlan) -> list[Job]:
         max_tiles = family.recipe.train.micro_batch_tiles
-        mine = deal(plan.costs, num_ranks, micro_batch_tokens, max_tiles)[rank]
+        mine = bin_pack(plan.costs, num_ranks, micro_batch_tokens, max_tiles)[rank]
         return [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
 
     dealt = ((plan, jobs_of(plan)) for plan in plans)

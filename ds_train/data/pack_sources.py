@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
-from ds_train.data import columns
-from ds_train.data.collect import in_folder, in_list, in_meta_list, in_other_formats
-from ds_train.data.entries import Entry, entry_of_record, unless_empty
-from ds_train.data.folders import Folder
-from ds_train.data.images import upright_size
-from ds_train.data.meta_files import read_meta
-from ds_train.data.row_pictures import Splitter
-from ds_train.data.sources import META_FILES, TABLES, Kind, Located, dataset_in
-from ds_train.data.table_sources import open_tables
-from ds_train.data.tables import Row, Table
+from ds_train.data.records import columns
+from ds_train.data.records.entries import Entry, entry_of_record, unless_empty
+from ds_train.data.records.images import upright_size
+from ds_train.data.records.normalize import Splitter
+from ds_train.data.sources.folder_entries import in_folder, in_list, in_meta_list, in_other_formats
+from ds_train.data.sources.folder_layouts import Folder
+from ds_train.data.sources.locate import META_FILES, TABLES, Kind, Located, dataset_in
+from ds_train.data.sources.meta_files import read_meta
+from ds_train.data.sources.table import Row, Table
+from ds_train.data.sources.table_sources import open_tables
 from ds_train.errors import UserError, suggest
 from ds_train.recipe.schema import HeldOutSource, Layout
 

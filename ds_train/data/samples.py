@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from ds_train.data.captions import in_utf8
-from ds_train.data.remote import Url
+from ds_train.data.records.captions import in_utf8
+from ds_train.data.sources.remote import Url
 from ds_train.errors import FilteredOut, UserError
 
 

@@ -12,16 +12,16 @@ import numpy as np
 from ds_train.data.caching import Builders, read_or_build
 from ds_train.data.columnar import Ragged
 from ds_train.data.encoded import Cacher, Header, check_headers
-from ds_train.data.folders import holds_samples
-from ds_train.data.images import is_image
 from ds_train.data.index import ShardIndex, index_file, summarize
-from ds_train.data.listings import open_listings
-from ds_train.data.remote import Url, look_up, matching
+from ds_train.data.records.images import is_image
 from ds_train.data.samples import Sample, Visit
-from ds_train.data.sources import Kind, expanded, locate
+from ds_train.data.sources.folder import open_listings
+from ds_train.data.sources.folder_layouts import holds_samples
+from ds_train.data.sources.locate import Kind, expanded, locate
+from ds_train.data.sources.remote import Url, look_up, matching
+from ds_train.data.sources.table import Row, Table
+from ds_train.data.sources.table_sources import open_tables
 from ds_train.data.table_index import Stretch, stretches, summarize_stretch
-from ds_train.data.table_sources import open_tables
-from ds_train.data.tables import Row, Table
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.files import cache_file, replacing
 from ds_train.recipe.schema import HeldOutSource

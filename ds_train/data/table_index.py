@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ds_train.data.caching import file_identity, read_or_build
-from ds_train.data.images import is_image, upright_size
 from ds_train.data.index import identity_of, write_index
-from ds_train.data.row_pictures import Picture
+from ds_train.data.records.images import is_image, upright_size
+from ds_train.data.records.normalize import Picture
 from ds_train.data.samples import Member
-from ds_train.data.tables import Table
+from ds_train.data.sources.table import Table
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
 

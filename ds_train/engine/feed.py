@@ -7,7 +7,7 @@ from typing import Any
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
 from ds_train.data.loader import Step, load_steps
-from ds_train.data.plan import Planner
+from ds_train.data.planner import Planner
 from ds_train.data.samples import Skipped
 from ds_train.engine.checkpoint import Progress
 from ds_train.engine.ranks import Ranks

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ds_train.data.dataset import IndexedSource
-from ds_train.data.plan import Survey
+from ds_train.data.planner import Survey
 from ds_train.recipe.schema import Recipe
 
 if TYPE_CHECKING:  # it imports DeepSpeed, which `ds-train check` does without

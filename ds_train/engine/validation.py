@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_train.data.dataset import IndexedSource, visits_in_order
 from ds_train.data.loader import load_steps, to_device
-from ds_train.data.plan import plan_in_order
+from ds_train.data.planner import plan_in_order
 from ds_train.data.samples import Skipped, Visit
 from ds_train.engine.by_source import SourceLosses, weighted_means
 from ds_train.engine.ranks import Ranks

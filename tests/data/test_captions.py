@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ds_train.data.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.errors import SkipSample
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ds_train.data.conversations import read_conversation
+from ds_train.data.records.conversations import read_conversation
 from ds_train.errors import SkipSample
 from ds_train.recipe.text_schema import ChatSection
 

@@ -8,10 +8,10 @@ import shutil
 import datasets
 import pytest
 
+from ds_train.commands.shards import pack
 from ds_train.data.caching import Builders
-from ds_train.data.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.dataset import open_sources, visits_in_order
-from ds_train.data.pack import pack
+from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.errors import UserError
 from ds_train.families.unified.documents import Reader, Role
 from ds_train.preflight import preflight

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ds_train.data.images import cover_and_crop, decode_image, upright_size
+from ds_train.data.records.images import cover_and_crop, decode_image, upright_size
 from ds_train.errors import SkipSample
 from tests.helpers import image_bytes
 

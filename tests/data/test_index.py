@@ -8,7 +8,7 @@ import pytest
 
 from ds_train.data.index import ShardIndex, index_file, summarize, summarize_all
 from ds_train.data.samples import Visit
-from ds_train.data.sources import locate
+from ds_train.data.sources.locate import locate
 from ds_train.errors import UserError
 from tests.helpers import build_family, build_planner, image_bytes, write_picture_shards, write_tar
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.planner import evenness, family_for, steps_of, write_sources
 from ds_train.data.dataset import open_sources
 from ds_train.data.generators import Generators
-from ds_train.data.plan import Planner
+from ds_train.data.planner import Planner
 from tests.families.unified.helpers import small_family, write_mixture
 from tests.helpers import build_family, build_planner
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from ds_train.commands.shards import pack
 from ds_train.data.dataset import open_sources, visits_in_order
-from ds_train.data.pack import pack
 from ds_train.errors import UserError
 from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe

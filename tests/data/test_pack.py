@@ -4,9 +4,9 @@ import os
 import pytest
 import webdataset
 
-from ds_train.data.captions import DEFAULT_FIELDS, find_captions
+from ds_train.commands.shards import Lines, pack
 from ds_train.data.index import index_file
-from ds_train.data.pack import Lines, pack
+from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.errors import UserError
 from tests.helpers import image_bytes, read_lines
 

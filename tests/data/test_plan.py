@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from ds_train.data.mixing import whose_turn
 from ds_train.data.samples import Cost
 from ds_train.errors import UserError
@@ -107,7 +107,7 @@ def test_dealing_keeps_every_sample_within_the_budget(seed):
     lengths = [rng.randint(1, 100) for _ in range(rng.choice([0, 1, 5, 80]))]
     costs = [Cost(length, length + length**2 / 100) for length in lengths]
     ranks, budget = rng.randint(1, 9), rng.choice([1, 60, 150, 10_000])
-    dealt = deal(costs, ranks, budget)
+    dealt = bin_pack(costs, ranks, budget)
 
     assert len(dealt) == ranks and len({len(batches) for batches in dealt}) == 1 and dealt[0]
     batches = [batch for of_rank in dealt for batch in of_rank]
@@ -118,7 +118,7 @@ def test_dealing_keeps_every_sample_within_the_budget(seed):
 
 
 def test_dealing_uses_no_more_micro_batches_than_needed():
-    dealt = deal([Cost(4352, 1.0)] * 1024, num_ranks=8, max_tokens=69_632)
+    dealt = bin_pack([Cost(4352, 1.0)] * 1024, num_ranks=8, max_tokens=69_632)
     assert [[len(batch) for batch in of_rank] for of_rank in dealt] == [[16] * 8] * 8
 
 
@@ -129,7 +129,7 @@ def test_dealing_keeps_the_tile_budget_too(seed):
     costs = [
         Cost(n := rng.randint(1, 100) + 4 * count, n + 90 * count, tiles=count) for count in tiles
     ]
-    dealt = deal(costs, rng.randint(1, 4), 200, max_tiles := rng.choice([1, 18, 40]))
+    dealt = bin_pack(costs, rng.randint(1, 4), 200, max_tiles := rng.choice([1, 18, 40]))
     batches = [batch for of_rank in dealt for batch in of_rank]
     assert sorted(itertools.chain(*batches)) == list(range(len(costs)))
     for batch in (batch for batch in batches if len(batch) > 1):
@@ -139,7 +139,7 @@ def test_dealing_keeps_the_tile_budget_too(seed):
 
 def test_text_fills_the_room_that_heavy_pictures_leave():
     costs = [Cost(10, 1000, tiles=4)] + [Cost(10, 10)] * 19
-    assert [len(batch) for batch in deal(costs, 1, 100)[0]] == [10, 10]
+    assert [len(batch) for batch in bin_pack(costs, 1, 100)[0]] == [10, 10]
 
 
 @pytest.mark.parametrize("batch", ["batch_size: 9", "batch_tokens: 400"])

@@ -7,8 +7,8 @@ from PIL import Image
 
 from ds_train.cache.command import cache
 from ds_train.data.dataset import open_sources, visits_in_order
-from ds_train.data.images import cover_and_crop, decode_image
-from ds_train.data.reduced import StoredPicture
+from ds_train.data.records.images import cover_and_crop, decode_image
+from ds_train.data.records.reduced import StoredPicture
 from ds_train.errors import SkipSample
 from ds_train.families.unified.segments import Latents
 from tests.data.test_images import STORED_AS

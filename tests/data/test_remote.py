@@ -7,8 +7,8 @@ import fsspec
 import numpy as np
 import pytest
 
-from ds_train.data import remote
 from ds_train.data.dataset import open_sources, visits_in_order
+from ds_train.data.sources import remote
 from ds_train.errors import UserError
 from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from ds_train.data import table_index
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
-from ds_train.data.images import is_image
+from ds_train.data.records.images import is_image
 from ds_train.errors import UserError
 from ds_train.preflight import preflight
 from tests.helpers import build_family, image_bytes, write_picture_shards

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ds_train.check.data import Data
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from ds_train.engine.layout.auto import choose
 from ds_train.engine.layout.choice import Recompute
 from ds_train.engine.layout.hardware import GIB, USABLE, Hardware
@@ -66,7 +66,7 @@ def test_no_later_micro_batch_is_heavier_than_the_one_that_was_counted(small, li
     assert sum(cost.tokens for cost in counted) <= limit
     steps = workload.planner.steps(workload.planner.start)
     for _, plan in zip(range(300), steps, strict=False):
-        for batch in deal(plan.costs, 1, limit)[0]:
+        for batch in bin_pack(plan.costs, 1, limit)[0]:
             assert sum(plan.costs[n].work for n in batch) <= 1.1 * sum(c.work for c in counted)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from ds_train.engine.schedule import rate_factor
 from ds_train.sample import sample
 from tests.helpers import (
@@ -128,7 +128,8 @@ def test_the_data_gives_two_ranks_different_work(setup):
     if setup.recipe == "nanovlm/tiny":
         tiles = [
             sorted(
-                sum(plan.costs[i].tiles for i in batch) for (batch,) in deal(plan.costs, 2, 10**6)
+                sum(plan.costs[i].tiles for i in batch)
+                for (batch,) in bin_pack(plan.costs, 2, 10**6)
             )
             for plan in plans
         ]

@@ -8,8 +8,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from ds_train.data.deal import deal
-from ds_train.data.plan import Planner, StepPlan, Survey
+from ds_train.data.binpack import bin_pack
+from ds_train.data.planner import Planner, StepPlan, Survey
 from ds_train.data.samples import Cost, Visit
 from ds_train.recipe.schema import TrainSection
 
@@ -66,7 +66,7 @@ class Workload:
         batches = [
             [Planned(step, plan.visits[n], plan.costs[n]) for n in batch]
             for step, plan in enumerate(self.plans, start=1)
-            for rank in deal(plan.costs, gpus, limit, self.train.micro_batch_tiles)
+            for rank in bin_pack(plan.costs, gpus, limit, self.train.micro_batch_tiles)
             for batch in rank
         ]
         tokens = list(map(tokens_of, batches))

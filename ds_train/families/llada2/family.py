@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ds_train.data.chat import Chat, asking, first_exchange
 from ds_train.data.loader import to_device
+from ds_train.data.records.chat import Chat, asking, first_exchange
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.families import backbones

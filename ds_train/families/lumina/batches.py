@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ds_train.data.buckets import Size, nearest_bucket
-from ds_train.data.captions import file_of, find_captions
 from ds_train.data.encoded import stored_tensors
-from ds_train.data.images import main_image
 from ds_train.data.mixing import whose_turn
-from ds_train.data.reduced import StoredPicture
+from ds_train.data.records.captions import file_of, find_captions
+from ds_train.data.records.images import main_image
+from ds_train.data.records.reduced import StoredPicture
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.lumina.layout import Layout

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ds_train.data.buckets import nearest_bucket
-from ds_train.data.captions import find_captions
-from ds_train.data.images import main_image
-from ds_train.data.reduced import StoredPicture
+from ds_train.data.records.captions import find_captions
+from ds_train.data.records.images import main_image
+from ds_train.data.records.reduced import StoredPicture
 from ds_train.data.samples import Sample
 from ds_train.families.lumina.batches import latents_name, text_name
 from ds_train.families.lumina.prompts import training_text

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ds_train.data.buckets import Size, grids_within
-from ds_train.data.captions import DEFAULT_FIELDS
-from ds_train.data.columns import IMAGES
+from ds_train.data.records.captions import DEFAULT_FIELDS
+from ds_train.data.records.columns import IMAGES
 from ds_train.errors import suggest
 from ds_train.families.lumina.encoders import AUTO, encoders_of
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ds_train.data.captions import find_captions
+from ds_train.data.records.captions import find_captions
 from ds_train.families.lumina.batches import Example
 from ds_train.families.lumina.prompts import training_text
 from ds_train.families.lumina.text import PretrainedEncoder

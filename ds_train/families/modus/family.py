@@ -9,8 +9,8 @@ from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.chat import Tokenizer
 from ds_train.data.columnar import VisitColumns
+from ds_train.data.records.chat import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer, RowFilter
 from ds_train.errors import FilteredOut

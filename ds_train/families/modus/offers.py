@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from ds_train.data.buckets import Size
-from ds_train.data.captions import (
+from ds_train.data.records.captions import (
     DEFAULT_FIELDS,
     NoCaption,
     as_captions,
@@ -16,10 +16,10 @@ from ds_train.data.captions import (
     find_captions,
     parse_record,
 )
-from ds_train.data.conversations import without_missing
-from ds_train.data.images import checked_image, is_image
-from ds_train.data.reduced import Picture
-from ds_train.data.row_pictures import column_named
+from ds_train.data.records.conversations import without_missing
+from ds_train.data.records.images import checked_image, is_image
+from ds_train.data.records.normalize import column_named
+from ds_train.data.records.reduced import Picture
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.modus.masks import Masks

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ds_train.data.images import decode_image
-from ds_train.data.reduced import Picture, StoredPicture
+from ds_train.data.records.images import decode_image
+from ds_train.data.records.reduced import Picture, StoredPicture
 from ds_train.families.modus.masks import Masks
 from ds_train.families.modus.offers import Offer, Stored, asking, telling
 from ds_train.families.modus.packing import ModalText

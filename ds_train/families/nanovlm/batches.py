@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.data.chat import Chat, asking
-from ds_train.data.conversations import IMAGE, Message, Tokens, read_conversation, without
-from ds_train.data.images import all_images
-from ds_train.data.reduced import StoredPicture
+from ds_train.data.records.chat import Chat, asking
+from ds_train.data.records.conversations import IMAGE, Message, Tokens, read_conversation, without
+from ds_train.data.records.images import all_images
+from ds_train.data.records.reduced import StoredPicture
 from ds_train.data.samples import Sample, Visit
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.nanovlm.formats import Format, Grid

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ds_train.data.chat import Chat, Tokenizer, first_exchange
-from ds_train.data.conversations import IMAGE
-from ds_train.data.images import decode_image
 from ds_train.data.loader import to_device
+from ds_train.data.records.chat import Chat, Tokenizer, first_exchange
+from ds_train.data.records.conversations import IMAGE
+from ds_train.data.records.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from ds_train.data.buckets import Size
-from ds_train.data.conversations import IMAGE
-from ds_train.data.reduced import Picture
+from ds_train.data.records.conversations import IMAGE
+from ds_train.data.records.reduced import Picture
 from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, PLACEHOLDER
 
 Grid = tuple[int, int]  # columns and rows of tiles

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from ds_train.data import columns
+from ds_train.data.records import columns
 from ds_train.recipe.schema import ModelSection, Recipe
 from ds_train.recipe.text_schema import ChatSection, TextSampleSection
 from ds_train.recipe.towers import Tower

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ds_train.data.reduced import Picture, StoredPicture
+from ds_train.data.records.reduced import Picture, StoredPicture
 from ds_train.data.samples import Sample
 from ds_train.errors import FilteredOut
 from ds_train.families.unified.documents import Entry, Reader, Role, Task, to_measures

@@ -8,10 +8,10 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ds_train.data import columns
-from ds_train.data.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
-from ds_train.data.conversations import IMAGE, Tokens, conversation_in, without_missing
-from ds_train.data.images import all_images, checked_image, in_numeric_order, is_image
+from ds_train.data.records import columns
+from ds_train.data.records.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
+from ds_train.data.records.conversations import IMAGE, Tokens, conversation_in, without_missing
+from ds_train.data.records.images import all_images, checked_image, in_numeric_order, is_image
 from ds_train.data.samples import Sample
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe

@@ -12,9 +12,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.chat import Tokenizer
 from ds_train.data.columnar import VisitColumns
-from ds_train.data.images import decode_image
+from ds_train.data.records.chat import Tokenizer
+from ds_train.data.records.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import Measurer
 from ds_train.errors import UserError

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ds_train.data import columns
+from ds_train.data.records import columns
 from ds_train.families.unified.model_schema import (
     PARTS,
     EncodersSection,

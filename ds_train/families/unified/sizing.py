@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ds_train.data.buckets import Size
-from ds_train.data.reduced import Picture
+from ds_train.data.records.reduced import Picture
 from ds_train.errors import UserError
 from ds_train.families.unified.recipe import Limits
 from ds_train.families.unified.segments import Grid

@@ -2,7 +2,7 @@
 
 import json
 
-from ds_train.data.scene_modalities import scene_files
+from ds_train.data.sources.builtin.scene_modalities import scene_files
 from tests.families.unified.helpers import SMALL
 from tests.helpers import build_family, write_tar
 

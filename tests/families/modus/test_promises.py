@@ -10,7 +10,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from tests.families.modus.helpers import TARGETS
 from tests.families.unified.helpers import SMALL
 from tests.families.unified.test_promises import Setup
@@ -75,7 +75,7 @@ def test_ranks_hold_different_targets_and_steps_lack_modalities(setup):
     """What the tests below rely on."""
     planner = build_planner(setup.family())
     for plan in itertools.islice(planner.steps(planner.start), 20):
-        held = [plan.costs[number].group for ((number,),) in deal(plan.costs, 3, 10**6)]
+        held = [plan.costs[number].group for ((number,),) in bin_pack(plan.costs, 3, 10**6)]
         assert len(set(held)) == 3
     assert not any({"loss/depth", "loss/rgb"} <= line.keys() for line in setup.baseline.metrics)
 

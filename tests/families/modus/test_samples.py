@@ -14,7 +14,7 @@ from PIL import Image
 from pyarrow import parquet
 from pycocotools import mask as coco_masks
 
-from ds_train.data.scene_modalities import scene_files
+from ds_train.data.sources.builtin.scene_modalities import scene_files
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.modus.masks import TAB20, Masks, foreground
 from ds_train.families.unified.recipe import FlowSection

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.data.deal import deal
+from ds_train.data.binpack import bin_pack
 from ds_train.engine.schedule import rate_factor
 from ds_train.errors import UserError
 from ds_train.sample import sample
@@ -117,7 +117,7 @@ def test_the_data_gives_ranks_different_modalities(setup):
     family = setup.family()
     planner, held = build_planner(family), set()
     for plan in itertools.islice(planner.steps(planner.start), 20):
-        for (dealt,) in deal(plan.costs, 3, 10**6):
+        for (dealt,) in bin_pack(plan.costs, 3, 10**6):
             batch = family.collate([family.encode(plan.visits[i].read()) for i in dealt])
             sizes = len(batch.weights), len(batch.patches.places), len(batch.pictures.t)
             held.add(tuple(map(bool, sizes)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.data.scenes import Scene
+from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.drawing import Guidance

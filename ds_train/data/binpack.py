@@ -17,7 +17,7 @@ class _Load(NamedTuple):
     batch: int
 
 
-def deal(
+def bin_pack(
     costs: Sequence[Cost], num_ranks: int, max_tokens: int, max_tiles: int | None = None
 ) -> list[list[list[int]]]:
     """Positions in `costs`, as [rank][micro-batch][sample]. A micro-batch may be empty.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ds_train.data import columns
-from ds_train.data.captions import DEFAULT_FIELDS, find_captions, parse_record
+from ds_train.data.records import columns
+from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions, parse_record
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.recipe.text_schema import ChatSection
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.data import columns
-from ds_train.data.captions import (
+from ds_train.data.records import columns
+from ds_train.data.records.captions import (
     DEFAULT_FIELDS,
     NoCaption,
     decode_text,
@@ -17,9 +17,9 @@ from ds_train.data.captions import (
     in_utf8,
     parse_record,
 )
-from ds_train.data.images import extension_of, is_image
-from ds_train.data.pairs import AFTER, BEFORE, with_pair_columns
-from ds_train.data.row_pictures import Picture, Splitter
+from ds_train.data.records.images import extension_of, is_image
+from ds_train.data.records.normalize import Picture, Splitter
+from ds_train.data.sources.pairs import AFTER, BEFORE, with_pair_columns
 from ds_train.errors import SkipSample
 
 IMAGE_KEYS = ("image_path", "path", "image", "file_name")

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, TypeVar
 from rich.console import Console
 from rich.progress import track
 
-from ds_train.data.captions import DEFAULT_FIELDS
-from ds_train.data.entries import Entry, Wording, text_files
-from ds_train.data.images import upright_size
 from ds_train.data.index import summarize_all
+from ds_train.data.records.captions import DEFAULT_FIELDS
+from ds_train.data.records.entries import Entry, Wording, text_files
+from ds_train.data.records.images import upright_size
 from ds_train.errors import SkipSample, UserError
 from ds_train.files import known_encoding
 from ds_train.processes import usable_cores

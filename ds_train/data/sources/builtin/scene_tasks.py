@@ -8,7 +8,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from ds_train.data.scenes import BACKGROUNDS, COLORS, Scene, drawn_shards
+from ds_train.data.sources.builtin.scenes import BACKGROUNDS, COLORS, Scene, drawn_shards
 
 SCENE_TASKS_VERSION = 1
 _WORDINGS = {"color": ["make it {}", "paint it {}"], "background": ["put it on {}"]}

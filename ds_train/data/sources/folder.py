@@ -14,16 +14,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds_train.data import columns
 from ds_train.data.caching import file_identity
-from ds_train.data.collect import in_folder, in_meta_list, in_other_formats
-from ds_train.data.entries import Entry, Wording, text_files
-from ds_train.data.folders import Folder
-from ds_train.data.meta_files import read_meta
-from ds_train.data.record_files import SCHEMA, write_rows, written_once
-from ds_train.data.row_pictures import Picture, Splitter
-from ds_train.data.sources import Kind, Located
-from ds_train.data.tables import Table
+from ds_train.data.records import columns
+from ds_train.data.records.entries import Entry, Wording, text_files
+from ds_train.data.records.normalize import Picture, Splitter
+from ds_train.data.sources.folder_entries import in_folder, in_meta_list, in_other_formats
+from ds_train.data.sources.folder_layouts import Folder
+from ds_train.data.sources.locate import Kind, Located
+from ds_train.data.sources.meta_files import read_meta
+from ds_train.data.sources.table import Table
+from ds_train.data.sources.table_files import SCHEMA, write_rows, written_once
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
 from ds_train.recipe.schema import HeldOutSource, Layout

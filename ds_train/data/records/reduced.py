@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from ds_train.data import images
 from ds_train.data.buckets import Size
+from ds_train.data.records import images
 
 _JPEG_START = b"\xff\xd8"
 _LOSSLESS_FRAME = re.compile(rb"\xff[\xc3\xc7\xcb\xcf](?=...(....))", re.DOTALL)  # height and width

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_train.data import columns
-from ds_train.data.images import in_numeric_order, is_image
+from ds_train.data.records import columns
+from ds_train.data.records.images import in_numeric_order, is_image
 from ds_train.errors import SkipSample, UserError
 
 Picture = bytes | Path

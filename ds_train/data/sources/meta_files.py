@@ -9,11 +9,11 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from ds_train.data import columns
-from ds_train.data.captions import parse_record
-from ds_train.data.entries import entry_of_record
-from ds_train.data.record_files import read_rows
-from ds_train.data.row_pictures import Splitter
+from ds_train.data.records import columns
+from ds_train.data.records.captions import parse_record
+from ds_train.data.records.entries import entry_of_record
+from ds_train.data.records.normalize import Splitter
+from ds_train.data.sources.table_files import read_rows
 from ds_train.errors import SkipSample, UserError
 from ds_train.files import read_text
 from ds_train.recipe.parsing import parse_yaml

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ds_train.data.captions import parse_record
-from ds_train.data.record_files import SCHEMA
-from ds_train.data.row_pictures import Picture, Splitter, read_picture
+from ds_train.data.records.captions import parse_record
+from ds_train.data.records.normalize import Picture, Splitter, read_picture
+from ds_train.data.sources.table_files import SCHEMA
 from ds_train.errors import UserError
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ds_train.data.images import is_image
-from ds_train.data.pairs import AFTER, BEFORE, Group, is_pair, match_pairs
+from ds_train.data.records.images import is_image
+from ds_train.data.sources.pairs import AFTER, BEFORE, Group, is_pair, match_pairs
 from ds_train.errors import UserError
 from ds_train.recipe.schema import Layout
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
-from ds_train.data.conversations import Message, Tokens
+from ds_train.data.records.conversations import Message, Tokens
 from ds_train.errors import FilteredOut, SkipSample, UserError
 from ds_train.pretrained import fetch, find_files, from_pretrained, loading, read_config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER, ChatSection

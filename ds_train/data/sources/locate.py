@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from ds_train.data.downloads import limit_in_bytes
-from ds_train.data.folders import Folder, holds_samples
+from ds_train.data.sources.downloads import limit_in_bytes
+from ds_train.data.sources.folder_layouts import Folder, holds_samples
 from ds_train.errors import UserError, suggest
 from ds_train.recipe.schema import HeldOutSource, Layout
 
@@ -92,7 +92,7 @@ def check_source(source: HeldOutSource) -> None:
                 f"'{layouts[0]}'."
             )
     elif kind is Kind.META:
-        from ds_train.data.meta_files import read_meta  # imports pyarrow
+        from ds_train.data.sources.meta_files import read_meta  # imports pyarrow
 
         for path in paths:
             read_meta(path, source.root, source.encoding)
@@ -169,7 +169,7 @@ def dataset_in(folder: Path) -> Located | None:
 def _builtin(path: str) -> Located:
     if path not in _BUILTIN:
         raise UserError(f"data.sources: no source '{path}'. {suggest(path, _BUILTIN)}")
-    return locate(str(pkgutil.resolve_name(f"ds_train.data.{_BUILTIN[path][1]}")()))
+    return locate(str(pkgutil.resolve_name(f"ds_train.data.sources.builtin.{_BUILTIN[path][1]}")()))
 
 
 def refuse_compressed(shard: object, tool: str) -> UserError:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ds_train.data.scenes import BACKGROUNDS, COLORS, SHAPES, drawn_shards
+from ds_train.data.sources.builtin.scenes import BACKGROUNDS, COLORS, SHAPES, drawn_shards
 
 MODALITIES_VERSION = 1
 NUM_SCENES, SIDE, MOSAIC_CELLS = 4096, 48, 3

@@ -9,10 +9,10 @@ from typing import Any
 
 from pyarrow import parquet
 
-from ds_train.data.record_files import as_arrow_file
-from ds_train.data.row_pictures import column_named
-from ds_train.data.sources import Kind, Located
-from ds_train.data.tables import Table
+from ds_train.data.records.normalize import column_named
+from ds_train.data.sources.locate import Kind, Located
+from ds_train.data.sources.table import Table
+from ds_train.data.sources.table_files import as_arrow_file
 from ds_train.errors import SkipSample, UserError, first_line, suggest
 from ds_train.hub_names import split_revision
 from ds_train.recipe.schema import HeldOutSource

@@ -12,7 +12,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from ds_train.data.downloads import open_download
+from ds_train.data.sources.downloads import open_download
 from ds_train.errors import UserError, first_line, without_secrets
 
 T = TypeVar("T")

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.entries import NO_IMAGE, Entry, entry_of_record, field_of, unless_empty
-from ds_train.data.folders import TEXTS, Folder
-from ds_train.data.meta_files import MetaList
-from ds_train.data.pairs import AFTER, BEFORE, WORDS, is_pair
-from ds_train.data.record_files import is_csv, parse_records, read_rows
-from ds_train.data.row_pictures import Splitter, column_named
+from ds_train.data.records.entries import NO_IMAGE, Entry, entry_of_record, field_of, unless_empty
+from ds_train.data.records.normalize import Splitter, column_named
+from ds_train.data.sources.folder_layouts import TEXTS, Folder
+from ds_train.data.sources.meta_files import MetaList
+from ds_train.data.sources.pairs import AFTER, BEFORE, WORDS, is_pair
+from ds_train.data.sources.table_files import is_csv, parse_records, read_rows
 from ds_train.errors import UserError, suggest
 from ds_train.files import read_text
 from ds_train.recipe.schema import Layout

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ds_train.data.images import is_image
+from ds_train.data.records.images import is_image
 
 BEFORE, AFTER, WORDS = "src_img", "edited_img", "instruction"
 _WORDS_OF_ROLE = {

@@ -1,0 +1,1 @@
+"""What the `ds-train` commands do."""

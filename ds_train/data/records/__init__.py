@@ -1,0 +1,1 @@
+"""What a sample means: its captions, conversations and images."""

@@ -1,0 +1,1 @@
+"""Where samples lie: tar shards, tables and folders, each behind `samples.Reader`."""

@@ -1,0 +1,1 @@
+"""Small datasets that are drawn on first use."""
