@@ -18,9 +18,14 @@ def known_encoding(name: str) -> str:
     return name
 
 
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """The one place where bytes become text."""
+    return data.decode(encoding or "utf-8").removeprefix("\ufeff")
+
+
 def read_text(path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8.") -> str:
     try:
-        return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
+        return decode(path.read_bytes(), encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not {encoding or 'UTF-8'} text. {fix}") from None

@@ -1,6 +1,5 @@
 """`ds-train shards`: packs images, byte for byte, and their text into shards."""
 
-import io
 import json
 import random
 import re
@@ -11,21 +10,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
-from ds_train.data.index import summarize_all
-from ds_train.data.records.captions import DEFAULT_FIELDS
-from ds_train.data.records.entries import Entry, Wording, text_files
-from ds_train.data.records.images import upright_size
-from ds_train.errors import SkipSample, UserError
-from ds_train.files import known_encoding
+from ds_train.errors import UserError
 from ds_train.processes import usable_cores
-
-if TYPE_CHECKING:
-    from ds_train.data.pack_sources import Item
+from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.validation import validate
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,46 +54,47 @@ def pack(
     shard_samples: int = 1000,
     encoding: str | None = None,
     layout: str = "auto",
+    split: str | None = None,
     workers: int | None = None,
 ) -> Report:
-    from ds_train.data.pack_sources import entry_of, find_items  # imports pyarrow
-    from ds_train.data.shard_writer import new_folder, write_shards  # imports torch
+    # These import pyarrow and torch, which the command line's help does without.
+    from ds_train.commands.shard_source import find_samples
+    from ds_train.data.caching import Builders
+    from ds_train.data.index import index_job
+    from ds_train.data.records.captions import DEFAULT_FIELDS
+    from ds_train.data.records.entries import CaptionOptions
+    from ds_train.data.shard_writer import new_folder, write_shards
+    from ds_train.data.sources.tar import TarReader
 
-    try:
-        known_encoding(encoding or "utf-8")
-    except ValueError as error:
-        raise UserError(f"--encoding: {error}") from None
-    found = find_items(source, root, layout, encoding)
-    # Folders are usually sorted by subject, and training shuffles only a window of shards at once.
-    random.Random(0).shuffle(found.items)
-    wording = Wording(lines, encoding, (f"json.{caption_key}",) if caption_key else DEFAULT_FIELDS)
-    report, workers = Report(layout=found.layout), workers or usable_cores()
-    report.skipped += [{"name": entry.name, "reason": entry.problem} for entry in found.left_out]
-
-    def read(item: "Item") -> tuple[Entry, dict[str, bytes] | str]:
-        entry = entry_of(item)
-        try:
-            return entry, _read(entry, wording, "" if found.layout else " (paths start at --root)")
-        except SkipSample as reason:
-            return entry, str(reason)
+    keys = {"path": str(source), "root": root and str(root), "lines": lines.value}
+    keys |= {"encoding": encoding, "layout": layout, "split": split}
+    section = validate(HeldOutSource, keys, lambda key: f"--{key[0]}")
+    fields = (f"json.{caption_key}",) if caption_key else DEFAULT_FIELDS
+    workers = workers or usable_cores()
+    found = find_samples(section, CaptionOptions(lines, encoding, fields), workers)
+    # A table may be sorted by subject, and training shuffles only a window of shards at once.
+    random.Random(0).shuffle(found.visits)
+    report = Report()
+    for listing in found.listings:
+        report.layout = listing.layout
+        report.num_multiline += len(listing.multiline())
+        report.skipped += [{"name": name, "reason": reason} for name, reason in listing.strays()]
 
     def samples(
-        results: Iterable[tuple[Entry, dict[str, bytes] | str]],
+        results: Iterable[tuple[str, dict[str, bytes] | str]],
     ) -> Iterator[tuple[str, dict[str, bytes]]]:
-        console, total = Console(stderr=True), len(found.items)
+        console, total = Console(stderr=True), len(found.visits)
         shown = track(results, "Packing", total, console=console, disable=not console.is_terminal)
-        for entry, files in shown:
+        for name, files in shown:
             if isinstance(files, str):
-                report.skipped.append({"name": entry.name, "reason": files})
+                report.skipped.append({"name": name, "reason": files})
                 continue
-            label = re.sub(r"\W+", "-", entry.name.rpartition(".")[0])[-60:]
+            label = re.sub(r"\W+", "-", name.rpartition(".")[0])[-60:]
             yield f"{report.num_packed:08d}-{label}", files
             report.num_packed += 1
-            if (caption := files.get("txt")) is not None:
-                report.num_blank += not caption
-                report.num_multiline += entry.caption_file is not None and b"\n" in caption
+            report.num_blank += files.get("txt") == b""
 
-    with new_folder(out) as scratch, closing(_in_order(read, found.items, workers)) as results:
+    with new_folder(out) as scratch, closing(_in_order(found.read, found.visits, workers)) as results:
         write_shards(samples(results), scratch, shard_samples)
         report.skipped.sort(key=lambda skip: skip["name"])
         if not report.num_packed:
@@ -111,7 +105,9 @@ def pack(
         if report.skipped:
             rows = "".join(json.dumps(skip) + "\n" for skip in report.skipped)
             (scratch / "skipped.jsonl").write_text(rows)
-    report.num_shards = len(summarize_all(sorted(out.glob("*.tar")), workers))
+    jobs = [index_job(TarReader(shard)) for shard in sorted(out.glob("*.tar"))]
+    Builders(workers).build(jobs, "Indexing")
+    report.num_shards = len(jobs)
     return report
 
 
@@ -129,16 +125,3 @@ def _in_order(
             if len(pending) >= _READ_AHEAD * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-
-
-def _read(entry: Entry, wording: Wording, hint: str) -> dict[str, bytes]:
-    files = {}
-    for name, picture in () if entry.problem else entry.pictures.items():
-        try:
-            files[name] = picture if isinstance(picture, bytes) else picture.read_bytes()
-        except OSError as error:
-            raise SkipSample(f"{error.filename}: {error.strerror}{hint}") from None
-        if upright_size(io.BytesIO(files[name])) == (0, 0):
-            subject = "it" if len(entry.pictures) == 1 else f"its .{name} file"
-            raise SkipSample(f"{subject} is not a readable image")
-    return files | text_files(entry, wording, needs_caption=True)

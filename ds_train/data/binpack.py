@@ -1,4 +1,4 @@
-"""Dealing a step's samples into micro-batches, the same number for every rank."""
+"""Bin-packing a step's samples into micro-batches, the same number for every rank."""
 
 import bisect
 import heapq

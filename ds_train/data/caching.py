@@ -1,18 +1,20 @@
 """Files that are worked out once from the data, in parallel, and then found in the cache."""
 
 import multiprocessing
+import shutil
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ds_train.data.sources.remote import Url
 from ds_train.errors import UserError
+from ds_train.files import replacing
 from ds_train.launchers import end_with_parent
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -30,14 +32,19 @@ def read_or_build(read: Callable[[], Result], build: Callable[[], None]) -> Resu
     """A cached file that is missing or damaged is built again."""
     try:
         return read()
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
         build()
         return read()
 
 
+class Job(NamedTuple):
+    file: Path
+    write: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class Builders:
-    """Ranks that share a cache split the work by each taking another `start`, from 0 to 1.
+    """Ranks split the work by each taking another `start`, from 0 to 1.
 
     They pass over what the others have finished, and need no collective that could time out.
     """
@@ -45,42 +52,53 @@ class Builders:
     processes: int = 1
     start: float = 0.0
     announce: Callable[[str], None] = lambda _: None
+    exchange: Path | None = None
+    """A folder that all hosts see, through which those with caches of their own share files."""
 
-    def map(
-        self,
-        function: Callable[[Item], Result],
-        items: Sequence[Item],
-        file_of: Callable[[Item], Path],
-        doing: str,
-    ) -> list[Result]:
-        """`function` is quick for an item whose file exists, and otherwise writes that file."""
-        first = int(self.start * len(items))
-        missing = [item for item in (*items[first:], *items[:first]) if not file_of(item).exists()]
+    def build(self, jobs: Sequence[Job], doing: str) -> None:
+        first = int(self.start * len(jobs))
+        missing = [job for job in (*jobs[first:], *jobs[:first]) if not job.file.exists()]
         if missing:
             self.announce(f"{doing} {len(missing):,} shard(s). This happens once.")
-        if (processes := min(self.processes, len(missing))) > 1:
-            # Forked, so that `function` and the tokenizer behind it are not sent with each item.
-            context = multiprocessing.get_context("fork")
-            with ProcessPoolExecutor(processes, context, _inherit, (function,)) as pool:
-                try:
-                    list(pool.map(_call_inherited, missing))
-                except BaseException:  # or leaving the pool would wait for the shards under way
-                    for worker in multiprocessing.active_children():
-                        worker.kill()
-                    raise
-        else:
-            for item in missing:
-                function(item)
-        return [function(item) for item in items]
+        if (processes := min(self.processes, len(missing))) <= 1:
+            for job in missing:
+                self._build(job)
+            return
+        # Forked, so that the jobs and the tokenizer behind them need not be sent.
+        context, tasks = multiprocessing.get_context("fork"), (lambda n: self._build(missing[n]),)
+        with ProcessPoolExecutor(processes, context, _inherit, tasks) as pool:
+            try:
+                list(pool.map(_call_inherited, range(len(missing))))
+            except BaseException:  # or leaving the pool would wait for the shards under way
+                for worker in multiprocessing.active_children():
+                    worker.kill()
+                raise
+
+    def _build(self, job: Job) -> None:
+        if job.file.exists():
+            return
+        shared = self.exchange and self.exchange / job.file.parent.name / job.file.name
+        if shared and shared.exists():
+            _copy(shared, job.file)
+            return
+        job.write()
+        if shared:
+            with suppress(OSError):  # the other hosts can still build it themselves
+                _copy(job.file, shared)
 
 
-_inherited: list[Callable[[Any], Any]] = []
+def _copy(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
 
 
-def _inherit(function: Callable[[Any], Any]) -> None:
+_inherited: list[Callable[[int], None]] = []
+
+
+def _inherit(function: Callable[[int], None]) -> None:
     end_with_parent()
     _inherited.append(function)
 
 
-def _call_inherited(item: Any) -> None:
-    _inherited[-1](item)
+def _call_inherited(number: int) -> None:
+    _inherited[-1](number)

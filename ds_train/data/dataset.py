@@ -1,24 +1,22 @@
-"""Each source as an endless, shuffled stream in which any position can be looked up directly."""
+"""A recipe's sources, indexed, and divided into training and validation samples."""
 
 import hashlib
 import itertools
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ds_train.data.caching import Builders
-from ds_train.data.columnar import Ragged, VisitColumns
-from ds_train.data.generators import Generators
 from ds_train.data.samples import Visit
-from ds_train.data.shards import OpenShard, Reader, Shard, open_shards
+from ds_train.data.shards import Consumer, OpenShard, Shard, open_shards
 from ds_train.errors import UserError, without_secrets
 from ds_train.hub_names import split_revision
-from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe
+from ds_train.recipe.schema import DataSection, HeldOutSource, Recipe, Source
 
-# Keep the uses of (seed, source, epoch) apart.
-_SHARD_ORDER, _WINDOW_ORDER, _SAMPLE_DRAWS, _VALIDATION_DRAWS = 1, 2, 3, 4
+_VALIDATION_DRAWS = 4  # beside the uses of a seed in `shuffle`
 _ALONE = Builders()
 
 
@@ -31,36 +29,38 @@ class IndexedSource:
     held_out: Sequence[Shard] = ()
     left_out: str = ""
     """How many rows the family's filter left out, and why."""
+    builders: Builders = _ALONE
+    """For the shards that are streamed."""
 
     @property
     def num_samples(self) -> int:
         return sum(shard.num_samples for shard in self.shards)
 
     @property
+    def is_streamed(self) -> bool:
+        return any(shard.is_streamed for shard in self.shards)
+
+    @property
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(s.digest_in_use for s in self.shards).encode()).hexdigest()
+        return hashlib.sha256("".join(shard.digest for shard in self.shards).encode()).hexdigest()
+
+    @property
+    def content(self) -> str:
+        """Like the fingerprint, but of the samples' bytes. Empty if a cache does not state it."""
+        contents = [shard.content for shard in self.shards]
+        return hashlib.sha256("".join(contents).encode()).hexdigest() if all(contents) else ""
 
 
 def open_sources(
-    data: DataSection, builders: Builders = _ALONE, measurer: Reader | None = None
+    data: DataSection, builders: Builders = _ALONE, measurer: Consumer | None = None
 ) -> list[IndexedSource]:
     is_weighted = any(source.weight for source in data.sources)
-    sources = []
+    sources, later = [], Builders(start=builders.start)
     for source, name in zip(data.sources, source_names(data.sources), strict=True):
-        (shards, left_out), held_out = _usable_shards(source, builders, measurer), []
-        if source.holdout:
-            pairs = [shard.divided(source.holdout) for shard in shards]
-            shards, held_out = (
-                [pair[side] for pair in pairs if pair[side].num_samples] for side in (0, 1)
-            )
-            if not (shards and held_out):
-                share, fix = ("none", "Raise") if shards else ("all", "Lower")
-                raise UserError(
-                    f"data.sources: a holdout of {source.holdout} takes {share} of the samples of "
-                    f"{source.path}. {fix} it."
-                )
+        shards, left_out = _usable_shards(source, builders, measurer)
+        shards, held_out = _divided(shards, source) if source.holdout else (shards, [])
         weight = (source.weight or 1.0) if is_weighted else sum(s.num_samples for s in shards)
-        sources.append(IndexedSource(source.path, weight, shards, name, held_out, left_out))
+        sources.append(IndexedSource(source.path, weight, shards, name, held_out, left_out, later))
     return sources
 
 
@@ -68,7 +68,7 @@ def open_held_out(
     recipe: Recipe,
     training: Sequence[IndexedSource],
     builders: Builders = _ALONE,
-    measurer: Reader | None = None,
+    measurer: Consumer | None = None,
 ) -> list[IndexedSource]:
     """What the training sources hold out, then `validation.sources`."""
     own = recipe.validation.sources
@@ -80,7 +80,7 @@ def open_held_out(
 
 
 def is_all_cached(sources: Sequence[IndexedSource]) -> bool:
-    return all(shard.cache for source in sources for shard in source.shards)
+    return all(shard.summary.cache for source in sources for shard in source.shards)
 
 
 def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
@@ -93,23 +93,60 @@ def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
                 yield opened.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
 
 
-def open_source(source: HeldOutSource, builders: Builders, measurer: Reader | None) -> list[Shard]:
-    if not (shards := open_shards(source, builders, measurer)):
-        raise UserError(f"data.sources: {source.path} holds no samples.")
-    return shards
-
-
 def _usable_shards(
-    source: HeldOutSource, builders: Builders, measurer: Reader | None
+    source: HeldOutSource, builders: Builders, measurer: Consumer | None
 ) -> tuple[list[Shard], str]:
-    shards = open_source(source, builders, measurer)
+    shards = open_shards(source, builders, measurer)
     if not (measurer and (row_filter := measurer.row_filter(source))):
         return shards, ""
-    kept = [shard for shard in (s.filtered(row_filter) for s in shards) if shard.num_samples]
-    if not kept:
+
+    def keeps(opened: OpenShard, _: np.ndarray) -> np.ndarray:
+        """Rows that could not be measured stay, so that they are reported when they are skipped."""
+        return np.array([bool(v.problem) or row_filter.keeps(v.measures) for v in opened], bool)
+
+    name = f"{row_filter.needs} {source.model_dump_json()}"
+    if not (kept := _filled([shard.subset(name, keeps) for shard in shards])):
         raise UserError(f"data.sources: no row of {source.path} has {row_filter.needs}.")
     count = sum(s.num_samples for s in shards) - sum(s.num_samples for s in kept)
     return kept, f"{count:,} more lack {row_filter.needs}" if count else ""
+
+
+def _divided(shards: list[Shard], source: Source) -> tuple[list[Shard], list[Shard]]:
+    """The shards to train on, and those to validate on."""
+    holdout = source.holdout
+
+    def side(is_held_out: bool) -> list[Shard]:
+        def keeps(opened: OpenShard, rows: np.ndarray) -> np.ndarray:
+            return (opened.index.identities[rows] < holdout) == is_held_out
+
+        return [shard.subset(f"holdout {holdout} {is_held_out}", keeps) for shard in shards]
+
+    is_unread = any(shard.is_streamed and isinstance(shard.rows, range) for shard in shards)
+    sides = _cut_at_the_end(shards, holdout) if is_unread else (side(False), side(True))
+    training, held_out = map(_filled, sides)
+    if not (training and held_out):
+        share, fix = ("none", "Raise") if training else ("all", "Lower")
+        raise UserError(
+            f"data.sources: a holdout of {holdout} takes {share} of the samples of "
+            f"{source.path}. {fix} it."
+        )
+    return training, held_out
+
+
+def _cut_at_the_end(shards: list[Shard], holdout: float) -> tuple[list[Shard], list[Shard]]:
+    """Rows from all over a streamed source would have validation fetch all of it."""
+    total = sum(shard.num_samples for shard in shards)
+    left, training, held_out = total - math.ceil(holdout * total), [], []
+    for shard in shards:
+        rows = range(shard.num_samples)
+        training.append(replace(shard, rows=rows[:left]))
+        held_out.append(replace(shard, rows=rows[left:]))
+        left = max(left - len(rows), 0)
+    return training, held_out
+
+
+def _filled(shards: list[Shard]) -> list[Shard]:
+    return [shard for shard in shards if shard.num_samples]
 
 
 def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
@@ -123,76 +160,3 @@ def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
         candidates = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         names.append(next(name for name in candidates if name not in names))
     return names
-
-
-@dataclass(frozen=True, eq=False)
-class Window:
-    """The turns that some shards give together, in one epoch."""
-
-    source: int
-    turns: range
-    order: np.ndarray  # [turns, (shard, position in it, sample of the source)]
-    opened: Mapping[int, OpenShard]
-    entropy: tuple[int, ...]
-    """Of its visits, but for the sample."""
-
-    def visit(self, turn: int) -> Visit:
-        shard, position, sample = self.order[turn - self.turns.start].tolist()
-        return self.opened[shard].visit(position, self.source, turn, (*self.entropy, sample))
-
-    def columns(self, turns: range, settings: HeldOutSource | None) -> VisitColumns:
-        shards, positions, samples = self.order[turns.start - self.turns.start :][: len(turns)].T
-        measures, sizes = zip(
-            *(self.opened[n].columns(positions[shards == n]) for n in np.unique(shards).tolist()),
-            strict=True,
-        )
-        order = shards.argsort(kind="stable").argsort()
-        generators = Generators(self.entropy, samples)
-        return VisitColumns(
-            Ragged.joined(measures, order), Ragged.joined(sizes, order), generators, settings
-        )
-
-
-class ShuffledStream:
-    """Each epoch shuffles the shards, then the samples within each window of shards.
-
-    Only the current window's indexes are in memory.
-    """
-
-    def __init__(self, source: IndexedSource, number: int, seed: int, window_shards: int) -> None:
-        self._shards = source.shards
-        self._number = number
-        self._entropy = (seed, number)
-        self._window_shards = window_shards
-        self._sizes = np.array([shard.num_samples for shard in source.shards])
-        self._first_sample = np.cumsum(self._sizes) - self._sizes
-        self._num_samples = source.num_samples
-        self._window = Window(number, range(0), np.empty((0, 3), np.int64), {}, ())
-
-    def window_at(self, turn: int) -> Window:
-        if turn not in self._window.turns:
-            self._window = self._load_window(turn)
-        return self._window
-
-    def _load_window(self, turn: int) -> Window:
-        epoch, position = divmod(turn, self._num_samples)
-        rng = np.random.default_rng((_SHARD_ORDER, *self._entropy, epoch))
-        shuffled = rng.permutation(len(self._shards))
-        slot = int(np.searchsorted(np.cumsum(self._sizes[shuffled]), position, side="right"))
-        first = slot - slot % self._window_shards
-        shards = shuffled[first : first + self._window_shards]
-
-        sizes = self._sizes[shards]
-        rows = np.concatenate([np.arange(size) for size in sizes])
-        rng = np.random.default_rng((_WINDOW_ORDER, *self._entropy, epoch, first))
-        owners = shards.repeat(sizes)
-        order = np.stack([owners, rows, self._first_sample[owners] + rows], axis=1)
-        start = epoch * self._num_samples + int(self._sizes[shuffled[:first]].sum())
-        kept = self._window.opened
-        return Window(
-            self._number,
-            range(start, start + len(rows)),
-            order[rng.permutation(len(rows))],
-            {shard: kept.get(shard) or OpenShard(self._shards[shard]) for shard in shards.tolist()},
-            (_SAMPLE_DRAWS, *self._entropy, epoch),
-        )

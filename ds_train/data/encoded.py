@@ -46,6 +46,8 @@ class Header(NamedTuple):
     role: str
     """`training` or `validation`."""
     settings: dict[str, str]
+    content: str = ""
+    """That of the shard which it mirrors, where it is stated."""
 
 
 class Origin(NamedTuple):
@@ -99,11 +101,11 @@ def mirrored_samples(
             origin = Origin(**json.loads(stream.read(member.num_bytes)))
         except (ValueError, TypeError):
             raise _damaged(shard) from None
-        pictures = {
-            field: Member(*members.get(field, (0, 0))[:2], *size)
-            for field, size in origin.sizes.items()
+        images = {
+            field: members.get(field, Member(0, 0, 0, 0))._replace(width=width, height=height)
+            for field, (width, height) in origin.sizes.items()
         }
-        samples.append((origin, members | pictures))
+        samples.append((origin, members | images))
         members = {}
     return samples
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ds_train.data.binpack import bin_pack
 from ds_train.data.handover import AsArray, Handover, allow_many_files
@@ -22,6 +22,7 @@ from ds_train.nn.streams import copy_stream
 from ds_train.processes import usable_cores
 
 Job = list[tuple[Visit, Cost]]
+_STEPS_PLANNED_AHEAD = 8
 
 
 class MicroBatch(NamedTuple):
@@ -67,6 +68,26 @@ class _Builder(Dataset[MicroBatch | UserError]):
         return MicroBatch(batch, counts, sources, tokens, flops, skipped, names)
 
 
+class _Share(NamedTuple):
+    """What a rank needs of a step's plan."""
+
+    jobs: list[Job]
+    skipped: list[Skipped]
+    cursors: Cursors
+    mandatory_draws: int
+
+
+class _Planning(IterableDataset[_Share | UserError]):
+    def __init__(self, shares: Iterator[_Share]) -> None:
+        self.shares = shares
+
+    def __iter__(self) -> Iterator[_Share | UserError]:
+        try:
+            yield from self.shares
+        except UserError as error:
+            yield error  # if raised here, the DataLoader would put a traceback in its message
+
+
 def load_steps(
     plans: Iterator[StepPlan],
     family: Family[Any],
@@ -74,52 +95,76 @@ def load_steps(
     num_ranks: int,
     pin_memory: bool,
     micro_batch_tokens: int,
+    plans_ahead: bool = False,
 ) -> Iterator[Step]:
-    """The workers are forked at once, and not when the first step is asked for."""
+    """The workers are forked at once, and not when the first step is asked for.
 
-    def jobs_of(plan: StepPlan) -> list[Job]:
+    With `plans_ahead`, one more process plans: a step for a thousand ranks takes about a second.
+    """
+
+    def share_of(plan: StepPlan) -> _Share:
         max_tiles = family.recipe.train.micro_batch_tiles
         mine = bin_pack(plan.costs, num_ranks, micro_batch_tokens, max_tiles)[rank]
-        return [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
+        jobs = [[(plan.visits[i], plan.costs[i]) for i in samples] for samples in mine]
+        return _Share(jobs, plan.skipped if rank == 0 else [], plan.cursors, plan.mandatory_draws)
 
-    dealt = ((plan, jobs_of(plan)) for plan in plans)
-    if (first := next(dealt, None)) is None:
+    planning = _Planning(map(share_of, plans))
+    shares = _in_the_background(planning) if plans_ahead else iter(planning)
+    if (first := next(shares, None)) is None:
         return iter(())
-    for_workers, for_training = itertools.tee(itertools.chain([first], dealt))
+    if isinstance(first, UserError):
+        raise first
+    for_workers, for_training = itertools.tee(itertools.chain([first], shares))
     workers = min(family.recipe.data.workers, usable_cores())
     allow_many_files()
     loader = DataLoader(
         _Builder(family),
         batch_size=None,
-        sampler=(job for _, jobs in for_workers for job in jobs),
+        sampler=(job for share in for_workers if isinstance(share, _Share) for job in share.jobs),
         collate_fn=_for_the_rank if workers else partial(_map_tensors, Tensor.detach),
         num_workers=workers,
         worker_init_fn=end_with_parent,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
-        prefetch_factor=math.ceil(len(first[1]) / workers) + 1 if workers else None,
+        prefetch_factor=math.ceil(len(first.jobs) / workers) + 1 if workers else None,
         pin_memory=pin_memory,
     )
-    return _in_steps(iter(loader), for_training, is_first_rank=rank == 0)
+    return _in_steps(iter(loader), for_training)
 
 
 def _for_the_rank(result: Any) -> Handover:
     return Handover(_map_tensors(AsArray, result))
 
 
+def _in_the_background(planning: _Planning) -> Iterator[_Share | UserError]:
+    loader = DataLoader(
+        planning,
+        batch_size=None,
+        collate_fn=_as_it_is,
+        num_workers=1,
+        worker_init_fn=end_with_parent,
+        prefetch_factor=_STEPS_PLANNED_AHEAD,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+    return iter(loader)
+
+
+def _as_it_is(share: Any) -> Any:
+    return share
+
+
 def _in_steps(
-    built: Iterator[MicroBatch | UserError],
-    dealt: Iterator[tuple[StepPlan, list[Job]]],
-    is_first_rank: bool,
+    built: Iterator[MicroBatch | UserError], shares: Iterator[_Share | UserError]
 ) -> Iterator[Step]:
-    for plan, jobs in dealt:
+    for share in shares:
+        if isinstance(share, UserError):
+            raise share
         micro_batches = []
-        for result in itertools.islice(built, len(jobs)):
+        for result in itertools.islice(built, len(share.jobs)):
             if isinstance(result, UserError):
                 raise result
             micro_batches.append(result)
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
-        skipped = (plan.skipped if is_first_rank else []) + skipped
-        yield Step(micro_batches, skipped, plan.cursors, plan.mandatory_draws)
+        yield Step(micro_batches, share.skipped + skipped, share.cursors, share.mandatory_draws)
 
 
 def to_device(value: Any, device: torch.device) -> Any:

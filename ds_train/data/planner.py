@@ -5,51 +5,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
-from ds_train.data.columnar import VisitColumns
-from ds_train.data.dataset import IndexedSource, ShuffledStream, Window
+from ds_train.data.dataset import IndexedSource
 from ds_train.data.mixing import turns_from
 from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.data.shuffle import ShuffledStream
+from ds_train.data.step_count import StepCounts
 from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import Recipe
 
 Cursors = tuple[int, ...]  # samples drawn so far from each source: all that a resume needs
-MAX_MANDATORY_SKIPS = 1000
-# Of the visits that are costed together. Fewer are quicker one by one.
-_FEWEST_TOGETHER, _MOST_TOGETHER = 32, 2048
-_CostsTogether = Callable[[VisitColumns], Sequence[Cost | None]]
-_Taken = Visit | tuple[Window, int]  # or the turn that gives it
-
-
-class _Visits(Sequence[Visit]):
-    """Looks a visit up only when it is wanted, as a rank reads few of its step's samples."""
-
-    def __init__(self, taken: list[_Taken]) -> None:
-        self._taken = taken
-
-    def __len__(self) -> int:
-        return len(self._taken)
-
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(found := self._taken[place], list):
-            return _Visits(found)
-        return found if isinstance(found, Visit) else found[0].visit(found[1])
+MAX_MANDATORY_SKIPS = _FIRST_KEPT = 1000
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    taken: list[_Taken]
+    visits: list[Visit]
     costs: list[Cost]
     skipped: list[Skipped]
     cursors: Cursors
     """After this step."""
     mandatory_draws: int = 0
     """How many of those have opened steps. They take no weighted turn, and use up no epoch."""
-
-    @property
-    def visits(self) -> Sequence[Visit]:
-        return _Visits(self.taken)
 
     def add(self, visit: Visit, cost_of: Callable[[Visit], Cost]) -> Cost | None:
         """Returns None if it is skipped."""
@@ -60,7 +38,7 @@ class StepPlan:
         except SkipSample as reason:
             self.skipped.append(Skipped.of(visit, reason))
             return None
-        self.taken.append(visit)
+        self.visits.append(visit)
         return self.costs[-1]
 
 
@@ -73,63 +51,42 @@ class Survey:
     """The most tokens of a sample."""
     heaviest: tuple[Visit, Cost] | None
     """The sample that takes the most work."""
-
-
-class _CostedStream:
-    """A source's visits, whose costs are worked out ahead where the family can."""
-
-    def __init__(
-        self,
-        stream: ShuffledStream,
-        source: IndexedSource,
-        cost: Callable[[Visit], Cost],
-        together: _CostsTogether | None,
-    ) -> None:
-        self._stream, self._cost, self._settings = stream, cost, source.shards[0].settings
-        self._together = together if all(each.measures_file for each in source.shards) else None
-        self._turns = range(0)
-        self._costs: Sequence[Cost | None] = ()
-
-    def add_to(self, plan: StepPlan, turn: int) -> Cost | None:
-        if turn not in self._turns:
-            self._look_ahead(turn)
-        if not (cost := self._costs[turn - self._turns.start] if self._costs else None):
-            return plan.add(self._window.visit(turn), self._cost)
-        plan.taken.append((self._window, turn))
-        plan.costs.append(cost)
-        return cost
-
-    def _look_ahead(self, turn: int) -> None:
-        self._window = window = self._stream.window_at(turn)
-        self._turns, self._costs = range(turn, window.turns.stop)[:_MOST_TOGETHER], ()
-        if self._together and len(self._turns) >= _FEWEST_TOGETHER:
-            self._costs = self._together(window.columns(self._turns, self._settings))
+    first: list[Visit]
+    """Some of the first usable samples."""
 
 
 class Planner:
     def __init__(
-        self,
-        recipe: Recipe,
-        sources: Sequence[IndexedSource],
-        cost: Callable[[Visit], Cost],
-        together: _CostsTogether | None = None,
+        self, recipe: Recipe, sources: Sequence[IndexedSource], cost: Callable[[Visit], Cost]
     ) -> None:
-        self._train = recipe.train
+        self._train, self._cost = recipe.train, cost
+        self._counts = partial(StepCounts, recipe, sources, cost)
         self._weights = [source.weight for source in sources]
         self._mandatory = [
             n for n, each in enumerate(recipe.data.sources) for _ in range(each.mandatory)
         ]
-        seed, window_shards = recipe.run.seed, recipe.data.shuffle_shards
         self._streams = [
-            _CostedStream(
-                ShuffledStream(source, number, seed, window_shards), source, cost, together
-            )
+            ShuffledStream(source, number, recipe.run.seed, recipe.data.shuffle_shards)
             for number, source in enumerate(sources)
         ]
         self.epoch_size = sum(source.num_samples for source in sources)
         self.start: Cursors = (0,) * len(sources)
         epochs = recipe.train.epochs
         self._max_draws = max(round(epochs * self.epoch_size), 1) if epochs else math.inf
+        self.preview_size = min(
+            (
+                max(int(stream.first_window * sum(self._weights) / source.weight) - len(sources), 1)
+                for stream, source in zip(self._streams, sources, strict=True)
+                if source.is_streamed
+            ),
+            default=math.inf,
+        )
+        """How many of the first samples can be looked at without fetching more than they need."""
+
+    def fetch_ahead(self) -> None:
+        """From now on, a streamed source's next window arrives while this one trains."""
+        for stream in self._streams:
+            stream.fetches_ahead = True
 
     def steps(
         self, cursors: Cursors, step: int = 0, mandatory_draws: int = 0
@@ -153,7 +110,8 @@ class Planner:
         if self._train.steps is not None:
             return self._train.steps
         if (batch_size := self._train.batch_size) is None or self._mandatory:
-            return step + sum(1 for _ in self.steps(cursors, step, mandatory_draws))
+            later = ((*p.cursors, p.mandatory_draws) for p in self.steps(cursors, step, mandatory_draws))
+            return self._counts().last_step(step, (*cursors, mandatory_draws), later)
         left = self._max_draws - sum(cursors) + mandatory_draws
         while left > 0 and step < self._train.batch_warmup_steps:
             left, step = left - self._warmed_up(batch_size, step), step + 1
@@ -161,14 +119,14 @@ class Planner:
 
     def survey(self, max_samples: int) -> Survey:
         """Where the first epoch's samples go, or the first `max_samples` of them."""
-        plan = self._take(
-            StepPlan([], [], [], self.start), min(self.epoch_size, max_samples), math.inf
-        )
+        count = min(self.epoch_size, max_samples, self.preview_size)
+        plan = self._take(StepPlan([], [], [], self.start), count, math.inf)
         buckets = Counter((cost.group, cost.bucket) for cost in plan.costs)
         longest = max((cost.tokens for cost in plan.costs), default=0)
         at = max(range(len(plan.costs)), key=lambda n: plan.costs[n].work, default=None)
         heaviest = None if at is None else (plan.visits[at], plan.costs[at])
-        return Survey(sum(plan.cursors), buckets, plan.skipped, longest, heaviest)
+        first = plan.visits[:_FIRST_KEPT]
+        return Survey(sum(plan.cursors), buckets, plan.skipped, longest, heaviest, first)
 
     def _warmed_up(self, full: int | None, step: int) -> float:
         first, length = self._train.batch_warmup_start, self._train.batch_warmup_steps
@@ -182,13 +140,12 @@ class Planner:
         for count, source in enumerate(self._mandatory):
             first = drawn[source]
             while len(plan.costs) == count:
-                self._streams[source].add_to(plan, drawn[source])
+                plan.add(self._streams[source].visit(drawn[source]), self._cost)
                 drawn[source] += 1
                 if drawn[source] - first > MAX_MANDATORY_SKIPS:
-                    shard, key, reason = plan.skipped[-1]
                     raise UserError(
                         f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory "
-                        f"source are skipped, such as {key} in {shard}: {reason}."
+                        f"source are skipped, such as {plan.skipped[-1]}."
                     )
         mandatory_draws += sum(drawn) - sum(cursors)
         return replace(plan, cursors=tuple(drawn), mandatory_draws=mandatory_draws)
@@ -202,11 +159,11 @@ class Planner:
                 break
             if max_draws == math.inf and len(plan.skipped) >= self.epoch_size:
                 break  # a step of tokens would never fill
-            if cost := self._streams[source].add_to(plan, drawn[source]):
+            if cost := plan.add(self._streams[source].visit(drawn[source]), self._cost):
                 tokens += cost.tokens
                 # One is always taken, or a long sample could hold up its source for ever.
                 if tokens > max_tokens and len(plan.costs) > num_opening + 1:
-                    del plan.taken[-1], plan.costs[-1]  # it leads the next step
+                    del plan.visits[-1], plan.costs[-1]  # it leads the next step
                     break
             drawn[source] += 1
         return replace(plan, cursors=tuple(drawn))

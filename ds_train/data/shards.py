@@ -1,7 +1,6 @@
-"""A shard is a tar file or a stretch of a table's rows, with its index and its measures."""
+"""A shard of any source, with its index and its measures. A start reads only their summaries."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,44 +8,34 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ds_train.data.caching import Builders, read_or_build
-from ds_train.data.columnar import Ragged
-from ds_train.data.encoded import Cacher, Header, check_headers
-from ds_train.data.index import ShardIndex, index_file, summarize
-from ds_train.data.records.images import is_image
-from ds_train.data.samples import Sample, Visit
-from ds_train.data.sources.folder import open_listings
-from ds_train.data.sources.folder_layouts import holds_samples
-from ds_train.data.sources.locate import Kind, expanded, locate
-from ds_train.data.sources.remote import Url, look_up, matching
-from ds_train.data.sources.table import Row, Table
-from ds_train.data.sources.table_sources import open_tables
-from ds_train.data.table_index import Stretch, stretches, summarize_stretch
-from ds_train.errors import FilteredOut, SkipSample
+from ds_train.data.caching import Builders, Job, read_or_build
+from ds_train.data.encoded import Cacher, check_headers
+from ds_train.data.index import ShardIndex, Summary, index_job, summarize
+from ds_train.data.measures import Measurer, Measures, measure_all
+from ds_train.data.samples import Visit
+from ds_train.data.sources import splits
+from ds_train.data.sources.locate import locate
+from ds_train.data.sources.opening import open_readers, streamed_group
+from ds_train.data.sources.reader import Reader
+from ds_train.data.sources.tar import TarReader
+from ds_train.errors import UserError
 from ds_train.files import cache_file, replacing
 from ds_train.recipe.schema import HeldOutSource
 
-MEASURES_VERSION = 1
-
-
-class Measurer(Protocol):
-    @property
-    def picture_columns(self) -> tuple[str, ...]: ...
-
-    def measure_key(self) -> str | None: ...
-
-    def measure(self, sample: Sample) -> Sequence[int]: ...
+_ROW_TYPE = np.dtype("<i4")
 
 
 class RowFilter(NamedTuple):
-    """Decides from their measures which of a source's rows are planned over."""
+    """Decides from its measures whether a row is planned over."""
 
-    keeps: Callable[[Ragged], np.ndarray]
+    keeps: Callable[[Sequence[int]], bool]
     needs: str
     """What the other rows lack."""
 
 
-class Reader(Protocol):
+class Consumer(Protocol):
+    """What a family has to say about its sources."""
+
     def measurer_for(self, source: HeldOutSource) -> Measurer: ...
 
     def row_filter(self, source: HeldOutSource) -> RowFilter | None: ...
@@ -55,197 +44,176 @@ class Reader(Protocol):
 
 
 @dataclass(frozen=True)
+class StoredRows:
+    """Row numbers in the cache folder, which are counted without being read."""
+
+    file: Path
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+
+@dataclass(frozen=True)
 class Shard:
-    path: Path | Url
-    index_file: Path
-    digest: str
-    num_stored: int
-    rows: range | np.ndarray
-    """Those of its samples that are in use: the first ones, or any."""
-    stretch: Stretch | None = None
-    num_missing: int = 0
-    """Of the pictures that a table names. When one turns up, its measures are out of date."""
-    measures_file: Path | None = None
+    reader: Reader
+    index: Job
+    summary: Summary
+    rows: range | StoredRows
+    """Those that are in use."""
     settings: HeldOutSource | None = None
-    cache: Header | None = None
-    """If `ds-train cache` wrote it."""
+    measures: Job | None = None
+    is_streamed: bool = False
+    """Whether it is fetched, indexed and measured only when the run reaches it."""
 
     @property
     def num_samples(self) -> int:
         return len(self.rows)
 
     @property
-    def digest_in_use(self) -> str:
-        if self.num_samples == self.num_stored:
-            return self.digest
-        return f"{self.digest.partition('/')[0]}/{self.num_samples}"  # a cache's may have a count
+    def digest(self) -> str:
+        """Of the rows in use, as is `content`."""
+        return self._in_use(self.summary.digest)
 
-    def divided(self, holdout: float) -> "tuple[Shard, Shard]":
-        """The samples to train on, and those to hold out."""
-        rows = np.asarray(self.rows, np.int32)
-        is_held_out = ShardIndex(self.index_file).identities()[rows] < holdout
-        return replace(self, rows=rows[~is_held_out]), replace(self, rows=rows[is_held_out])
+    @property
+    def content(self) -> str:
+        return self.summary.content and self._in_use(self.summary.content)
 
-    def filtered(self, row_filter: RowFilter) -> "Shard":
-        """Rows that could not be measured stay, so that they are reported when they are skipped."""
-        assert self.measures_file
-        rows = np.asarray(self.rows, np.int32)
-        values, starts, stops = _Measures(self.measures_file).of_rows(rows)
-        is_kept = starts == stops
-        is_kept[~is_kept] = row_filter.keeps(Ragged(values, starts[~is_kept], stops[~is_kept]))
-        return self if is_kept.all() else replace(self, rows=rows[is_kept])
+    def subset(self, name: str, keeps: Callable[["OpenShard", np.ndarray], np.ndarray]) -> "Shard":
+        """`keeps` gives a mask over the rows in use, and `name` all else that it depends on."""
+        rows = self.rows if isinstance(self.rows, range) else self.rows.file.name
+        basis = f"{(self.measures or self.index).file.name}\n{rows}\n{name}"
+        if not (file := cache_file("rows-v1", basis, ".int32")).exists():
+            opened = OpenShard(self)
+            with replacing(file) as scratch:
+                opened.rows[keeps(opened, opened.rows)].astype(_ROW_TYPE).tofile(scratch)
+        return replace(self, rows=StoredRows(file, file.stat().st_size // _ROW_TYPE.itemsize))
+
+    def _in_use(self, digest: str) -> str:
+        if self.num_samples == self.summary.num_rows:
+            return digest
+        return f"{digest.partition('/')[0]}/{self.num_samples}"  # a cache's may have a count
 
 
 class OpenShard:
-    """Holds a shard's index and measures in memory."""
+    """Holds a shard's index and measures in memory, and builds them if they are missing."""
 
     def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-        self._index = ShardIndex(shard.index_file)
-        self._measures = _Measures(shard.measures_file) if shard.measures_file else None
+        self._shard, rows = shard, shard.rows
+        self.index = read_or_build(partial(ShardIndex, shard.index.file), shard.index.write)
+        if not shard.is_streamed and self.index.summary.content != shard.summary.content:
+            raise UserError(f"{shard.reader.name} has changed during the run. Restore it.")
+        job = shard.measures
+        self.measures = read_or_build(partial(Measures, job.file), job.write) if job else None
+        self._problems = self.index.problems | (self.measures.problems if self.measures else {})
+        is_stored = isinstance(rows, StoredRows)
+        self.rows = np.fromfile(rows.file, _ROW_TYPE) if is_stored else np.array(rows)  # type: ignore[union-attr]
 
     def visit(self, position: int, source: int, turn: int, entropy: tuple[int, ...]) -> Visit:
-        shard, row = self._shard, int(self._shard.rows[position])
-        problem = "" if self._index.problems is None else str(self._index.problems[row])
-        measures, problem = self._measures[row] if self._measures else ((), problem)
-        stored = Row(shard.stretch.table, shard.stretch.rows[row]) if shard.stretch else None
-        visit = Visit(shard.path, *self._index[row], turn, entropy)
-        visit.source, visit.measures, visit.problem, visit.row = source, measures, problem, stored
-        visit.is_filtered = self._measures is not None and row in self._measures.filtered
-        visit.settings = shard.settings
-        return visit
+        shard, row = self._shard, int(self.rows[position])
+        measures = self.measures[row] if self.measures else ()
+        place = (turn, entropy, source, shard.settings)
+        problem = self._problems.get(row, ("", False))
+        return Visit(shard.reader, row, *self.index[row], *place, measures, *problem)
 
-    def columns(self, positions: np.ndarray) -> tuple[Ragged, Ragged]:
-        """The measures and the members' sizes of some samples of a measured shard."""
-        assert self._measures
-        in_use = self._shard.rows
-        rows = in_use[positions] if isinstance(in_use, np.ndarray) else positions
-        return self._measures.of_rows(rows), self._index.sizes(rows)
+    def __iter__(self) -> Iterator[Visit]:
+        """For reading each sample once, without draws."""
+        return (self.visit(position, 0, 0, ()) for position in range(len(self.rows)))
 
 
-def open_shards(source: HeldOutSource, builders: Builders, reader: Reader | None) -> list[Shard]:
-    located = locate(source.path, source.layout)
-    measurer = reader.measurer_for(source) if reader else None
-    if located.kind is Kind.SHARDS:
-        if holds_samples(folder := Path(source.path).expanduser()):
-            builders.announce(
-                f"Only the .tar files in {folder} are read. For the pictures beside them, give "
-                "the source a 'layout'."
-            )
-        shards = _tar_shards(located.paths, source, builders)
-    elif located.kind is Kind.REMOTE_SHARDS:
-        urls = list(dict.fromkeys(url for each in expanded(source.path) for url in matching(each)))
-        look_up(urls if source.limit is None else [])
-        shards = _tar_shards(urls, source, builders)
-    else:
-        named = measurer.picture_columns if measurer else ()
-        if located.kind in (Kind.FOLDER, Kind.META):
-            tables: Iterable[Table] = open_listings(source, located, named, builders.announce)
-        else:
-            tables = open_tables(source, located, named)
-        shards = _table_shards(tables, source.limit, builders)
-    shards = [replace(shard, settings=source) for shard in shards]
-    if reader and (headers := [shard.cache for shard in shards if shard.cache]):
-        check_headers(source.path, headers, reader.cacher())
+def open_shards(
+    source: HeldOutSource, builders: Builders, consumer: Consumer | None = None
+) -> list[Shard]:
+    measurer = consumer.measurer_for(source) if consumer else None
+    named = measurer.picture_columns if measurer else ()
+    located = locate(source)
+    shards = list(indexed(open_readers(source, located, named, builders.announce), source, builders))
+    shards = in_split(shards, splits.ALL if located.has_own_splits else source.split)
+    if not shards:
+        raise UserError(f"data.sources: {source.path} holds no samples.")
+    if consumer and (headers := [s.summary.cache for s in shards if s.summary.cache]):
+        check_headers(source.path, headers, consumer.cacher())
     if measurer is None or (key := measurer.measure_key()) is None:
         return shards
-
-    def file_of(shard: Shard) -> Path:
-        identity = f"{shard.index_file.name}\n{shard.num_missing}\n{key}"
-        identity += f"\n{source.encoding}" if source.encoding else ""
-        return cache_file(f"measures-v{MEASURES_VERSION}", identity)
-
-    def measured(shard: Shard) -> Shard:
-        file = file_of(shard)
-        read_or_build(partial(_Measures, file), partial(_measure, shard, measurer, file))
-        return replace(shard, measures_file=file)
-
-    return builders.map(measured, shards, file_of, "Measuring the samples of")
-
-
-def _tar_shards(
-    paths: Sequence[Path | Url], source: HeldOutSource, builders: Builders
-) -> list[Shard]:
-    summary_of, limit = partial(summarize, allow_damaged=source.allow_damaged), source.limit
-    if limit is None:
-        summaries = iter(builders.map(summary_of, paths, index_file, "Indexing"))
-    else:
-        summaries = map(summary_of, paths)  # one by one, as most may never be needed
-    shards = []
-    for path, size, digest, damage, cache in summaries:
-        if damage:
-            builders.announce(f"{path} {damage}; {size:,} sample(s) of it are used.")
-        if size:
-            rows = range(size)[:limit]
-            shards.append(Shard(path, index_file(path), digest, size, rows, cache=cache))
-        if limit is not None and (limit := limit - size) <= 0:
-            break
+    shards = [replace(shard, measures=_measures_job(shard, measurer, key)) for shard in shards]
+    jobs = [shard.measures for shard in shards if shard.measures and not shard.is_streamed]
+    builders.build(jobs, "Measuring the samples of")
     return shards
 
 
-def _table_shards(tables: Iterable[Table], limit: int | None, builders: Builders) -> list[Shard]:
-    parts, left = [], limit
-    for table in tables:
-        parts += stretches(table, min(table.num_rows, left or table.num_rows))
-        if left is not None and (left := left - table.num_rows) <= 0:
-            break
-    summaries = builders.map(summarize_stretch, parts, Stretch.index_file, "Indexing")
-    shards = []
-    for part, (digest, missing) in zip(parts, summaries, strict=True):
-        size, file = len(part.rows), part.index_file()
-        shards.append(Shard(part.table.name, file, digest, size, range(size), part, len(missing)))
-    return shards
+def indexed(readers: Iterator[Reader], source: HeldOutSource, builders: Builders) -> Iterator[Shard]:
+    left = source.limit
+    for reader, job in _built(readers, source, builders):
+        if streamed := streamed_group(reader):
+            group, size = streamed
+            summary = Summary(size, group.digest, f"{group.digest} {sorted(source.columns.items())}")
+        else:
+            summary = summarize(job)
+        _report(reader, summary, source, builders.announce)
+        if rows := range(summary.num_rows)[:left]:
+            yield Shard(reader, job, summary, rows, source, is_streamed=bool(streamed))
+        if left is not None and (left := left - len(rows)) == 0:
+            return
 
 
-class _Measures:
-    def __init__(self, file: Path) -> None:
-        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
-            self._first_value = arrays["first_value"]  # [samples + 1]
-            self._values = arrays["values"]
-            self._problems = arrays["problems"]  # [samples]
-            if "filtered" not in arrays and any(self._problems):
-                raise ValueError("older measures, which do not tell faults from filters")
-            self.filtered = set(map(int, arrays.get("filtered", ())))  # rows
+def in_split(shards: list[Shard], split: str | None) -> list[Shard]:
+    """By what the samples state, after `locate` has gone by the files' names."""
+    if split is None:
+        return shards
+    wanted = splits.wanted(split)
 
-    def of_rows(self, rows: np.ndarray) -> Ragged:
-        return Ragged.of_rows(self._values, self._first_value, rows)
-
-    def __getitem__(self, row: int) -> tuple[tuple[int, ...], str]:
-        values = self._values[slice(*self._first_value[row : row + 2].tolist())]
-        return tuple(values.tolist()), str(self._problems[row])
-
-
-def _measure(shard: Shard, measurer: Measurer, file: Path) -> None:
-    whole = OpenShard(replace(shard, rows=range(shard.num_stored)))
-    measures: list[Sequence[int]] = []
-    problems, filtered = [], []
-    for row in range(shard.num_stored):
-        visit = whole.visit(row, source=0, turn=0, entropy=())
-        try:
-            if visit.problem:
-                raise SkipSample(visit.problem)
-            measures.append(measurer.measure(visit.read(_without_pictures(visit))))
-            problems.append("")
-        except SkipSample as reason:
-            measures.append(())
-            problems.append(str(reason))
-            filtered += [row] * isinstance(reason, FilteredOut)
-    write_measures(file, measures, problems, filtered)
-
-
-def write_measures(
-    file: Path, measures: Sequence[Sequence[int]], problems: Sequence[str], filtered: Sequence[int]
-) -> None:
-    with replacing(file) as scratch:
-        np.savez_compressed(
-            scratch,
-            version=MEASURES_VERSION,
-            first_value=np.cumsum([0, *map(len, measures)]),
-            values=np.array(list(itertools.chain(*measures)), np.int64),
-            problems=np.array(problems),
-            filtered=np.array(filtered, np.int64),
+    def chosen(shard: Shard) -> Shard:
+        is_its_own = wanted == splits.TRAIN or splits.is_named_for(wanted, shard.reader.name)
+        labels = {wanted, *[""] * is_its_own}
+        if not wanted or labels >= {"", *shard.summary.splits}:
+            return shard
+        return shard.subset(
+            f"{sorted(labels)}", lambda opened, rows: np.isin(opened.index.splits, [*labels])[rows]
         )
 
+    kept = (shard for shard in map(chosen, shards) if shard.num_samples)
+    return [replace(shard, summary=shard.summary._replace(splits={})) for shard in kept]
 
-def _without_pictures(visit: Visit) -> list[str]:
-    return [field for field in visit.members if not is_image(field)]
+
+def refuse_mixed_splits(shards: Sequence[Shard], source: str, fix: str = splits.FIX) -> None:
+    examples = {split: key for shard in shards for split, key in shard.summary.splits.items()}
+    splits.refuse_mixed(examples, source, fix)
+
+
+def fetch_streamed(shards: Sequence[Shard], builders: Builders) -> None:
+    builders.build([shard.index for shard in shards], "Indexing")
+    builders.build([shard.measures for shard in shards if shard.measures], "Measuring")
+
+
+def _built(
+    readers: Iterator[Reader], source: HeldOutSource, builders: Builders
+) -> Iterator[tuple[Reader, Job]]:
+    waiting = []
+    for reader in readers:
+        if source.limit and isinstance(reader, TarReader):  # only its index tells if more are needed
+            yield reader, index_job(reader)
+        else:
+            waiting.append((reader, index_job(reader)))
+    builders.build([job for reader, job in waiting if not streamed_group(reader)], "Indexing")
+    yield from waiting
+
+
+def _report(
+    reader: Reader, summary: Summary, source: HeldOutSource, announce: Callable[[str], None]
+) -> None:
+    if summary.damage and not source.allow_damaged:
+        raise UserError(
+            f"{reader.name} {summary.damage}. Copy it again, remove it, or give its source "
+            "'allow_damaged: true'."
+        )
+    if summary.damage:
+        announce(f"{reader.name} {summary.damage}; {summary.num_rows:,} sample(s) of it are used.")
+    if summary.note:
+        announce(f"{reader.name} {summary.note}")
+
+
+def _measures_job(shard: Shard, measurer: Measurer, key: str) -> Job:
+    encoding = shard.settings and shard.settings.encoding
+    file = cache_file("measures-v2", f"{shard.index.file.name}\n{encoding}\n{key}")
+    whole = replace(shard, rows=range(shard.summary.num_rows))
+    return Job(file, lambda: measure_all(OpenShard(whole), measurer, file))

@@ -94,7 +94,7 @@ class ZeroConfig:
                 f"{self.path}: zero_hpz_partition_size must divide the {num_ranks} ranks. "
                 'Set it to "auto" for the ranks of one host.'
             )
-        if num_ranks == 1 and self.stage_on(num_ranks) == 1:
+        if self.stage_on(num_ranks) == 1:  # where DeepSpeed cannot overlap while we accumulate
             zero |= {"stage": 1, "overlap_comm": False}
         if keeps_gathered:
             zero[_PERSISTENCE] = sys.maxsize

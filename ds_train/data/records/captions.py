@@ -1,9 +1,10 @@
 """Finding a sample's captions among its text and JSON files."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ds_train.data.records.parsing import decode_text, parse_record, unpacked
 from ds_train.errors import SkipSample
 
 # `txt` is a whole file; `json.NAME` is a key of the sample's JSON file. The first present is used.
@@ -14,6 +15,10 @@ DEFAULT_FIELDS = (
     "json.caption",
     "json.prompt",
     "json.text",
+)
+SIDE_OF_AN_EDIT = re.compile(
+    r"((source|src|input|target|tgt|output|conditioning)_(image|img)"
+    r"|(control|edited|before|after)(_image|_img)?)(_path|_file_name)?"
 )
 
 
@@ -27,18 +32,29 @@ def file_of(field: str) -> str:
 
 def find_captions(files: Mapping[str, bytes], fields: Sequence[str]) -> tuple[str, list[str]]:
     """The first of `fields` that has text, and its captions. Blank ones count if all are blank."""
-    record = None
+    is_read = "json" in files and "json" in map(file_of, fields)
+    record = parse_record(files["json"]) if is_read else {}
+    _refuse_other_uses(record)
+    field, captions = stated_captions(record, files, fields)
+    if "caption" in field and isinstance(listed := unpacked(captions[0]), list | dict):
+        texts = listed.values() if isinstance(listed, dict) else listed
+        if len(captions) == 1 and all(isinstance(text, str) for text in texts):
+            return field, as_captions(listed, field) or [""]
+    return field, captions
+
+
+def stated_captions(
+    record: Mapping[str, Any], files: Mapping[str, bytes], fields: Sequence[str]
+) -> tuple[str, list[str]]:
+    """As `find_captions`, but without judging the record, or reading a list out of a text."""
     blank_field = None
     for field in fields:
-        if file_of(field) not in files:
-            continue
-        if field.startswith("json."):
-            record = parse_record(files["json"]) if record is None else record
-            if (key := field.removeprefix("json.")) not in record:
-                continue
+        if field.startswith("json.") and (key := field.removeprefix("json.")) in record:
             captions = as_captions(record[key], field)
-        else:
+        elif field in files:
             captions = as_captions(decode_text(files[field], field), field)
+        else:
+            continue
         if captions:
             return field, captions
         blank_field = blank_field or field
@@ -61,39 +77,15 @@ def as_captions(value: Any, field: str) -> list[str]:
     return [text.replace("\r\n", "\n").strip() for text in texts if text.strip()]
 
 
-def decode_text(data: bytes, field: str) -> str:
-    try:
-        text = data.decode("utf-8-sig")
-        if "\0" not in text:  # UTF-16 without a byte-order mark would pass for UTF-8
-            return text
-    except UnicodeDecodeError:
-        pass
-    fix = "; set the source's 'encoding', or --encoding when packing" * _is_text_file(field)
-    raise SkipSample(f"its .{field} file is not UTF-8 text{fix}")
-
-
-def in_utf8(files: Mapping[str, bytes], encoding: str) -> dict[str, bytes]:
-    """JSON is UTF-8 by definition, so only plain text files are converted."""
-    converted = dict(files)
-    for field in filter(_is_text_file, files):
-        try:
-            converted[field] = files[field].decode(encoding).encode()
-        except UnicodeError:
+def _refuse_other_uses(record: Mapping[str, Any]) -> None:
+    """The text of such a record does not describe its image."""
+    if record.get("chosen") and record.get("rejected"):
+        raise SkipSample("it is preference data, with 'chosen' and 'rejected'")
+    for key, value in record.items():
+        is_file = isinstance(value, str) and re.fullmatch(r"[^:]+\.\w{3,4}", value)
+        is_stored = isinstance(value, dict) and "bytes" in value
+        if (is_file or is_stored) and SIDE_OF_AN_EDIT.fullmatch(key):
             raise SkipSample(
-                f"its .{field} file is not in the given 'encoding', {encoding}"
-            ) from None
-    return converted
-
-
-def _is_text_file(field: str) -> bool:
-    return field.rpartition(".")[2] in ("txt", "text", "caption")
-
-
-def parse_record(data: bytes) -> dict[str, Any]:
-    try:
-        record = json.loads(decode_text(data, "json"))
-    except json.JSONDecodeError as error:
-        raise SkipSample(f"its .json file is not valid JSON: {error}") from None
-    if not isinstance(record, dict):
-        raise SkipSample("its .json file does not hold an object")
-    return record
+                f"its '{key}' makes it an edit; with the source's 'columns', name its src_img and "
+                "edited_img, or the one image that its text describes"
+            )

@@ -1,90 +1,24 @@
-"""From messages to tokens, through a tokenizer's chat template."""
+"""From messages to tokens, each marked as learned or not."""
 
+import bisect
 import hashlib
-from collections.abc import Callable, Sequence
-from datetime import date
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from jinja2 import TemplateError
 
-from ds_train.data.records.conversations import Message, Tokens
+from ds_train.data.records.chat_template import ChatTemplate, Rendered
+from ds_train.data.records.messages import Message
+from ds_train.data.records.token_ids import Tokens
+from ds_train.data.records.tokenizers import Tokenizer, first_tokens
 from ds_train.errors import FilteredOut, SkipSample, UserError
-from ds_train.pretrained import fetch, find_files, from_pretrained, loading, read_config
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER, ChatSection
-
-Tokenizer = Any  # one of transformers' fast tokenizers
-Renderer = Callable[[Sequence[Message], bool], str]  # the flag: open an answer after the messages
-
-TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-# Some templates state today's date, which would make a run depend on the day that it resumes.
-_TODAY = date(2025, 1, 1)
-
-
-def open_tokenizer(key: str, location: str) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    if location == BUILTIN_TOKENIZER:
-        return _byte_tokenizer()
-    folder = str(Path(location).parent) if Path(location).is_file() else location
-    if Path(folder).is_dir() and not find_files(key, folder, "tokenizer*", "vocab.*"):
-        raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
-    if _has_stock_config(key, folder):
-        tokenizer = from_pretrained(AutoTokenizer, key, folder, trust_remote_code=False)
-    else:
-        # transformers would also read config.json, and warn of its model type or fail on its JSON.
-        files = fetch(key, folder, *TOKENIZER_FILES)
-        with TemporaryDirectory() as alone, loading(key, location):
-            for file in {file for pattern in TOKENIZER_FILES for file in files.glob(pattern)}:
-                Path(alone, file.name).symlink_to(file.absolute())
-            tokenizer = AutoTokenizer.from_pretrained(alone, trust_remote_code=False)
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise UserError(f"{key}: {location} has no tokenizer.json. Set model.tokenizer.")
-    return tokenizer
-
-
-def _has_stock_config(key: str, location: str) -> bool:
-    from transformers import CONFIG_MAPPING
-
-    try:
-        return read_config(key, location).get("model_type") in CONFIG_MAPPING
-    except UserError:
-        return False
-
-
-def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
-    """Those that it lacks get the next ids, in order."""
-    known = tokenizer.get_added_vocab()
-    tokenizer.add_tokens([token for token in tokens if token not in known], special_tokens=True)
-
-
-def use_chatml(tokenizer: Tokenizer) -> None:
-    add_tokens(tokenizer, CHATML_TOKENS)
-    tokenizer.chat_template = CHATML
-
-
-def _byte_tokenizer() -> Tokenizer:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=CHATML_TOKENS[1])
+from ds_train.recipe.text_schema import ChatSection
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, settings: ChatSection) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
+        self.template = ChatTemplate(tokenizer)
         self.num_tokens = len(tokenizer)
 
     def fingerprint(self) -> str:
@@ -93,43 +27,31 @@ class Chat:
         parts += [self.settings.model_dump_json(), str(self.tokenizer.eos_token)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
-    def render(self, messages: Sequence[tuple[str, Any]], open_answer: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in messages],
-                add_generation_prompt=open_answer,
-                tokenize=False,
-                strftime_now=_TODAY.strftime,
-            )
-        except TemplateError as error:
-            raise SkipSample(f"the chat template refuses it: {error}") from None
-
-    def tokenize(self, messages: Sequence[Message], render: Renderer, last_only: bool) -> Tokens:
-        """An answer is supervised from after its header up to the next message.
-
-        The text is tokenised once, whole: turn by turn, tokens would not join as they do in use.
-        """
+    def tokenize(
+        self, messages: Sequence[Message], last_only: bool, images: Sequence[str] | None = None
+    ) -> Tokens:
+        """The text is tokenised once, whole: turn by turn, tokens would not join as in use."""
         if messages[0].role == "assistant":
             raise SkipSample("it opens with an answer, to no question")
-        text = render(messages, False)
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        starts, ends = np.array(encoded["offset_mapping"]).T
-        supervised = np.zeros(len(starts), bool)
-        answers = [n for n, message in enumerate(messages) if message.role == "assistant"]
-        for answer in answers[-1:] if last_only else answers:
-            before = render(messages[:answer], True)
-            through = text if answer + 1 == len(messages) else render(messages[: answer + 1], False)
-            if not (text.startswith(before) and text.startswith(through)):
-                raise SkipSample("the chat template words its prompt otherwise once it is answered")
-            supervised |= (ends > len(before)) & (starts < len(through))
-        return Tokens(np.array(encoded["input_ids"], np.int64), supervised)
+        targets = [number for number, message in enumerate(messages) if message.is_target]
+        rendered = self.template.conversation(messages, images, targets[-1:] if last_only else targets)
+        tokens, is_whole = self._tokens(rendered)
+        if not is_whole and self.settings.too_long == "skip":
+            raise FilteredOut(
+                f"its {len(rendered.text):,} characters exceed chat.max_tokens "
+                f"({self.settings.max_tokens:,})"
+            )
+        tokens.supervised[-1] = True  # also where the text was cut, so that it is seen to go on
+        return tokens
+
+    def prompt(self, messages: Sequence[Message], images: Sequence[str] | None = None) -> np.ndarray:
+        """The ids up to where an answer begins."""
+        return self._tokens(self.template.prompt(messages, images))[0].ids
 
     def fitted(self, tokens: Tokens) -> Tokens:
         """Within the limit, and ending with a supervised token.
 
-        Pictures are never supervised, so a cut cannot leave a part of one behind.
+        Images are never supervised, so a cut cannot leave a part of one behind.
         """
         limit = self.settings.max_tokens
         if len(tokens.ids) and not 0 <= tokens.ids.min() <= tokens.ids.max() < self.num_tokens:
@@ -155,17 +77,41 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    def closing_id(self, render: Renderer) -> int | None:
-        """The special token with which the template closes an answer, or else the end token."""
-        probe = "?!?"
-        text = render([Message("user", "a"), Message("assistant", probe)], False)
-        special = self.tokenizer.added_tokens_decoder
-        closing = (n for n in self.encode(text.rpartition(probe)[2]) if n in special)
-        return next(closing, self.tokenizer.eos_token_id)
-
-    def end_ids(self, render: Renderer) -> frozenset[int]:
-        ids = (self.closing_id(render), self.tokenizer.eos_token_id)
+    @property
+    def end_ids(self) -> frozenset[int]:
+        ids = (self.template.closing_id, self.tokenizer.eos_token_id)
         return frozenset(number for number in ids if number is not None)
+
+    def _tokens(self, rendered: Rendered) -> tuple[Tokens, bool]:
+        """And whether they are all: a text far beyond the limit is not tokenised to its end."""
+        text, typed, answers = rendered
+        options = {"add_special_tokens": False, "return_offsets_mapping": True}
+        encoded, is_whole = first_tokens(self.tokenizer, text, self.settings.max_tokens, **options)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        starts, ends = np.array(offsets).T
+        supervised = np.zeros(len(ids), bool)
+        for start, stop in answers:
+            supervised |= (ends > start) & (starts < stop)
+        if typed:
+            controls = set(self.template.control_tokens.values())
+            pieces = [
+                self._spelled(text[start:stop], number)
+                if number in controls and _holds_one_of(typed, start, stop)
+                else [number]
+                for number, (start, stop) in zip(ids, offsets, strict=True)
+            ]
+            ids = [number for piece in pieces for number in piece]
+            supervised = supervised.repeat([len(piece) for piece in pieces])
+        return Tokens(np.array(ids, np.int64), supervised), is_whole
+
+    def _spelled(self, name: str, number: int) -> list[int]:
+        """A control token's name as ordinary text."""
+        ids = self.tokenizer(name, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return [each for letter in name for each in self.encode(letter)] if number in ids else ids
+
+
+def _holds_one_of(places: list[int], start: int, stop: int) -> bool:
+    return bisect.bisect_left(places, start) < bisect.bisect_left(places, stop)
 
 
 def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str] | None:
@@ -174,7 +120,7 @@ def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str]
         return None
     system = conversation[0].content if conversation[0].role == "system" else ""
     question, answer, *_ = [m for m in conversation if m.role != "system"] + conversation[-1:]
-    is_exchange = (question.role, answer.role) == ("user", "assistant")
+    is_exchange = question.role == "user" and answer.is_target and not answer.tool_calls
     return (system, question.content, answer.content) if is_exchange else None
 
 

@@ -1,4 +1,4 @@
-"""The names under which a record holds its pictures and its text, each list in order of rank."""
+"""The names under which a record holds its images and its text, each list in order of rank."""
 
 from collections.abc import Collection
 from typing import get_args
@@ -7,6 +7,8 @@ from ds_train.data.records.captions import DEFAULT_FIELDS
 from ds_train.recipe.text_schema import Rating
 
 IMAGES = ("images", "image", "image_path")
+PATHS = ("image", "image_path", "path", "file_name")
+"""Of a lone image."""
 MESSAGE_LISTS: tuple[str, ...] = ("messages", "conversations", "conversation")
 QUESTIONS = ("question", "prompt", "instruction", "query", "problem")
 PASSAGES = ("input", "context")
@@ -15,7 +17,15 @@ CAPTIONS = tuple(field.removeprefix("json.") for field in DEFAULT_FIELDS if fiel
 PROMPT_LENGTHS = ("prompt_lengths", "prompt_length")
 ANSWER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
-NAMED_PICTURES = ("image_list", "image_bytes", "src_img", "edited_img", "video")
+OF_EDITS = ("src_img", "edited_img")
+NAMED_PICTURES = ("image_list", "image_bytes", *OF_EDITS, "video")
+PREFERENCES = tuple(
+    f"{side}{ending}" for side in ("chosen", "rejected") for ending in ("", "_response", "_messages")
+)
+# Under these, at any depth, a number stands for a text.
+OF_TEXT = frozenset(
+    (*QUESTIONS, *PASSAGES, *ANSWERS, *MESSAGE_LISTS, "texts", "system", "history", "content")
+) | {"value", "text", "user", "human", "assistant", "gpt"}
 
 _WHOLE_CONVERSATIONS = ("input_ids", "texts", *MESSAGE_LISTS)
 # With one of these, a record teaches something even if it has no caption.

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
+from pillow_heif import register_heif_opener
 
 from ds_train.data.buckets import Size
+from ds_train.data.records.colors import as_viewed
 from ds_train.data.samples import Member
 from ds_train.errors import SkipSample, UserError, first_line
 
@@ -18,12 +19,16 @@ from ds_train.errors import SkipSample, UserError, first_line
 Image.MAX_IMAGE_PIXELS = None
 # Editors and generators keep their whole history in a PNG's text, far beyond Pillow's 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 2**28
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm"}
+    {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "heic", "heif"}
 )
 # Only these decoders see users' files, whatever a file claims to be.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
+_PNG_METADATA = re.compile(rb"eXIf|Raw profile type exif|XML:com\.adobe\.xmp")
+_LONGEST_METADATA = 2**17
+_OF_AN_EDIT = re.compile(r"(source|src|input|control|conditioning|before|target|tgt|edited|output|after)[._]")
 _QUARTER_TURNS = (5, 6, 7, 8)
 # By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
 _TO_UPRIGHT = {
@@ -48,14 +53,21 @@ def extension_of(content: bytes) -> str:
             kind = str(image.format).lower()
     except Exception:  # decoders report damage with every kind of error
         return "png"
-    return "jpg" if kind in ("jpeg", "mpo") else kind
+    return {"jpeg": "jpg", "mpo": "jpg", "heif": "heic"}.get(kind, kind)
+
+
+def is_uncompressed(head: bytes) -> bool:
+    """Whether a file that begins so may be a BMP, a TIFF or a PPM."""
+    return bool(re.match(rb"BM|II\*|MM\0|P[1-6]\s", head))
 
 
 def upright_size(file: IO[bytes]) -> Size:
-    """The size after EXIF rotation, from the header alone; (0, 0) if it is not an image."""
+    """The size that decoding gives, mostly from the header alone; (0, 0) if it is not an image."""
     try:
         with Image.open(file, formats=_FORMATS) as image:
-            # The base class reads the header only, where PNG's own method decodes the picture.
+            if image.format == "PNG" and _ends_with_metadata(file):
+                image.load()
+            # The base class reads what is at hand, where PNG's own method always decodes.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             is_turned = orientation in _QUARTER_TURNS and image.format != "TIFF"  # turns itself
             return (image.height, image.width) if is_turned else image.size
@@ -65,19 +77,43 @@ def upright_size(file: IO[bytes]) -> Size:
         return 0, 0
 
 
+def _ends_with_metadata(file: IO[bytes]) -> bool:
+    """A PNG may keep its EXIF after the pixels."""
+    pixels, end = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(max(pixels, end - _LONGEST_METADATA))
+    return bool(_PNG_METADATA.search(file.read()))
+
+
 def main_image(members: Mapping[str, Member], max_pixels: int) -> str:
-    """The field of a sample's picture: `jpg` rather than `mask.png`."""
-    fields = [field for field in members if is_image(field)]
-    if not fields:
+    """The field of a sample's one image: `jpg` rather than `mask.png`."""
+    if not (fields := _candidates(members)):
         raise SkipSample(f"no image among its files ({', '.join(members)})")
-    return checked_image(min(fields, key=lambda field: "." in field), members, max_pixels)
+    if len(fields) > 1:
+        raise _several(fields)
+    return checked_image(fields[0], members, max_pixels)
 
 
 def all_images(members: Mapping[str, Member], max_pixels: int) -> list[str]:
-    """The fields of a sample's pictures: `jpg` alone if it has one, or `0.jpg`, `1.jpg`..."""
+    """The fields of a sample's images: `jpg` alone if it has one, or `0.jpg`, `1.jpg`..."""
+    return [checked_image(f, members, max_pixels) for f in in_numeric_order(_candidates(members))]
+
+
+def _candidates(members: Mapping[str, Member]) -> list[str]:
+    """Of preference data's `good_image` and `bad_image`, only the first is learned."""
     fields = [field for field in members if is_image(field)]
-    fields = [field for field in fields if "." not in field][:1] or fields
-    return [checked_image(field, members, max_pixels) for field in in_numeric_order(fields)]
+    if len(fields) == 1:
+        return fields
+    plain = [field for field in fields if "." not in field]
+    if len(plain) > 1 or (plain and any(map(_OF_AN_EDIT.match, fields))):
+        raise _several(fields)
+    return plain or [field for field in fields if field.startswith("good_image.")] or fields
+
+
+def _several(fields: list[str]) -> SkipSample:
+    return SkipSample(
+        f"it has several images ({', '.join(fields)}); name the one to use in the source's "
+        "'columns', as its image"
+    )
 
 
 def in_numeric_order(names: Iterable[str]) -> list[str]:
@@ -94,18 +130,10 @@ def checked_image(field: str, members: Mapping[str, Member], max_pixels: int) ->
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """An upright RGB picture, with transparency laid on white."""
+    """An upright sRGB image, with transparency laid on white."""
     with opened(io.BytesIO(data)) as stored:
-        if stored.mode == "F":
-            raise ValueError("floating-point pixels have no agreed range")
         stored.load()
-        image = upright(stored, orientation_of(stored))
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+        return upright(as_viewed(stored), orientation_of(stored))
 
 
 @contextmanager

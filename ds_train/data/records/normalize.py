@@ -1,102 +1,134 @@
-"""Takes the pictures out of a record, and gives its other columns our names."""
+"""A table's or a metadata file's record under our names, with its images taken out."""
 
+import base64
+import binascii
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_train.data.records import columns
+from ds_train.data.records.captions import SIDE_OF_AN_EDIT
 from ds_train.data.records.images import in_numeric_order, is_image
-from ds_train.errors import SkipSample, UserError
+from ds_train.data.records.pairs import with_pair_columns
+from ds_train.data.records.parsing import Spelled, unpacked
+from ds_train.errors import SkipSample, UserError, suggest
 
-Picture = bytes | Path
+ImageRef = bytes | Path
+IMAGE_PARTS = ("image", "image_url", "input_image")
+_BASE64 = re.compile(r"data:[^,]*;base64,(.*)|([A-Za-z0-9+/\s]{80,}={0,2})", re.DOTALL)
+_WHERE_IN_A_PART = ("bytes", "image", "path", "url", "image_url", "value", "base64", "source", "data")
+
+
+class Record(NamedTuple):
+    values: dict[str, Any]
+    images: dict[str, ImageRef]
+    """By field: `png` for a lone image, `0.png` and `1.png` for several, or `depth.png`. They are
+    decoded by their content, so one extension serves for all."""
+    name: str = ""
+    """The path of its lone image, as the record has it."""
+
+    def as_json(self) -> bytes:
+        return json.dumps(self.values, default=_as_text).encode()
 
 
 @dataclass(frozen=True)
-class Splitter:
-    name: Path
-    """What messages call the table."""
+class Normalizer:
     root: Path
+    """Where image paths start."""
     columns: tuple[tuple[str, str], ...] = ()
     """Pairs of our name and the table's."""
-    picture_columns: tuple[str, ...] = ()
-    """Those whose pictures keep the column's name, as in `depth.png` or `video.0.png`."""
-    declared: tuple[str, ...] = ()
-    """The columns that a dataset states to be pictures."""
+    named: tuple[str, ...] = ()
+    """The columns whose images keep the column's name, as in `depth.png` or `video.0.png`."""
 
-    def renamed(self, stored: dict[str, Any]) -> dict[str, Any]:
-        origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
-        replaced = {*origins.values(), *columns.rivals(origins)}
-        record = {name: value for name, value in stored.items() if name not in replaced}
-        record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        return record
-
-    def split(self, renamed: dict[str, Any]) -> tuple[bytes, dict[str, Picture]]:
-        """The rest of the record, as JSON, and its pictures by field."""
-        record = dict(renamed)
-        own = filter(None, (column_named(name, record) for name in self.picture_columns))
-        named = {name: record.pop(name) for name in own}
-        image_columns = self._image_columns(record, has_others=any(named.values()))
-        given = [record.pop(column, None) for column in image_columns]
+    def split(self, stored: Mapping[str, Any], declared: Collection[str] = ()) -> Record:
+        """`declared` are the columns that a dataset states to be images."""
+        record = self.renamed(stored)
+        declared = [name for name in declared if name in record]
+        if not declared and (name := self._lone_path(record)):
+            return Record(record, {"png": self._image(name)}, name)
+        named: Iterable[str] = self.named
+        if not any(record.get(key) for key in columns.IMAGES):
+            record = with_pair_columns(record)
+            declared = [name for name in declared if name in record]
+            named = (*named, *columns.OF_EDITS, *_several_file_names(record))
+        own = filter(None, (column_named(name, record) for name in named))
+        others = {name: record.pop(name) for name in dict.fromkeys(own)}
+        main = self._main_columns(record, declared, has_others=any(others.values()))
+        given = [record.pop(column) for column in main if column in record]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
-        pictures = _by_field([self._picture(value) for value in values if value])
-        for name, value in named.items():
-            listed = [self._picture(item) for item in _as_list(value) if item]
-            pictures |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
-        as_text = _as_text_or_ascii if self.picture_columns else _as_text
-        return json.dumps(record, default=as_text).encode(), pictures
+        images = _by_field([self._image(value) for value in values if value])
+        for name, value in others.items():
+            listed = [self._image(item) for item in _as_list(value) if item]
+            images |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
+        return Record(record, images)
 
-    def _image_columns(self, record: dict[str, Any], has_others: bool) -> list[str]:
-        if mapped := [ours for ours, _ in self.columns if ours in columns.IMAGES]:
-            return mapped
-        if named := [name for name in columns.IMAGES if name in record]:
-            return named
-        declared = [name for name in self.declared if name not in self.picture_columns]
-        if has_others:  # it needs no main picture, so only one that is beyond doubt is taken
-            exists = os.path.isfile(self.root / str(record.get("file_name")))  # noqa: PTH113
+    def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """What the user has chosen hides what could be read in its place, or would contest it."""
+        origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
+        hidden = {*origins.values(), *columns.rivals(origins)}
+        if "chosen" in hidden:
+            hidden |= set(columns.PREFERENCES)
+        if not origins.keys().isdisjoint(columns.IMAGES):
+            hidden |= set(filter(SIDE_OF_AN_EDIT.fullmatch, stored)) - set(self.named)
+        record = {name: value for name, value in stored.items() if name not in hidden}
+        record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
+        return {key: _as_spelled(key, value) for key, value in record.items()}
+
+    def _lone_path(self, record: dict[str, Any]) -> str:
+        is_stored = any(not isinstance(record.get(key), str | None) for key in columns.IMAGES)
+        if is_stored or any(record.get(key) for key in ("images", *self.named)):
+            return ""
+        keys = self._mapped_images() or columns.PATHS
+        names = {key: record[key] for key in keys if _is_file_name(record.get(key))}
+        is_task = any(record.get(key) for key in columns.OF_TASKS)
+        if len(set(names.values())) > 1 or (is_task and "path" in names):  # it may be provenance
+            found = {key: name for key, name in names.items() if self._exists(name)}
+            names = found or {key: name for key, name in names.items() if key != "path"}
+        if record.get("image") and "image" not in names and "image" in keys:
+            return next(filter(self._exists, names.values()), "")
+        return next(iter(names.values()), "")
+
+    def _main_columns(
+        self, record: dict[str, Any], declared: list[str], has_others: bool
+    ) -> list[str]:
+        if usual := self._mapped_images() or [name for name in columns.IMAGES if name in record]:
+            return usual
+        declared = [name for name in declared if name in record]
+        if has_others:  # it needs no main image, so only one that is beyond doubt is taken
+            exists = self._exists(str(record.get("file_name")))
             return declared if len(declared) == 1 else ["file_name"] * exists
         if len(declared) > 1:
             raise UserError(
-                f"data.sources: {self.name} has several image columns ({', '.join(declared)}). "
+                f"data.sources: a dataset has several image columns ({', '.join(declared)}). "
                 f"Choose one, as in columns: {{image: {declared[0]}}}."
             )
         return declared or ["file_name"] * is_image(str(record.get("file_name")))
 
-    def _picture(self, value: Any) -> Picture:
-        if isinstance(value, dict):  # how `datasets` stores one
-            value = value.get("bytes") or value.get("path") or value.get("url")
+    def _mapped_images(self) -> list[str]:
+        return [ours for ours, _ in self.columns if ours in columns.IMAGES]
+
+    def _exists(self, name: str) -> bool:
+        return os.path.isfile(self.root / name.replace("\\", "/"))  # noqa: PTH113 (never raises)
+
+    def _image(self, value: Any) -> ImageRef:
+        while isinstance(value, dict):  # as `datasets` stores one, or a message's part
+            value = next(filter(None, map(value.get, _WHERE_IN_A_PART)), None)
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or "\0" in value:
             raise SkipSample("its image is neither a picture nor a path")
+        if (encoded := _BASE64.fullmatch(value)) and not self._exists(value):
+            try:
+                return base64.b64decode(encoded[1] or encoded[2] or "")
+            except (binascii.Error, ValueError):
+                raise SkipSample("its image is neither valid base64 nor a file") from None
         if "://" in value or value.startswith("data:"):
             raise SkipSample("its image is a URL; download it, and give its path")
         return self.root / value.replace("\\", "/")
-
-
-def _by_field(pictures: list[Picture], prefix: str = "") -> dict[str, Picture]:
-    """Pictures are decoded by their content, so one extension serves for all."""
-    if len(pictures) == 1:
-        return {f"{prefix}png": pictures[0]}
-    return {f"{prefix}{number}.png": picture for number, picture in enumerate(pictures)}
-
-
-def _frames(picture: Picture) -> list[Picture]:
-    """A folder stands for the pictures in it."""
-    if isinstance(picture, bytes) or not os.path.isdir(picture):  # noqa: PTH112 (never raises)
-        return [picture]
-    names = [path.name for path in picture.glob("[!.]*") if is_image(path.name)]
-    return [picture / name for name in in_numeric_order(sorted(names))] or [picture]
-
-
-def read_picture(picture: Picture) -> bytes:
-    try:
-        return picture if isinstance(picture, bytes) else picture.read_bytes()
-    except OSError as error:
-        raise SkipSample(f"its image {picture!s} cannot be read: {error.strerror}") from None
 
 
 def column_named(name: str, columns: Collection[str]) -> str | None:
@@ -104,32 +136,82 @@ def column_named(name: str, columns: Collection[str]) -> str | None:
     return next((spelling for spelling in (name, name.lower()) if spelling in columns), None)
 
 
+def check_columns(
+    mapped: Mapping[str, str], table: object, records: Iterable[Mapping[str, Any]]
+) -> None:
+    found: dict[str, None] = {}
+    for record in records:
+        found |= dict.fromkeys(record)
+        if all(column_named(theirs, found) for theirs in mapped.values()):
+            return
+    for ours, theirs in mapped.items():
+        if found and not column_named(theirs, found):
+            raise UserError(
+                f"data.sources: columns.{ours}: {table} has no column '{theirs}'. "
+                + suggest(theirs, found)
+            )
+
+
+def _as_spelled(key: str, value: Any) -> Any:
+    """A number in place of a text becomes that text, as writing JSON again would respell it."""
+    if key not in columns.OF_TEXT:
+        return value
+    if isinstance(value, list):
+        return [_as_spelled(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _as_spelled(name, item) for name, item in value.items()}
+    return value.text if isinstance(value, Spelled) else value
+
+
+def _is_file_name(value: Any) -> bool:
+    is_text = isinstance(value, str) and "://" not in value and "\0" not in value
+    return is_text and "." in value and is_image(value)
+
+
+def _several_file_names(record: dict[str, Any]) -> list[str]:
+    """Each such key becomes a part of a file's name. One alone could be anything."""
+    keys = [key for key, value in record.items() if key.isidentifier() and _is_file_name(value)]
+    keys = [key for key in keys if key not in (*columns.QUESTIONS, *columns.ANSWERS)]
+    return keys if len(keys) > 1 else []
+
+
+def _by_field(images: list[ImageRef], prefix: str = "") -> dict[str, ImageRef]:
+    if len(images) == 1:
+        return {f"{prefix}png": images[0]}
+    return {f"{prefix}{number}.png": image for number, image in enumerate(images)}
+
+
+def _frames(image: ImageRef) -> list[ImageRef]:
+    """A folder stands for the images in it."""
+    if isinstance(image, bytes) or not os.path.isdir(image):  # noqa: PTH112 (never raises)
+        return [image]
+    names = [path.name for path in image.glob("[!.]*") if is_image(path.name)]
+    return [image / name for name in in_numeric_order(sorted(names))] or [image]
+
+
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and re.match(r'\[\s*["\]]', value):  # in a CSV cell
-        try:
-            return json.loads(value)
-        except json.JSONDecodeError:
-            raise SkipSample("its list of images is not valid JSON") from None
+    if isinstance(value, str) and re.match(r"""\[\s*["'\]]""", value):
+        if not isinstance(value := unpacked(value), list):
+            raise SkipSample("its list of images is not valid JSON")
     return value if isinstance(value, list) else [value]
 
 
 def _inline_images(record: dict[str, Any]) -> list[Any]:
-    """Pictures named inside messages, as in {"type": "image", "image": "cat.jpg"}."""
-    messages = record.get("messages")
+    """Those named inside messages, as in {"type": "image", "image": "cat.jpg"}."""
+    lists = (unpacked(record.get(key)) for key in (*columns.MESSAGE_LISTS, "prompt"))
     return [
-        next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
-        for message in (messages if isinstance(messages, list) else [])
+        part
+        for message in next((each for each in lists if isinstance(each, list)), [])
         if isinstance(message, dict) and isinstance(message.get("content"), list)
         for part in message["content"]
-        if isinstance(part, dict) and part.get("type") in ("image", "image_url")
+        if isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+        if any(map(part.get, _WHERE_IN_A_PART))
     ]
 
 
-def _as_text_or_ascii(value: Any) -> str | None:
-    """COCO's masks are ASCII, but often stored as bytes."""
-    return value.decode() if isinstance(value, bytes) and value.isascii() else _as_text(value)
-
-
 def _as_text(value: Any) -> str | None:
-    """For what JSON lacks: dates and decimals become text, and binary columns are left out."""
-    return None if isinstance(value, bytes) else str(value)
+    """For what JSON lacks. COCO's masks are ASCII, but often stored as bytes. Other binary columns
+    are left out, and dates and decimals become text."""
+    if isinstance(value, bytes):
+        return value.decode() if value.isascii() else None
+    return str(value)

@@ -15,6 +15,7 @@ from PIL import Image
 from torch.nn import functional
 
 from ds_train.data.buckets import Size
+from ds_train.data.records.colors import as_viewed
 from ds_train.data.records import images
 
 _JPEG_START = b"\xff\xd8"
@@ -49,7 +50,7 @@ class StoredPicture:
         (width, height), orientation = self._jpeg
         with images.opened(io.BytesIO(self.content)) as image:
             image.draft(None, (width // factor, height // factor))
-            reduced = image.convert("RGB")
+            reduced = as_viewed(image)
         # A side that the factor does not divide ends in a pixel which it fills only in part.
         filled = width / factor, height / factor
         resized = _resized(reduced, filled, images.turned(size, orientation), how)

@@ -1,4 +1,4 @@
-"""Whole shards from servers that have no byte ranges, kept in a cache of bounded size."""
+"""Row groups, and whole shards from servers that have no byte ranges, kept in a cache of bounded size."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,7 @@ LIMIT_VARIABLE, DEFAULT_GB = "DS_TRAIN_DOWNLOADS_GB", 100
 
 def open_download(identity: str, download: Callable[[IO[bytes]], None]) -> IO[bytes]:
     """An open file stays readable, even if another process evicts it."""
-    path = cache_file("downloads-v1", identity, ".tar")
+    path = cache_file("downloads-v2", identity, ".data")
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # one process downloads, and the others wait
         with suppress(FileNotFoundError):
@@ -42,7 +42,7 @@ def _evict(folder: Path, kept: Path) -> None:
     """The least recently used go first."""
     room = limit_in_bytes()
     with suppress(FileNotFoundError):  # another process is at it
-        files = [(path.stat(), path) for path in folder.glob("[!.]*.tar")]
+        files = [(path.stat(), path) for path in folder.glob("[!.]*.data")]
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             if (room := room - status.st_size) < 0 and path != kept:
                 path.unlink()

@@ -1,8 +1,9 @@
-"""A folder, or a list of a `META` file, as a table whose pictures stay where they are.
+"""Reads a folder, or a list of a `META` file, in place.
 
-Each row holds the text files that packing would write, and the paths of its pictures.
+It is listed once as a table, whose rows hold each sample's text files and the paths of its images.
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -14,141 +15,166 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint.migrate import as_first_worded
 from ds_train.data.caching import file_identity
 from ds_train.data.records import columns
-from ds_train.data.records.entries import Entry, Wording, text_files
-from ds_train.data.records.normalize import Picture, Splitter
-from ds_train.data.sources.folder_entries import in_folder, in_meta_list, in_other_formats
+from ds_train.data.records.entries import CaptionOptions, Entry, text_files
+from ds_train.data.records.normalize import ImageRef, Normalizer
+from ds_train.data.sources import splits
+from ds_train.data.sources.folder_entries import in_folder, in_meta_list
 from ds_train.data.sources.folder_layouts import Folder
 from ds_train.data.sources.locate import Kind, Located
 from ds_train.data.sources.meta_files import read_meta
-from ds_train.data.sources.table import Table
-from ds_train.data.sources.table_files import SCHEMA, write_rows, written_once
+from ds_train.data.sources.reader import identity_of
+from ds_train.data.sources.table import Table, TableReader
+from ds_train.data.sources.table_files import SCHEMA, Row, write_rows, written_once
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
 from ds_train.recipe.schema import HeldOutSource, Layout
 
-LISTINGS_VERSION = 1
 _READ_AS = {
-    "files": "pictures with caption files beside them",
-    "metadata": "the pictures that its metadata names",
-    "folders": "pictures captioned by the names of their folders",
+    "files": "images with caption files beside them",
+    "metadata": "the images that its metadata names",
+    "folders": "images captioned by the names of their folders",
     "pairs": "edits",
 }
 
 
 @dataclass(frozen=True)
 class Listing(Table):
-    def files_of(self, stored: dict[str, Any]) -> dict[str, Picture]:
+    normalizer: Normalizer = Normalizer(Path())  # noqa: RUF009 (it is frozen)
+    layout: Layout | None = None
+    """None for a `META` list."""
+
+    def strays(self) -> list[tuple[str, str]]:
+        """Each file that belongs to no sample, and why."""
+        return json.loads(self.rows.schema.metadata[b"strays"])
+
+    def multiline(self) -> list[str]:
+        """The samples whose caption file was taken whole, though it has several lines."""
+        return json.loads(self.rows.schema.metadata[b"multiline"])
+
+    def notes(self) -> Iterator[str]:
+        if self.layout:
+            yield f"{self.name} is read as {_READ_AS[self.layout]} (layout: {self.layout})."
+        if strays := self.strays():
+            yield f"  {len(strays):,} file(s) are passed over, such as {': '.join(strays[0])}."
+        if long := self.multiline():
+            yield (
+                f"  {len(long):,} caption(s) have several lines, such as that of {long[0]}. If that "
+                "is wrong, give the source 'lines: first' or 'lines: each'."
+            )
+
+
+@dataclass(frozen=True)
+class FolderReader(TableReader):
+    table: Listing
+
+    def _files_of(self, stored: dict[str, Any]) -> dict[str, ImageRef]:
         if "problem" in stored:
             raise SkipSample(stored["problem"])
-        pictures = {field: self.root / path for field, path in stored["pictures"].items()}
+        paths = {field: self.normalizer.root / path for field, path in stored["pictures"].items()}
+        held = {field: base64.b64decode(text) for field, text in stored.get("held", {}).items()}
         texts = {f: text.encode(errors="surrogateescape") for f, text in stored["texts"].items()}
-        return pictures | texts
+        return {**paths, **held, **texts}
 
-    def holdout_basis(self, row: int, content: bytes) -> bytes:
-        """Its name, so that mending a caption never moves a held-out picture into training."""
-        return self.key(row).encode()
+    def _content_of(self, stored: dict[str, Any]) -> bytes:
+        is_sample = "problem" not in stored
+        return super()._content_of(stored if is_sample else as_first_worded(stored))
 
-    def notes(self) -> list[str]:
-        return json.loads(self.rows.schema.metadata[b"notes"])
+    def _split_of(self, stored: dict[str, Any]) -> str:
+        return splits.of_record(json.loads(stored.get("texts", {}).get("json", "{}")))
+
+    def _identity_of(self, key: str, content: bytes) -> float:
+        """By its name, so that fixing a caption never moves a validation image into training."""
+        return identity_of(key.encode())
+
+    def _is_watched(self, held: ImageRef) -> bool:
+        """A folder is listed again when one of its own images changes."""
+        if not isinstance(held, Path):
+            return False
+        is_own = held.is_relative_to(self.normalizer.root) and ".." not in held.parts
+        return not (self.table.layout and is_own)
 
 
 def open_listings(
-    source: HeldOutSource,
-    located: Located,
-    picture_columns: tuple[str, ...],
-    announce: Callable[[str], None],
+    source: HeldOutSource, located: Located, named: tuple[str, ...], fields: tuple[str, ...]
 ) -> Iterator[Listing]:
-    named = tuple(dict.fromkeys((*columns.NAMED_PICTURES, *picture_columns)))
-    wording = Wording(source.lines, source.encoding)
+    """`named` are the columns whose images keep their name, and `fields` those of captions."""
+    named = tuple(dict.fromkeys((*columns.NAMED_PICTURES, *named)))
+    options = CaptionOptions(source.lines, source.encoding, fields)
     for path in located.paths:
-        splitter = Splitter(path, path, tuple(source.columns.items()), named)
+        normalizer = Normalizer(path, tuple(source.columns.items()), named)
         if located.kind is Kind.FOLDER:
-            folder = Folder(path)
-            layout = folder.layout_to_train(source.layout)
-            find = partial(_all_in, folder, layout, splitter, source.encoding)
-            listing = _listing(f"{layout} {folder.state()}", find, splitter, wording, True)
-            announce(f"{path} is read as {_READ_AS[layout]} (layout: {layout}).")
-            for note in listing.notes():
-                announce(f"  {note}")
-            yield listing
+            folder = Folder(path, source.ignore, source.split)
+            layout = folder.layout(source.layout)
+            find = partial(in_folder, folder, layout, normalizer, source.encoding)
+            yield _listing(path, layout, folder.state(), find, normalizer, options)
             continue
         for listed in read_meta(path, source.root, source.encoding):
-            splitter = replace(splitter, name=listed.path, root=listed.root)
-            find = partial(in_meta_list, listed, splitter, source.encoding)
+            normalizer = replace(normalizer, root=listed.root)
+            find = partial(in_meta_list, listed, normalizer, source.encoding)
             state = f"{listed.ratio} {file_identity(listed.path)}"
-            yield _listing(state, find, splitter, wording, False)
-
-
-def _all_in(
-    folder: Folder, layout: Layout, splitter: Splitter, encoding: str | None
-) -> list[Entry]:
-    return in_folder(folder, layout, splitter, encoding) + in_other_formats(folder, layout)
+            yield _listing(listed.path, None, state, find, normalizer, options)
 
 
 def _listing(
+    name: Path,
+    layout: Layout | None,
     state: str,
     find: Callable[[], list[Entry]],
-    splitter: Splitter,
-    wording: Wording,
-    with_sizes: bool,
+    normalizer: Normalizer,
+    options: CaptionOptions,
 ) -> Listing:
-    """`state` changes with what `find` would give, and `with_sizes` also with the pictures."""
+    """`state` changes with what `find` would give."""
 
     def write() -> None:
         found = find()
         # Folders are sorted by subject, but a limit takes the first samples, and training shuffles
-        # only a window of them. By hash, a new picture leaves the others in their order.
+        # only a window of them. By hash, a new image leaves the others in their order.
         entries = sorted((entry for entry in found if not entry.is_stray), key=_rank)
-        row_of = partial(_row, root=splitter.root, wording=wording, with_sizes=with_sizes)
+        row_of = partial(_row, root=normalizer.root, options=options, with_sizes=bool(layout))
         with ThreadPoolExecutor() as pool:  # which hides the latency of a network's file system
             parts = [entries[first : first + 256] for first in range(0, len(entries), 256)]
             rows = [row for part in pool.map(lambda p: [*map(row_of, p)], parts) for row in part]
-        notes = json.dumps(list(_notes(found, entries, rows)))
-        places = (entry.name.encode(errors="backslashreplace").decode() for entry in entries)
-        stored = zip(places, (json.dumps(row).encode() for row in rows), strict=True)
-        write_rows(file, stored, SCHEMA.with_metadata({"notes": notes}))
+        pairs = list(zip(entries, rows, strict=True))
+        facts = {
+            "strays": [(entry.name, entry.problem) for entry in found if entry.is_stray],
+            "multiline": [entry.name for entry, row in pairs if _is_multiline(entry, row)],
+        }
+        stored = (Row(_printable(entry).decode(), json.dumps(row).encode()) for entry, row in pairs)
+        write_rows(file, stored, SCHEMA.with_metadata({k: json.dumps(facts[k]) for k in facts}))
 
-    settings = [str(splitter.root), splitter.columns, splitter.picture_columns]
-    identity = json.dumps([state, *settings, wording.lines, wording.encoding])
-    file = cache_file(f"listings-v{LISTINGS_VERSION}", identity, ".arrow")
-    return Listing(splitter.name, written_once(file, write), splitter.root)
+    file = cache_file("listings-v2", f"{layout}\n{state}\n{normalizer}\n{options}", ".arrow")
+    return Listing(name, file.name, written_once(file, write), 0, normalizer, layout)
+
+
+def _printable(entry: Entry) -> bytes:
+    return entry.name.encode(errors="backslashreplace")
 
 
 def _rank(entry: Entry) -> bytes:
-    return hashlib.sha256(entry.name.encode(errors="backslashreplace")).digest()
+    return hashlib.sha256(_printable(entry)).digest()
 
 
-def _row(entry: Entry, root: Path, wording: Wording, with_sizes: bool) -> dict[str, Any]:
-    """The fingerprint hashes it, so it names nothing that a copy of the folder would change."""
+def _is_multiline(entry: Entry, row: dict[str, Any]) -> bool:
+    return bool(entry.caption_file) and "\n" in row.get("texts", {}).get("txt", "")
+
+
+def _row(entry: Entry, root: Path, options: CaptionOptions, with_sizes: bool) -> dict[str, Any]:
+    """The digest hashes it, so it names nothing that a copy of the folder would change."""
     try:
-        texts = text_files(entry, wording, needs_caption=False)
+        texts = text_files(entry, options, needs_caption=False)
     except SkipSample as reason:
         return {"problem": str(reason)}
-    paths = {field: path for field, path in entry.pictures.items() if isinstance(path, Path)}
+    paths = {field: path for field, path in entry.images.items() if isinstance(path, Path)}
     sizes = []
     for path in paths.values() if with_sizes else ():
         with suppress(OSError):  # indexing names it
             sizes.append(path.stat().st_size)
+    held = {f: base64.b64encode(i).decode() for f, i in entry.images.items() if isinstance(i, bytes)}
     return {
         "texts": {field: text.decode(errors="surrogateescape") for field, text in texts.items()},
         "pictures": {f: str(path).removeprefix(f"{root}{os.sep}") for f, path in paths.items()},
         "sizes": sizes,
-    }
-
-
-def _notes(found: list[Entry], entries: list[Entry], rows: list[dict[str, Any]]) -> Iterator[str]:
-    if strays := [entry for entry in found if entry.is_stray]:
-        first = strays[0]
-        yield f"{len(strays):,} file(s) are passed over, such as {first.name}: {first.problem}."
-    long = [
-        entry.name
-        for entry, row in zip(entries, rows, strict=True)
-        if entry.caption_file and "\n" in row.get("texts", {}).get("txt", "")
-    ]
-    if long:
-        yield (
-            f"{len(long):,} caption(s) have several lines, such as that of {long[0]}. If that is "
-            "wrong, give the source 'lines: first' or 'lines: each'."
-        )
+    } | ({"held": held} if held else {})

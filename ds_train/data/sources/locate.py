@@ -1,23 +1,27 @@
 """What a source's `path` leads to. Opens no data, and imports nothing slow."""
 
 import glob
+import math
+import os
 import pkgutil
 import re
 import shlex
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from ds_train.data.sources.downloads import limit_in_bytes
-from ds_train.data.sources.folder_layouts import Folder, holds_samples
+from ds_train.data.sources import splits
+from ds_train.data.sources.folder_layouts import holds_samples
+from ds_train.data.sources.remote import Url, matching
 from ds_train.errors import UserError, suggest
 from ds_train.recipe.schema import HeldOutSource, Layout
 
+MAX_EXPANDED = 1_000_000
 TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 META_FILES = (".yaml", ".yml")
-_SPLIT = r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])"
 _COMPRESSED = {
     ".tar.gz": "gzip",
     ".tgz": "gzip",
@@ -31,29 +35,14 @@ class Kind(Enum):
     SHARDS = "tar shards"
     REMOTE_SHARDS = "tar shards at a URL"
     TABLE_FILES = "table files"
+    REMOTE_TABLES = "parquet files at a URL"
     SAVED_DATASET = "a folder from save_to_disk"
     DATASET = "a dataset"
-    FOLDER = "a folder of pictures"
+    FOLDER = "a folder of images"
     META = "a META file"
 
 
-_KEYS_OF_KIND = {
-    Kind.SHARDS: ("encoding", "allow_damaged"),
-    Kind.REMOTE_SHARDS: ("encoding", "allow_damaged"),
-    Kind.TABLE_FILES: ("columns", "root", "encoding"),
-    Kind.SAVED_DATASET: ("columns", "root", "split"),
-    Kind.DATASET: ("columns", "root", "split", "config"),
-    Kind.FOLDER: ("columns", "encoding", "layout", "lines"),
-    Kind.META: ("columns", "root", "encoding"),
-}
-READING_KEYS = frozenset(key for keys in _KEYS_OF_KIND.values() for key in keys)
-_IDLE_KEYS = {  # of a folder, by its layout
-    "files": ("columns",),
-    "metadata": ("lines",),
-    "folders": ("columns", "encoding", "lines"),
-    "pairs": ("columns",),
-}
-_BUILTIN = {  # each with the function that writes it
+BUILTIN = {  # each with the function that writes it
     "builtin:scenes": (Kind.SHARDS, "scenes:scene_shards"),
     "builtin:edits": (Kind.SHARDS, "scene_tasks:edit_shards"),
     "builtin:questions": (Kind.SHARDS, "scene_tasks:question_shards"),
@@ -65,37 +54,26 @@ _BUILTIN = {  # each with the function that writes it
 class Located(NamedTuple):
     kind: Kind
     paths: list[Path]
-    """The files or folders, or a dataset's one folder or Hub name. URLs are not looked up."""
+    """The files or folders, or a dataset's one folder or Hub name."""
+    urls: Sequence[Url] = ()
 
+    @property
+    def has_own_splits(self) -> bool:
+        return self.kind in (Kind.DATASET, Kind.SAVED_DATASET)
 
-def check_source(source: HeldOutSource) -> None:
-    """Refuses a path that gives no data, and keys that would do nothing. Draws nothing."""
-    is_builtin = source.path in _BUILTIN
-    kind, paths = (
-        (_BUILTIN[source.path][0], []) if is_builtin else locate(source.path, source.layout)
-    )
-    stated = source.model_dump(exclude_defaults=True)
-    for key in stated:
-        if key not in _KEYS_OF_KIND[kind] and key in READING_KEYS:
-            raise UserError(
-                f"data.sources: '{key}' does not apply to {source.path}, which is {kind.value}."
-            )
-    if source.root and not Path(source.root).is_dir():
-        raise UserError(f"data.sources: root: {source.root} is not a folder.")
-    if kind is Kind.REMOTE_SHARDS:
-        limit_in_bytes()
-    elif kind is Kind.FOLDER:
-        layouts = [Folder(path).layout_to_train(source.layout) for path in paths]
-        if idle := [key for key in stated if all(key in _IDLE_KEYS[each] for each in layouts)]:
-            raise UserError(
-                f"data.sources: '{idle[0]}' does not apply to {source.path}, whose layout is "
-                f"'{layouts[0]}'."
-            )
-    elif kind is Kind.META:
-        from ds_train.data.sources.meta_files import read_meta  # imports pyarrow
+    def names_below_their_folder(self) -> list[str]:
+        """The folder that they share may have any name, and is no part of a split's."""
+        names = [str(each) for each in (*self.paths, *self.urls)]
+        start = len(os.path.commonprefix(names).rpartition("/")[0]) + 1
+        return [name[start:] for name in names]
 
-        for path in paths:
-            read_meta(path, source.root, source.encoding)
+    def in_split(self, split: str | None) -> "Located":
+        if self.has_own_splits or len(names := self.names_below_their_folder()) < 2:
+            return self
+        labels = [splits.of_data_file(name) for name in names]
+        if self.urls:
+            return self._replace(urls=splits.in_split(self.urls, labels, split))
+        return self._replace(paths=splits.in_split(self.paths, labels, split))
 
 
 def may_be_on_hub(location: str) -> bool:
@@ -104,15 +82,16 @@ def may_be_on_hub(location: str) -> bool:
     return bool(is_owner_and_name and not is_file_name and not Path(is_owner_and_name[1]).is_dir())
 
 
-def locate(path: str, layout: Layout = "auto") -> Located:
-    """A stated `layout` makes a folder one of pictures, whatever else it holds."""
+def locate(source: HeldOutSource) -> Located:
+    return _locate(source.path, source.layout).in_split(source.split)
+
+
+def _locate(path: str, layout: Layout = "auto") -> Located:
+    """A stated `layout` makes a folder one of images, whatever else it holds."""
     if path.startswith("builtin:"):
         return _builtin(path)
     if "://" in path:
-        if path.partition("?")[0].lower().endswith(TABLES):
-            raise UserError(f"data.sources: {path} is a table. Only shards are read from URLs.")
-        expanded(path)
-        return Located(Kind.REMOTE_SHARDS, [])
+        return _remote(path)
     if may_be_on_hub(path):
         return Located(Kind.DATASET, [Path(path)])
     matches = _matches(path)
@@ -131,8 +110,8 @@ def locate(path: str, layout: Layout = "auto") -> Located:
     if are_folders and any(map(holds_samples, tops)):
         return Located(Kind.FOLDER, tops)
     raise UserError(
-        f"data.sources: {path} has no .tar shards, and is not a folder of pictures or a dataset's "
-        f"folder. For pictures, name their folder; for a table, its {', '.join(TABLES)} files."
+        f"data.sources: {path} has no .tar shards, and is not a folder of images or a dataset's "
+        f"folder. For images, name their folder; for a table, its {', '.join(TABLES)} files."
     )
 
 
@@ -155,21 +134,15 @@ def dataset_in(folder: Path) -> Located | None:
     if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
         return Located(Kind.DATASET, [folder])  # a copy from the Hub, whose card lists its splits
     names = sorted(glob.glob("**/*.parquet", root_dir=folder, recursive=True))  # noqa: PTH207
-    splits = {re.search(_SPLIT, name.lower()) is not None for name in names}
-    if len(splits) > 1:
-        raise UserError(
-            f"data.sources: {folder} seems to hold test or validation files among others. "
-            f"Name those to use with a pattern, such as {folder}/**/train*.parquet."
-        )
     return (
         Located(Kind.TABLE_FILES, _each_once([folder / name for name in names])) if names else None
     )
 
 
 def _builtin(path: str) -> Located:
-    if path not in _BUILTIN:
-        raise UserError(f"data.sources: no source '{path}'. {suggest(path, _BUILTIN)}")
-    return locate(str(pkgutil.resolve_name(f"ds_train.data.sources.builtin.{_BUILTIN[path][1]}")()))
+    if path not in BUILTIN:
+        raise UserError(f"data.sources: no source '{path}'. {suggest(path, BUILTIN)}")
+    return _locate(str(pkgutil.resolve_name(f"ds_train.data.sources.builtin.{BUILTIN[path][1]}")()))
 
 
 def refuse_compressed(shard: object, tool: str) -> UserError:
@@ -189,18 +162,35 @@ def _each_once(files: list[Path]) -> list[Path]:
     return list({file.resolve(): file.absolute() for file in files}.values())
 
 
-def expanded(path: str) -> list[str]:
+def _expanded(path: str) -> Iterator[str]:
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", path)
+    sizes = [abs(int(a) - int(b)) // max(int(step or 1), 1) + 1 for a, b, step in ranges]
+    sizes += [abs(ord(a) - ord(b)) + 1 for a, b in re.findall(r"\{(\D)\.\.(\D)\}", path)]
+    sizes += [each.count(",") + 1 for each in re.findall(r"\{([^{}]*)", path)]
+    if math.prod(sizes) > MAX_EXPANDED:
+        raise UserError(
+            f"data.sources: the braces in {path} give more than {MAX_EXPANDED:,} names. Check "
+            "their ranges."
+        )
     try:
-        return list(braceexpand(path))
+        return braceexpand(path)
     except ValueError:
         raise UserError(f"data.sources: {path} has unbalanced braces.") from None
+
+
+def _remote(path: str) -> Located:
+    name = re.split(r"\?\w+=|::", path)[0].lower()
+    if name.endswith(TABLES) and not name.endswith(".parquet"):
+        raise UserError(f"data.sources: {path}: only shards and parquet files are read from URLs.")
+    urls = list(dict.fromkeys(url for each in _expanded(path) for url in matching(each)))
+    return Located(Kind.REMOTE_TABLES if name.endswith(".parquet") else Kind.REMOTE_SHARDS, [], urls)
 
 
 def _matches(path: str) -> list[Path]:
     if (literal := Path(path).expanduser()).exists():  # its name may hold [ or {
         return [literal]
     matches: list[Path] = []
-    for pattern in (str(Path(pattern).expanduser()) for pattern in expanded(path)):
+    for pattern in (str(Path(pattern).expanduser()) for pattern in _expanded(path)):
         found = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 (may be absolute)
         if not found:
             raise UserError(f"data.sources: nothing matches {pattern} (looking from {Path.cwd()}).")

@@ -10,9 +10,8 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import Field
 
 from ds_train.data.records import columns
-from ds_train.data.records.captions import parse_record
-from ds_train.data.records.entries import entry_of_record
-from ds_train.data.records.normalize import Splitter
+from ds_train.data.records.parsing import parse_record
+from ds_train.data.records.normalize import Normalizer
 from ds_train.data.sources.table_files import read_rows
 from ds_train.errors import SkipSample, UserError
 from ds_train.files import read_text
@@ -72,17 +71,17 @@ def read_meta(file: Path, root: Path | str | None, encoding: str | None) -> list
     for number, item in enumerate(validate(_Meta, {"META": document.value["META"]}, origin).META):
         path = found(number, "path", item.path)
         stated = found(number, "root", item.root) if item.root else root
-        start = Path(stated or _where_pictures_are(path, file.parent, encoding))
+        start = Path(stated or _where_images_are(path, file.parent, encoding))
         lists.append(MetaList(path, start.absolute(), item.ratio))
     return lists
 
 
-def _where_pictures_are(path: Path, beside_meta: Path, encoding: str | None) -> Path:
-    splitter, named = Splitter(path, Path(), (), columns.NAMED_PICTURES), list[Path]()
-    for place, row in itertools.islice(read_rows(path, encoding), _RECORDS_TRIED):
+def _where_images_are(path: Path, beside_meta: Path, encoding: str | None) -> Path:
+    normalizer, named = Normalizer(Path(), (), columns.NAMED_PICTURES), list[Path]()
+    for row in itertools.islice(read_rows(path, encoding), _RECORDS_TRIED):
         with suppress(SkipSample):
-            pictures = entry_of_record(place, parse_record(row), splitter).pictures
-            named += [picture for picture in pictures.values() if isinstance(picture, Path)]
+            images = normalizer.split(parse_record(row.record)).images
+            named += [image for image in images.values() if isinstance(image, Path)]
     for folder in (Path(), beside_meta):
         with suppress(OSError):  # a name that is too long
             if any((folder / name).is_file() for name in named if not name.is_absolute()):

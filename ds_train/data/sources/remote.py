@@ -42,6 +42,12 @@ class Url:
     def is_http(self) -> bool:
         return self.address.startswith(("http://", "https://"))
 
+    def size(self) -> int:
+        if (facts := _facts(self)).size >= 0:
+            return facts.size
+        with self.open() as file:  # the server does not say
+            return file.seek(0, io.SEEK_END)
+
     def identity(self) -> str:
         """A query may choose the shard, so only its signature is left out."""
         size, stamp, _ = _facts(self)
@@ -82,7 +88,7 @@ def matching(pattern: str) -> list[Url]:
         return [_beside(url, path, each) for each in sorted(paths) if "/._" not in each]
 
     if not (found := _retrying(url, listed)):
-        raise UserError(f"data.sources: no .tar shard matches {url}.")
+        raise UserError(f"data.sources: no file matches {url}.")
     return list(map(Url, found))
 
 

@@ -5,37 +5,41 @@ turns the answer `007` into 7 and refuses an `image` that is a path here and a l
 """
 
 import codecs
-import csv
 import itertools
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock
 
 from ds_train.data.caching import file_identity, read_or_build
+from ds_train.data.records.parsing import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE
+from ds_train.data.sources.csv_files import csv_records
 from ds_train.errors import UserError
 from ds_train.files import cache_file, read_text, replacing
 
-RECORDS_VERSION = 1
-SCHEMA = pa.schema({"place": pa.string(), "record": pa.large_binary()})
-_MAX_CELL_CHARACTERS = 2**27
-
-Row = tuple[str, bytes]  # where a person finds it, such as "line 7", and its JSON
+SCHEMA = pa.schema({"place": pa.string(), "record": pa.large_binary(), "problem": pa.string()})
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
-def as_arrow_file(path: Path, encoding: str | None = None) -> Path:
-    identity = "\n".join(filter(None, [file_identity(path), encoding]))
-    file = cache_file(f"records-v{RECORDS_VERSION}", identity, ".arrow")
-    return written_once(file, lambda: write_rows(file, read_rows(path, encoding)))
+class Row(NamedTuple):
+    place: str
+    """Where a person finds it, such as "line 7"."""
+    record: bytes
+    problem: str = ""
+
+
+def as_arrow_file(path: Path, encoding: str | None, names: Collection[str]) -> Path:
+    file = cache_file("records-v2", f"{file_identity(path)}\n{encoding}\n{sorted(names)}", ".arrow")
+    return written_once(file, lambda: write_rows(file, read_rows(path, encoding, names)))
 
 
 def written_once(file: Path, write: Callable[[], None]) -> Path:
     file.parent.mkdir(exist_ok=True)
-    # One rank copies and the others wait: a second copy would outdate the index of the first.
-    with FileLock(file.with_suffix(".lock")):
+    with FileLock(file.with_suffix(".lock")):  # one rank copies, and the others wait
         read_or_build(lambda: pa.ipc.open_stream(pa.memory_map(str(file))).read_all(), write)
     return file
 
@@ -46,87 +50,60 @@ def write_rows(file: Path, rows: Iterator[Row], schema: pa.Schema = SCHEMA) -> N
             writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
 
 
-def is_csv(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv")
+def read_rows(path: Path, encoding: str | None, names: Collection[str] = ()) -> Iterator[Row]:
+    """`names` are columns that the user has mapped, by which a header can be told from a title."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        records = csv_records(path, encoding, names)
+        rows = (Row(f"line {line}", json.dumps(record).encode()) for line, record in records)
+        yield from map(_within_limit, rows)
+    else:
+        yield from map(_within_limit, _json_rows(path))
 
 
-def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    return _csv_rows(path, encoding) if is_csv(path) else _json_rows(path)
-
-
-def parse_records(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}:{first_line + error.lineno - 1}: cannot read this line: {error.msg}. "
-            "The file should hold one list of records, or one record on each line."
-        ) from None
+def _within_limit(row: Row) -> Row:
+    return Row(row.place, b"", TOO_LARGE) if len(row.record) > MAX_RECORD_BYTES else row
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
     with path.open("rb") as file:
-        lines = (line.removeprefix(codecs.BOM_UTF8).strip() for line in file)
-        rows = ((f"line {number}", line) for number, line in enumerate(lines, start=1) if line)
+        lines = enumerate(_lines(file), start=1)
+        rows = (Row(f"line {number}", line) for number, line in lines if line)
         first = next(rows, None)
-        if first and first[1].startswith(b"{") and first[1] != b"{":
+        # UTF-16 has NUL bytes, and reading the file whole names that fault once.
+        if first and (first.record == b"{" or first.record[:1] == b"[" or b"\0" in first.record):
+            yield from _listed_rows(path)
+        elif first:
             yield first  # a line that is not valid JSON is skipped by name, when it is read
             yield from rows
-        elif first:
-            yield from _listed_rows(path)
+
+
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    """Of a line beyond the limit, only enough to show that it is."""
+    while line := file.readline(MAX_RECORD_BYTES + 1):
+        if len(line) <= MAX_RECORD_BYTES:
+            yield line.removeprefix(codecs.BOM_UTF8).strip()
+            continue
+        yield line.removeprefix(codecs.BOM_UTF8).ljust(len(line))
+        while line and not line.endswith(b"\n"):
+            line = file.readline(2**20)
 
 
 def _listed_rows(path: Path) -> Iterator[Row]:
-    records = parse_records(read_text(path), path, first_line=1)
-    for number, record in enumerate(records if isinstance(records, list) else [records], start=1):
-        yield f"record {number}", json.dumps(record).encode()
-
-
-def _csv_rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    fix = "Save it as UTF-8, or set the source's 'encoding'."
-    lines = read_text(path, encoding, fix).split("\n")
-    if lines[0].startswith("sep="):  # a note to Excel
-        lines[0] = ""
-    header = next((line for line in lines if line.strip()), "")
-    csv.field_size_limit(_MAX_CELL_CHARACTERS)
-    reader = csv.reader(
-        (line + "\n" for line in lines),
-        delimiter=max(",;\t", key=header.count),
-        skipinitialspace=True,
-        strict=True,
-    )
-    names: list[str] = []
-    line = 1  # where the next row starts
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not names:
-                names = _column_names(cells, f"{path}:{line}")
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                raise UserError(
-                    f"{path}:{line}: this row has {len(cells)} cells, but the header has "
-                    f"{len(names)}. Start the file with its header, and put quotes around cells "
-                    f"that hold a {reader.dialect.delimiter!r}."
-                )
-            else:
-                padded = itertools.chain(cells, itertools.repeat(""))
-                record = {
-                    name: _value(cell) for name, cell in zip(names, padded, strict=False) if name
-                }
-                yield f"line {line}", json.dumps(record).encode()
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}:{line}: invalid CSV: {error}. Check this row's quotes.") from None
-
-
-def _value(cell: str) -> str | None:
-    """Spaces around one line are padding, but those before several may be indentation."""
-    return (cell if "\n" in cell.strip() else cell.strip()) or None
-
-
-def _column_names(cells: list[str], place: str) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
-    return names
+    """Each record keeps its own text, so that no number in it is respelled."""
+    text, decoder = read_text(path).rstrip(), json.JSONDecoder()
+    is_list = text.lstrip().startswith("[")
+    at, last = (text.index("[") + 1, "]") if is_list else (0, "")
+    for number in itertools.count(1):
+        start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+        if text[start : start + 2] == last:
+            return
+        try:
+            _, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            line = text.count("\n", 0, getattr(error, "pos", start)) + 1
+            cause = TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", error)
+            raise UserError(
+                f"{path}:{line}: cannot read this line: {cause}. "
+                "The file should hold one list of records, or one record on each line."
+            ) from None
+        yield Row(f"record {number}", text[start:at].encode())

@@ -1,4 +1,4 @@
-"""Matches each picture before an edit with the one after it, and with its instruction, by name."""
+"""Matches each image before an edit with the one after it, and with its instruction, by name."""
 
 import posixpath
 import re
@@ -25,14 +25,37 @@ _COLUMN = re.compile(rf"{_ROLE}(?:_path|_file_name)?", re.IGNORECASE)
 Group = dict[str, list[str]]  # file names by role
 
 
-def match_pairs(pictures: list[str], texts: list[str]) -> list[Group]:
+def match_pairs(images: list[str], texts: list[str]) -> list[Group]:
     """By whichever way of naming gives the most pairs. A group may lack a role, or repeat one."""
     ways = [pattern.search for pattern in (_FOLDER, _ENDING, _BEGINNING)]
-    search = max(ways, key=lambda way: sum(map(is_pair, _grouped(pictures, way).values())))
-    groups, wordings = _grouped(pictures, search), _grouped(texts, search)
+    search = max(ways, key=lambda way: sum(map(is_pair, _grouped(images, way).values())))
+    groups, wordings = _grouped(images, search), _grouped(texts, search)
     for key, group in groups.items():
         beside = wordings.get(key, {})
         group[WORDS] = [name for role in (WORDS, AFTER, BEFORE) for name in beside.get(role, [])]
+    return [group for group in groups.values() if BEFORE in group or AFTER in group]
+
+
+def match_implied_pairs(images: list[str], texts: list[str]) -> list[Group]:
+    """Where only one side's name states its role, as with `control/a.png` and `images/a.png`."""
+
+    def key_and_role(name: str) -> tuple[str, str]:
+        stem = posixpath.splitext(name)[0]
+        if match := _ENDING.search(own := posixpath.basename(stem)):
+            return own[: match.start()], str(match.lastgroup)
+        match = _FOLDER.search(re.sub("conditioning", "control", stem, flags=re.IGNORECASE))
+        return own, str(match.lastgroup) if match else WORDS
+
+    groups: dict[str, Group] = defaultdict(dict)
+    for name in images:
+        key, role = key_and_role(name)
+        groups[key].setdefault(role, []).append(name)
+    for group in groups.values():
+        if (plain := group.pop(WORDS, None)) and group:
+            group.setdefault(BEFORE if AFTER in group else AFTER, []).extend(plain)
+        group[WORDS] = []
+    for name in texts:
+        groups.get(key_and_role(name)[0], {WORDS: []})[WORDS].append(name)
     return [group for group in groups.values() if BEFORE in group or AFTER in group]
 
 
@@ -41,7 +64,7 @@ def is_pair(group: Group) -> bool:
 
 
 def with_pair_columns(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Renames such columns as `source` and `target`, if they are one of each and hold pictures."""
+    """Renames such columns as `source` and `target`, if they are one of each and hold images."""
     roles = {
         name: str(match.lastgroup)
         for name, value in record.items()
