@@ -138,7 +138,9 @@ def shards(
     layout: Annotated[
         str, Option(help="Where a folder's captions are: files, metadata, folders or pairs.")
     ] = "auto",
-    split: Annotated[str | None, Option(help="Which to pack: train, validation, test or all.")] = None,
+    split: Annotated[
+        str | None, Option(help="Which to pack: train, validation, test or all.")
+    ] = None,
     workers: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
 ) -> None:
     """Pack images and their captions into WebDataset shards."""

@@ -18,12 +18,12 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.columnar import VisitColumns
 from ds_train.data.encoded import Cacher
+from ds_train.data.measures import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.records.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import Measurer, RowFilter
+from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample, UserError
 from ds_train.export.description import read_description
 from ds_train.nn.encoder_cache import EncoderCache
@@ -155,8 +155,8 @@ class Family(ABC, Generic[RecipeT]):
     def cost(self, visit: Visit) -> Cost:
         """What a sample will take, from its index entry alone. May raise `SkipSample`."""
 
-    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
-        """Internal. What `cost` gives each, but sooner; None, or no list, leaves them to `cost`."""
+    def remarks(self, sample: Sample) -> Sequence[str]:
+        """Internal. For the start-up summary: what its captions are, such as "blank"."""
         return ()
 
     @abstractmethod

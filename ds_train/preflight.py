@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from ds_train.checkpoint.migrate import former_defaults, with_former_behaviour
-from ds_train.data.sources.locate import check_source, may_be_on_hub
+from ds_train.checkpoint.migrate import former_defaults, stored_paths, with_former_behaviour
+from ds_train.data.sources.checks import check_source
+from ds_train.data.sources.locate import may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.option_schema import PLACEHOLDER
@@ -19,11 +20,12 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     if defaults := former_defaults(recipe.run.path):
         recipe = with_former_behaviour(load_recipe(name, overrides, defaults))
     zero = load_zero_config(recipe, name)
+    stored = stored_paths(recipe.run.path)
     for source in recipe.data.sources:
-        check_source(source)
+        check_source(source, is_new=source.path not in stored)
     for held_out in recipe.validation.sources:
         try:
-            check_source(held_out)
+            check_source(held_out, is_new=held_out.path not in stored)
         except UserError as error:
             raise UserError(str(error).replace("data.sources", "validation.sources", 1)) from None
     location = recipe.model.init_from

@@ -19,10 +19,12 @@ from rich.progress import Progress
 from ds_train.cache.encoding import Encoder
 from ds_train.cache.mirror import Mirror
 from ds_train.data.caching import Builders
-from ds_train.data.dataset import open_source, source_names
+from ds_train.data.dataset import source_names
 from ds_train.data.encoded import CACHE_VERSION, Header, changed_settings
-from ds_train.data.index import summarize
-from ds_train.data.sources.locate import READING_KEYS
+from ds_train.data.index import index_job, summarize
+from ds_train.data.shards import open_shards, refuse_mixed_splits
+from ds_train.data.sources.checks import READING_KEYS
+from ds_train.data.sources.tar import TarReader
 from ds_train.engine import devices
 from ds_train.engine.checkpoint import Checkpoint
 from ds_train.engine.initial import saved_files
@@ -53,6 +55,7 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
     mirrors = _mirrors(family, settings, out)
     plan: dict[str, Any] = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
     plan["shards"] = {f"{m.path.parent.name}/{m.path.name}": m.header.digest for m in mirrors}
+    plan["contents"] = [mirror.header.content for mirror in mirrors]
     _check_plan(out, begun, plan)
     plan["revisions"] = revisions
 
@@ -100,13 +103,14 @@ def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[M
     sources = [*recipe.data.sources, *recipe.validation.sources]
     for number, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
         role = "training" if number < len(recipe.data.sources) else "validation"
-        shards = open_source(source, Builders(usable_cores(), announce=print), family)
-        if any(shard.cache for shard in shards):
+        shards = open_shards(source, Builders(usable_cores(), announce=print), family)
+        if any(shard.summary.cache for shard in shards):
             raise UserError(f"data.sources: {source.path} is a cache already. Name its source.")
+        refuse_mixed_splits(shards, f"data.sources: {source.path}")
         mirrors += [
             Mirror(
                 shard,
-                Header(CACHE_VERSION, shard.digest_in_use, role, settings),
+                Header(CACHE_VERSION, shard.digest, role, settings, shard.content),
                 out / _UNFINISHED / _folder_name(name) / f"{place:06d}.tar",
             )
             for place, shard in enumerate(shards)
@@ -137,6 +141,7 @@ def _check_plan(out: Path, begun: dict[str, Any], plan: dict[str, Any]) -> None:
     changed = changed_settings(begun["settings"], plan["settings"])
     causes = [f"other {', '.join(changed)}"] if changed else []
     causes += [cause for key, cause in _CAUSES.items() if begun[key] != plan[key]]
+    causes += ["other data"] * (begun.get("contents", plan["contents"]) != plan["contents"])
     if causes:
         raise UserError(f"{out} holds a cache with {causes[0]}. Choose another folder.")
 
@@ -145,7 +150,7 @@ def _is_written(mirror: Mirror, out: Path) -> bool:
     if mirror.path.exists():
         return True
     with suppress(UserError):  # a damaged shard is written again
-        return (place := _place_of(mirror.path, out)).exists() and bool(summarize(place))
+        return not summarize(index_job(TarReader(_place_of(mirror.path, out)))).damage
     return False
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.encoded import ORIGIN, TENSORS, Cacher, Origin
-from ds_train.data.index import ShardIndex
 from ds_train.data.records.images import is_image
 from ds_train.data.samples import Visit
 from ds_train.data.shards import OpenShard, Shard
@@ -32,19 +31,18 @@ class _Read(NamedTuple):
 class _Reader(Dataset[_Read | UserError]):
     def __init__(self, shard: Shard, cacher: Cacher) -> None:
         self._opened, self._cacher = OpenShard(shard), cacher
-        index = ShardIndex(shard.index_file)
-        self._identities, self._problems = index.identities(), index.problems
 
     def __getitem__(self, row: int) -> _Read | UserError:
         try:
-            return self._read(self._opened.visit(row, source=0, turn=0, entropy=(row,)), row)
+            return self._read(self._opened.visit(row, source=0, turn=0, entropy=(row,)))
         except UserError as error:
             return error  # if raised here, the DataLoader would put a traceback in its message
 
-    def _read(self, visit: Visit, row: int) -> _Read:
+    def _read(self, visit: Visit) -> _Read:
+        index = self._opened.index
         sizes = {f: (m.width, m.height) for f, m in visit.members.items() if is_image(f)}
-        problem = "" if self._problems is None else str(self._problems[row])
-        origin = Origin(visit.key, float(self._identities[row]), problem, sizes)
+        problem, _ = index.problems.get(visit.row, ("", False))
+        origin = Origin(visit.key, float(index.identities[visit.row]), problem, sizes)
         if problem:
             return _Read({}, origin, None)
         try:

@@ -13,11 +13,11 @@ from rich.progress import track
 from torch.utils.data import DataLoader
 
 from ds_train.data.caching import Builders
-from ds_train.data.dataset import is_all_cached, open_held_out, open_sources
 from ds_train.data.planner import Planner
 from ds_train.data.samples import Skipped, Visit
-from ds_train.engine.feed import SURVEYED_SAMPLES
+from ds_train.engine.feed import SURVEYED_SAMPLES, open_data
 from ds_train.engine.layout.workload import Planned, Workload, first_steps
+from ds_train.engine.summary import describe_remarks
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
 from ds_train.launchers import end_with_parent
@@ -36,11 +36,11 @@ class Data:
     def __init__(self, family: Family[Any], say: Callable[[str], None]) -> None:
         self._family, recipe = family, family.recipe
         builders = Builders(usable_cores(), announce=say)
-        self.sources = open_sources(recipe.data, builders, family)
-        self.held_out = open_held_out(recipe, self.sources, builders, family)
-        family.is_cached = is_all_cached([*self.sources, *self.held_out])
-        self.planner = Planner(recipe, self.sources, family.cost, family.costs_together)
+        is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
+        self.sources, self.held_out = open_data(family, builders, is_resuming)
+        self.planner = Planner(recipe, self.sources, family.cost)
         self.survey = self.planner.survey(SURVEYED_SAMPLES)
+        self.remarks = list(describe_remarks(family, self.survey.first))
         self.plans = list(first_steps(self.planner, recipe.train)) if self.survey.buckets else []
         """The first steps, each with the batch that follows any warm-up."""
 
@@ -70,7 +70,9 @@ class Data:
             return
         for step, plan in enumerate(self.planner.steps(self.planner.start), start=1):
             yield from map(Planned, itertools.repeat(step), plan.visits, plan.costs)
-            if sum(plan.cursors) - plan.mandatory_draws >= self.planner.epoch_size:
+            if sum(plan.cursors) - plan.mandatory_draws >= min(
+                self.planner.epoch_size, self.planner.preview_size
+            ):
                 return
 
     def read_in_full(self, limit: int) -> tuple[int, list[Skipped]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.hub_names import HubName
-from ds_train.recipe.schema import Recipe
+from ds_train.recipe.schema import HeldOutSource, Recipe
 
 DEFAULTS_VERSION = 2
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
@@ -54,20 +54,36 @@ _DEFAULTS_1 = {
 }
 # Keys whose default is not what happened before they existed: (family or "", section, key).
 _BEFORE_THE_KEY = {
+    ("", "data", "max_skipped"): 0.5,
     ("", "export", "checkpoint"): "last",
     ("llada2", "diffusion", "fill_token"): "eos",
     ("modus", "data", "missing_target"): "skip",
 }
+_WITH_SOURCES = ("data", "validation")
+_FORMER_READING: dict[str, Any] = {"stream": False, "ignore": ("*.heic", "*.heif")}
 # Lumina's repository holds copies of the encoders with which earlier caches were made.
 _COPIES = {_GEMMA: f"{_LUMINA}/text_encoder", f"{_FLUX}/vae": f"{_LUMINA}/vae"}
 
 
 def former_defaults(run: Path) -> Mapping[str, Sequence[str]]:
-    """For `load_recipe`. Empty for a new run, and for one that began with today's."""
+    """Empty unless the folder holds a run that began with earlier defaults."""
+    manifest = _latest_manifest(run)
+    return _DEFAULTS_1 if manifest and manifest.get("defaults", 1) == 1 else {}
+
+
+def stored_paths(run: Path) -> set[str]:
+    """Of the sources that the folder's run has used. It goes on reading them as it did."""
+    recipe = _latest_manifest(run).get("recipe", {})
+    return {
+        each["path"] for name in _WITH_SOURCES for each in recipe.get(name, {}).get("sources", ())
+    }
+
+
+def _latest_manifest(run: Path) -> dict[str, Any]:
     for manifest in sorted(run.glob("checkpoints/step-*/manifest.json"), reverse=True):
-        with suppress(OSError, ValueError, AttributeError):  # resuming reports the damage
-            version = json.loads(manifest.read_bytes()).get("defaults", 1)
-            return _DEFAULTS_1 if version == 1 else {}
+        with suppress(OSError, ValueError):  # resuming deals with damage
+            if isinstance(values := json.loads(manifest.read_bytes()), dict):
+                return values
     return {}
 
 
@@ -77,7 +93,16 @@ def with_former_behaviour(recipe: Recipe) -> Recipe:
         section = getattr(recipe, name) if family in ("", recipe.family) else None
         if section and key not in section.model_fields_set:
             recipe = recipe.model_copy(update={name: section.model_copy(update={key: value})})
+    for name in _WITH_SOURCES:
+        section = getattr(recipe, name)
+        sources = tuple(map(_with_former_reading, section.sources))
+        recipe = recipe.model_copy(update={name: section.model_copy(update={"sources": sources})})
     return recipe
+
+
+def _with_former_reading(source: HeldOutSource) -> HeldOutSource:
+    unset = _FORMER_READING.keys() - source.model_fields_set
+    return source.model_copy(update={key: _FORMER_READING[key] for key in unset})
 
 
 def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +110,17 @@ def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
     for (family, name, key), value in _BEFORE_THE_KEY.items():
         if family in ("", stored.get("family")) and stored.get(name):
             stored = stored | {name: {key: value} | stored[name]}
+    for name in _WITH_SOURCES:
+        if sources := stored.get(name, {}).get("sources"):
+            filled = [_FORMER_READING | each for each in sources]
+            stored = stored | {name: stored[name] | {"sources": filled}}
     return stored
+
+
+def as_first_worded(row: dict[str, Any]) -> dict[str, Any]:
+    """A folder's digest, which checkpoints and caches hold, covers why a sample is skipped."""
+    advice = "; set the source's 'encoding', or --encoding when packing"
+    return {"problem": row["problem"].replace("; save that file again as UTF-8", advice)}
 
 
 def is_same_setting(then: str | None, now: str | None) -> bool:

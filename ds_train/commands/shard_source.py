@@ -84,7 +84,9 @@ def _locate(source: HeldOutSource) -> tuple[Located, str]:
         if source.layout != "auto":
             raise UserError(f"--layout applies to a folder, which {path} is not.")
         if path.suffix.lower() not in (*TABLES, *META_FILES):
-            raise UserError(f"{path} is not a folder, or a {', '.join((*TABLES, *META_FILES))} file.")
+            raise UserError(
+                f"{path} is not a folder, or a {', '.join((*TABLES, *META_FILES))} file."
+            )
         return locate(source), ""
     folder = Folder(path, (), source.split)
     may_be_dataset = source.layout == "auto" and not (folder.captioned or folder.metadata)

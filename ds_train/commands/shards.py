@@ -94,7 +94,10 @@ def pack(
             report.num_packed += 1
             report.num_blank += files.get("txt") == b""
 
-    with new_folder(out) as scratch, closing(_in_order(found.read, found.visits, workers)) as results:
+    with (
+        new_folder(out) as scratch,
+        closing(_in_order(found.read, found.visits, workers)) as results,
+    ):
         write_shards(samples(results), scratch, shard_samples)
         report.skipped.sort(key=lambda skip: skip["name"])
         if not report.num_packed:

@@ -97,7 +97,11 @@ def write_index(file: Path, scan: Scan) -> None:
     splits = {row.split: row.key for row in rows if row.split}
     content = scan.cache.content if scan.cache else _content(rows)
     summary = Summary(len(rows), scan.digest, content, scan.damage, scan.note, scan.cache, splits)
-    names = [row.key for row in rows], [row.split for row in rows], [field for row in rows for field in row.members]
+    names = (
+        [row.key for row in rows],
+        [row.split for row in rows],
+        [field for row in rows for field in row.members],
+    )
     arrays: dict[str, Any] = {
         "summary": to_array(summary),
         "names": to_array(names),

@@ -110,7 +110,9 @@ class Planner:
         if self._train.steps is not None:
             return self._train.steps
         if (batch_size := self._train.batch_size) is None or self._mandatory:
-            later = ((*p.cursors, p.mandatory_draws) for p in self.steps(cursors, step, mandatory_draws))
+            later = (
+                (*p.cursors, p.mandatory_draws) for p in self.steps(cursors, step, mandatory_draws)
+            )
             return self._counts().last_step(step, (*cursors, mandatory_draws), later)
         left = self._max_draws - sum(cursors) + mandatory_draws
         while left > 0 and step < self._train.batch_warmup_steps:

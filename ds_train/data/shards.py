@@ -127,7 +127,9 @@ def open_shards(
     measurer = consumer.measurer_for(source) if consumer else None
     named = measurer.picture_columns if measurer else ()
     located = locate(source)
-    shards = list(indexed(open_readers(source, located, named, builders.announce), source, builders))
+    shards = list(
+        indexed(open_readers(source, located, named, builders.announce), source, builders)
+    )
     shards = in_split(shards, splits.ALL if located.has_own_splits else source.split)
     if not shards:
         raise UserError(f"data.sources: {source.path} holds no samples.")
@@ -141,12 +143,16 @@ def open_shards(
     return shards
 
 
-def indexed(readers: Iterator[Reader], source: HeldOutSource, builders: Builders) -> Iterator[Shard]:
+def indexed(
+    readers: Iterator[Reader], source: HeldOutSource, builders: Builders
+) -> Iterator[Shard]:
     left = source.limit
     for reader, job in _built(readers, source, builders):
         if streamed := streamed_group(reader):
             group, size = streamed
-            summary = Summary(size, group.digest, f"{group.digest} {sorted(source.columns.items())}")
+            summary = Summary(
+                size, group.digest, f"{group.digest} {sorted(source.columns.items())}"
+            )
         else:
             summary = summarize(job)
         _report(reader, summary, source, builders.announce)
@@ -190,7 +196,9 @@ def _built(
 ) -> Iterator[tuple[Reader, Job]]:
     waiting = []
     for reader in readers:
-        if source.limit and isinstance(reader, TarReader):  # only its index tells if more are needed
+        if source.limit and isinstance(
+            reader, TarReader
+        ):  # only its index tells if more are needed
             yield reader, index_job(reader)
         else:
             waiting.append((reader, index_job(reader)))

@@ -68,6 +68,12 @@ class Progress(BaseModel):
 class SourceRecord(BaseModel):
     samples: int
     fingerprint: str
+    content: str = ""
+
+    def is_same_data(self, other: "SourceRecord") -> bool:
+        """By the samples' bytes, where both know them."""
+        key = "content" if self.content and other.content else "fingerprint"
+        return (self.samples, getattr(self, key)) == (other.samples, getattr(other, key))
 
 
 class _Versioned(BaseModel):

@@ -30,7 +30,10 @@ class Changes(NamedTuple):
 
 
 def source_records(sources: Sequence[IndexedSource]) -> list[SourceRecord]:
-    return [SourceRecord(samples=s.num_samples, fingerprint=s.fingerprint) for s in sources]
+    return [
+        SourceRecord(samples=s.num_samples, fingerprint=s.fingerprint, content=s.content)
+        for s in sources
+    ]
 
 
 def check_resume(
@@ -68,10 +71,10 @@ def check_resume(
 def _changed_sources(checkpoint: Checkpoint, sources: Sequence[IndexedSource]) -> Iterator[str]:
     pairs = zip_longest(checkpoint.manifest.sources, source_records(sources))
     for number, (was, found) in enumerate(pairs):
-        if was != found:
+        if not (was and found and was.is_same_data(found)):
             then, now = (f"{each.samples:,}" if each else "no" for each in (was, found))
             path = f" at {sources[number].path}" if found else ""
-            yield f"data.sources.{number}: other shards{path} ({then} samples then, {now} now)"
+            yield f"data.sources.{number}: other data{path} ({then} samples then, {now} now)"
 
 
 def _is_same(before: object, now: object) -> bool:

@@ -117,7 +117,7 @@ class RunFolder:
         if (self.path / _JOB).read_text() != self._token:  # the file system has no working locks
             raise UserError(f"run.dir: another job has taken over {self.path}, so this one ends.")
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
-        self._append("skipped.jsonl", [{"step": at} | skip._asdict() for at, skip in skipped])
+        self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
         self._boards.add_figures(step, {_board_tag(name): value for name, value in line.items()})
 
     def log_bad_step(self, step: int, record: Mapping[str, Any]) -> None:
@@ -127,7 +127,7 @@ class RunFolder:
         self, step: int, line: Mapping[str, float], skipped: Sequence[Skipped]
     ) -> None:
         self._append(_VALIDATION, [{"step": step} | _finite(line)])
-        self._append("skipped.jsonl", [{"step": step} | skip._asdict() for skip in skipped])
+        self._append("skipped.jsonl", [{"step": step} | skip.as_line() for skip in skipped])
         self._boards.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
 
     def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:

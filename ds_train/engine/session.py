@@ -81,7 +81,7 @@ class Session:
             claim_run_folder(recipe.run.path, watch)
 
         watch.enter("indexing the data", is_timed=False)
-        self.feed = feed = Feed(self.family, ranks, say)
+        self.feed = feed = Feed(self.family, watch, say, checkpoint is not None)
         self.validator = Validator(self.family, feed.held_out, ranks) if feed.held_out else None
         start = Start(self.family, feed, checkpoint)
         self.progress = progress = start.progress

@@ -3,12 +3,18 @@
 import math
 import re
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from ds_train.data.dataset import IndexedSource
 from ds_train.data.planner import Survey
+from ds_train.data.records.parsing import is_text
+from ds_train.data.samples import Sample, Visit
+from ds_train.errors import SkipSample
+from ds_train.family import Family
 from ds_train.recipe.schema import Recipe
 
 if TYPE_CHECKING:  # it imports DeepSpeed, which `ds-train check` does without
@@ -40,6 +46,28 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
         first = survey.skipped[0]
         example = f"such as {first.key}: {first.reason}"
         yield _row("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
+
+
+def describe_remarks(family: Family[Any], visits: Sequence[Visit]) -> Iterator[str]:
+    """Counts what trains, but perhaps not as it was meant to."""
+    if type(family).remarks is Family.remarks:
+        return
+
+    def read(visit: Visit) -> Sample | None:
+        with suppress(SkipSample):
+            return visit.read(list(filter(is_text, visit.members)))
+        return None
+
+    with ThreadPoolExecutor(16) as pool:  # they may be far away
+        samples = list(filter(None, pool.map(read, visits)))
+    keys = defaultdict(list)
+    for sample in samples:
+        with suppress(SkipSample):  # it is named when its turn comes
+            for remark in family.remarks(sample):
+                keys[remark].append(sample.visit.key)
+    for remark, found in keys.items():
+        count = f"{len(found):,} of the first {len(visits):,}"
+        yield _row("Captions", f"{count} are {remark}, such as that of {found[0]}")
 
 
 def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:

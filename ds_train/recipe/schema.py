@@ -95,9 +95,13 @@ class HeldOutSource(HubSection):
     config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     """A dataset's config, a list of them, or `all`."""
     split: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
-    """A dataset's split. By default, `train`."""
+    """A dataset's split, by default `train`. Other data that mixes splits needs `train`,
+    `validation`, `test` or `all`."""
+    stream: bool | None = None
+    """Fetch a Hub dataset's parquet files a row group at a time. By default, if they exceed 1 GB."""
     columns: dict[Name, Name] = Field(default_factory=dict)
-    """For each name that a family reads, the table's column that holds it."""
+    """For each name that a family reads, the table's column that holds it. In shards, `image`
+    chooses among a sample's images."""
     root: Location | None = None
     """Where a table's image paths start. By default, beside the table."""
     limit: Count | None = None
@@ -108,6 +112,8 @@ class HeldOutSource(HubSection):
     """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs."""
     lines: Literal["whole", "first", "each"] = "whole"
     """A folder's caption file is one caption, has it on its first line, or has one on each."""
+    ignore: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """Patterns of the files in a folder to pass over, such as `drafts/*`."""
     allow_damaged: bool = False
     """Use what a cut-off shard holds before the cut, and pass over an empty one."""
 
@@ -137,7 +143,7 @@ class DataSection(Section):
     encoder_cache_gib: NonNegative = 2.0
     """The most host memory in which a rank keeps the frozen encoders' outputs, when a small
     dataset is seen many times. With 0, they are computed at every visit."""
-    max_skipped: Fraction = 0.5
+    max_skipped: Fraction = 0.1
     """The run stops if more than this share of the samples is skipped."""
     on_change: Literal["refuse", "restart"] = "refuse"
     """With `restart`, a run whose data has changed goes on from the start of the new data."""

@@ -34,7 +34,9 @@ class Chat:
         if messages[0].role == "assistant":
             raise SkipSample("it opens with an answer, to no question")
         targets = [number for number, message in enumerate(messages) if message.is_target]
-        rendered = self.template.conversation(messages, images, targets[-1:] if last_only else targets)
+        rendered = self.template.conversation(
+            messages, images, targets[-1:] if last_only else targets
+        )
         tokens, is_whole = self._tokens(rendered)
         if not is_whole and self.settings.too_long == "skip":
             raise FilteredOut(
@@ -44,7 +46,9 @@ class Chat:
         tokens.supervised[-1] = True  # also where the text was cut, so that it is seen to go on
         return tokens
 
-    def prompt(self, messages: Sequence[Message], images: Sequence[str] | None = None) -> np.ndarray:
+    def prompt(
+        self, messages: Sequence[Message], images: Sequence[str] | None = None
+    ) -> np.ndarray:
         """The ids up to where an answer begins."""
         return self._tokens(self.template.prompt(messages, images))[0].ids
 

@@ -72,7 +72,11 @@ class ChatTemplate:
             token.content: number
             for number, token in self.tokenizer.added_tokens_decoder.items()
             if token.special
-            or (token.content.strip() and token.content in turns and not _THINKING.search(token.content))
+            or (
+                token.content.strip()
+                and token.content in turns
+                and not _THINKING.search(token.content)
+            )
         }
 
     @cached_property
@@ -107,7 +111,11 @@ class ChatTemplate:
         self, messages: list[Message], images: Sequence[str] | None, text: str
     ) -> None:
         def check(name: str, number: int, **changes: Any) -> None:
-            other = [*messages[:number], messages[number]._replace(**changes), *messages[number + 1 :]]
+            other = [
+                *messages[:number],
+                messages[number]._replace(**changes),
+                *messages[number + 1 :],
+            ]
             if _whole(self._renderer(other[-1].tools, images), other) == text:
                 raise SkipSample(f"the chat template leaves out its {name}")
 
@@ -156,7 +164,9 @@ class ChatTemplate:
 
     def _probed(self, messages: Sequence[Message], as_parts: bool | None = None) -> str | None:
         try:
-            text = self._applied(messages, False, (), self._takes_parts if as_parts is None else as_parts)
+            text = self._applied(
+                messages, False, (), self._takes_parts if as_parts is None else as_parts
+            )
         except Exception:  # a template is code, and may raise anything
             return None
         return text if _PROBE in text and _OTHER_PROBE in text else None
@@ -233,7 +243,9 @@ def _as_dict(message: Message, as_parts: bool, spell_arguments: bool) -> dict[st
         item["content"] = []
         for number, piece in enumerate(message.content.split(IMAGE)):
             item["content"] += [{"type": "image"}] * (number > 0)
-            item["content"] += [{"type": "text", "text": piece}] * bool(piece or not message.content)
+            item["content"] += [{"type": "text", "text": piece}] * bool(
+                piece or not message.content
+            )
     if message.reasoning:
         item |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
     if message.tool_calls:

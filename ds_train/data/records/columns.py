@@ -20,7 +20,9 @@ INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 OF_EDITS = ("src_img", "edited_img")
 NAMED_PICTURES = ("image_list", "image_bytes", *OF_EDITS, "video")
 PREFERENCES = tuple(
-    f"{side}{ending}" for side in ("chosen", "rejected") for ending in ("", "_response", "_messages")
+    f"{side}{ending}"
+    for side in ("chosen", "rejected")
+    for ending in ("", "_response", "_messages")
 )
 # Under these, at any depth, a number stands for a text.
 OF_TEXT = frozenset(

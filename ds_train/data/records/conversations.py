@@ -67,7 +67,10 @@ def _refuse_other_meanings(record: dict[str, Any]) -> None:
         is_a_verdict = key == "kto_tag" or "completion" in record  # or else 0 may be a class
         if verdict == "false" or (verdict in ("0", "0.0") and is_a_verdict):
             raise SkipSample(f"its answer is marked as a bad one, by '{key}'")
-    weights = (*_SAMPLE_WEIGHTS, *["weight"] * (not record.keys().isdisjoint(columns.MESSAGE_LISTS)))
+    weights = (
+        *_SAMPLE_WEIGHTS,
+        *["weight"] * (not record.keys().isdisjoint(columns.MESSAGE_LISTS)),
+    )
     for key in weights:
         if (weight := str(record.get(key, 1))) in ("0", "0.0"):
             raise FilteredOut(f"its '{key}' is 0")

@@ -36,7 +36,9 @@ class Entry:
 
     @classmethod
     def of_record(cls, place: str, record: Record) -> "Entry":
-        images = {field_of(each, key.removesuffix("png")): each for key, each in record.images.items()}
+        images = {
+            field_of(each, key.removesuffix("png")): each for key, each in record.images.items()
+        }
         return cls(record.name or place, images, record=json.loads(record.as_json()))
 
 
@@ -59,7 +61,9 @@ def unless_empty(entry: Entry, text_suffices: bool) -> Entry:
         return entry
     names_image = any(isinstance(value, str) and is_image(value) for value in record.values())
     is_text = text_suffices and record.get("text") and not names_image
-    return entry if is_text or _teaches_without_caption(record) else replace(entry, problem=NO_IMAGE)
+    return (
+        entry if is_text or _teaches_without_caption(record) else replace(entry, problem=NO_IMAGE)
+    )
 
 
 def text_files(entry: Entry, options: CaptionOptions, needs_caption: bool) -> dict[str, bytes]:
@@ -133,4 +137,6 @@ def _captions(
 def _lists_in_cells(record: Mapping[str, Any]) -> dict[str, Any]:
     cells = {key: record.get(key) for key in ("captions", "edited_prompt_list")}
     is_json = re.compile(r'[\[{]\s*"').match
-    return {k: unpacked(cell) for k, cell in cells.items() if isinstance(cell, str) and is_json(cell)}
+    return {
+        k: unpacked(cell) for k, cell in cells.items() if isinstance(cell, str) and is_json(cell)
+    }

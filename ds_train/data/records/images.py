@@ -22,13 +22,29 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 2**28
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "heic", "heif"}
+    {
+        "jpg",
+        "jpeg",
+        "jfif",
+        "png",
+        "webp",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "avif",
+        "ppm",
+        "heic",
+        "heif",
+    }
 )
 # Only these decoders see users' files, whatever a file claims to be.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
 _PNG_METADATA = re.compile(rb"eXIf|Raw profile type exif|XML:com\.adobe\.xmp")
 _LONGEST_METADATA = 2**17
-_OF_AN_EDIT = re.compile(r"(source|src|input|control|conditioning|before|target|tgt|edited|output|after)[._]")
+_OF_AN_EDIT = re.compile(
+    r"(source|src|input|control|conditioning|before|target|tgt|edited|output|after)[._]"
+)
 _QUARTER_TURNS = (5, 6, 7, 8)
 # By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
 _TO_UPRIGHT = {

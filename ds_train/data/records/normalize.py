@@ -20,7 +20,17 @@ from ds_train.errors import SkipSample, UserError, suggest
 ImageRef = bytes | Path
 IMAGE_PARTS = ("image", "image_url", "input_image")
 _BASE64 = re.compile(r"data:[^,]*;base64,(.*)|([A-Za-z0-9+/\s]{80,}={0,2})", re.DOTALL)
-_WHERE_IN_A_PART = ("bytes", "image", "path", "url", "image_url", "value", "base64", "source", "data")
+_WHERE_IN_A_PART = (
+    "bytes",
+    "image",
+    "path",
+    "url",
+    "image_url",
+    "value",
+    "base64",
+    "source",
+    "data",
+)
 
 
 class Record(NamedTuple):

@@ -15,8 +15,8 @@ from PIL import Image
 from torch.nn import functional
 
 from ds_train.data.buckets import Size
-from ds_train.data.records.colors import as_viewed
 from ds_train.data.records import images
+from ds_train.data.records.colors import as_viewed
 
 _JPEG_START = b"\xff\xd8"
 _LOSSLESS_FRAME = re.compile(rb"\xff[\xc3\xc7\xcb\xcf](?=...(....))", re.DOTALL)  # height and width

@@ -38,7 +38,8 @@ def check_source(source: HeldOutSource, is_new: bool = True) -> None:
     located = Located(BUILTIN[source.path][0], []) if is_builtin else locate(source)
     kind, paths = located.kind, located.paths
     stated = source.model_dump(exclude_defaults=True)
-    idle = READING_KEYS.difference(_KEYS_OF_KIND[kind])
+    # An earlier release's run has these two keys on every source.
+    idle = READING_KEYS.difference(_KEYS_OF_KIND[kind], ("stream", "ignore"))
     if kind in (Kind.SHARDS, Kind.REMOTE_SHARDS) and source.columns.keys() - {"image"}:
         idle |= {"columns"}
     if key := next((key for key in stated if key in idle), None):
@@ -61,7 +62,9 @@ def check_source(source: HeldOutSource, is_new: bool = True) -> None:
     if is_new and not source.split:
         names = located.names_below_their_folder()
         split_of = splits.of_data_file
-        splits.refuse_mixed({split_of(name): name for name in names}, f"data.sources: {source.path}")
+        splits.refuse_mixed(
+            {split_of(name): name for name in names}, f"data.sources: {source.path}"
+        )
 
 
 def _check_folders(source: HeldOutSource, paths: list[Path], is_new: bool) -> None:

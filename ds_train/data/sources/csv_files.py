@@ -64,7 +64,9 @@ def csv_records(
         raise UserError(f"{path}:{line}: invalid CSV: {error}. Check this row's quotes.") from None
 
 
-def _reader(lines: Iterable[str], delimiter: str, is_plain: bool = False, strict: bool = True) -> Any:
+def _reader(
+    lines: Iterable[str], delimiter: str, is_plain: bool = False, strict: bool = True
+) -> Any:
     return csv.reader(
         (line + "\n" for line in lines),
         delimiter=delimiter,

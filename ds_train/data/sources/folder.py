@@ -172,7 +172,9 @@ def _row(entry: Entry, root: Path, options: CaptionOptions, with_sizes: bool) ->
     for path in paths.values() if with_sizes else ():
         with suppress(OSError):  # indexing names it
             sizes.append(path.stat().st_size)
-    held = {f: base64.b64encode(i).decode() for f, i in entry.images.items() if isinstance(i, bytes)}
+    held = {
+        f: base64.b64encode(i).decode() for f, i in entry.images.items() if isinstance(i, bytes)
+    }
     return {
         "texts": {field: text.decode(errors="surrogateescape") for field, text in texts.items()},
         "pictures": {f: str(path).removeprefix(f"{root}{os.sep}") for f, path in paths.items()},

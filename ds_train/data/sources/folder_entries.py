@@ -94,7 +94,9 @@ def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None)
                 f"{folder.path} has both {seen[parent]} and {name}. Remove one, or give the other "
                 "as the source."
             )
-        own = _entries(path, _rows(path, normalizer, encoding), replace(normalizer, root=path.parent))
+        own = _entries(
+            path, _rows(path, normalizer, encoding), replace(normalizer, root=path.parent)
+        )
         if own and not any(entry.images for entry in own):
             raise UserError(
                 f"{path}: no record names an image that can be used. For instance, {own[0].name}: "
@@ -102,10 +104,13 @@ def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None)
                 "with its header."
             )
         entries += [replace(entry, name=posixpath.join(parent, entry.name)) for entry in own]
-    named = {os.path.normpath(each) for entry in entries for each in entry.images.values() if isinstance(each, Path)}
-    unnamed = [
-        name for name in folder.images if os.path.normpath(folder.path / name) not in named
-    ]
+    named = {
+        os.path.normpath(each)
+        for entry in entries
+        for each in entry.images.values()
+        if isinstance(each, Path)
+    }
+    unnamed = [name for name in folder.images if os.path.normpath(folder.path / name) not in named]
     return entries + [_stray(name, "no metadata file names it") for name in unnamed]
 
 

@@ -10,7 +10,14 @@ from functools import cached_property
 from pathlib import Path
 
 from ds_train.data.records.images import is_image
-from ds_train.data.records.pairs import AFTER, BEFORE, Group, is_pair, match_implied_pairs, match_pairs
+from ds_train.data.records.pairs import (
+    AFTER,
+    BEFORE,
+    Group,
+    is_pair,
+    match_implied_pairs,
+    match_pairs,
+)
 from ds_train.data.sources import splits
 from ds_train.errors import UserError
 from ds_train.recipe.schema import Layout
@@ -97,7 +104,9 @@ class Folder:
 
     def layout(self, stated: Layout) -> Layout:
         if stated == "metadata" and not self.metadata:
-            raise UserError(f"{self.path} has no {' or '.join(_METADATA[:2])}, as its layout needs.")
+            raise UserError(
+                f"{self.path} has no {' or '.join(_METADATA[:2])}, as its layout needs."
+            )
         if stated == "pairs" and not self.possible_pairs():
             raise UserError(
                 f"{self.path} holds no pairs. Name them as source/a.png and target/a.png, or as "
@@ -114,7 +123,9 @@ class Folder:
 
     def refuse_a_guess(self, layout: Layout, fix: str) -> None:
         """Where the layout that `auto` found could be wrong. `fix` has a place for another."""
-        if layout in ("files", "folders") and 4 * len(pairs := self.possible_pairs()) > len(self.images):
+        if layout in ("files", "folders") and 4 * len(pairs := self.possible_pairs()) > len(
+            self.images
+        ):
             (before,), (after,) = pairs[0][BEFORE], pairs[0][AFTER]
             raise UserError(
                 f"{self.path}: its images pair up by name, as {before} and {after} do. If they are "

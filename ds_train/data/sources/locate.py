@@ -183,7 +183,9 @@ def _remote(path: str) -> Located:
     if name.endswith(TABLES) and not name.endswith(".parquet"):
         raise UserError(f"data.sources: {path}: only shards and parquet files are read from URLs.")
     urls = list(dict.fromkeys(url for each in _expanded(path) for url in matching(each)))
-    return Located(Kind.REMOTE_TABLES if name.endswith(".parquet") else Kind.REMOTE_SHARDS, [], urls)
+    return Located(
+        Kind.REMOTE_TABLES if name.endswith(".parquet") else Kind.REMOTE_SHARDS, [], urls
+    )
 
 
 def _matches(path: str) -> list[Path]:

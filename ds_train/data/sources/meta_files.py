@@ -10,8 +10,8 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import Field
 
 from ds_train.data.records import columns
-from ds_train.data.records.parsing import parse_record
 from ds_train.data.records.normalize import Normalizer
+from ds_train.data.records.parsing import parse_record
 from ds_train.data.sources.table_files import read_rows
 from ds_train.errors import SkipSample, UserError
 from ds_train.files import read_text

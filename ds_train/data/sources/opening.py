@@ -50,7 +50,9 @@ def open_readers(
                 announce(note)
             yield from (FolderReader(table, rows, table.normalizer) for rows in shard_rows(count))
         else:
-            normalizer = Normalizer(_root(source, located, table), (*source.columns.items(),), named)
+            normalizer = Normalizer(
+                _root(source, located, table), (*source.columns.items(),), named
+            )
             parts = [range(count)] if isinstance(table.store, RowGroup) else shard_rows(count)
             yield from (TableReader(table, rows, normalizer) for rows in parts)
         if left is not None and (left := left - count) == 0:

@@ -95,7 +95,9 @@ class TableReader:
                     members[field] = _member(field, held)
             except SkipSample as reason:
                 problem = str(reason)
-            rows.append(IndexRow(key, members, self._identity_of(key, content), problem, split=split))
+            rows.append(
+                IndexRow(key, members, self._identity_of(key, content), problem, split=split)
+            )
             hashes.append(identity_of(content))
         digest = hashlib.sha256(np.array(hashes, "<f8").tobytes()).hexdigest()
         return Scan(rows, digest, watched=list(dict.fromkeys(watched)))

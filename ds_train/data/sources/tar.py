@@ -171,7 +171,10 @@ def _with_repeats_resolved(samples: _Grouped) -> tuple[list[IndexRow], str]:
         rows.append(row)
     if not reused:
         return rows, ""
-    return rows, f"repeats {len(reused):,} key(s), such as {reused[0]}. Each is a sample of its own."
+    return (
+        rows,
+        f"repeats {len(reused):,} key(s), such as {reused[0]}. Each is a sample of its own.",
+    )
 
 
 def _is_update(earlier: dict[str, Member], later: dict[str, Member]) -> bool:

@@ -106,5 +106,6 @@ def first_steps(planner: Planner, train: TrainSection) -> Iterator[StepPlan]:
     steps = planner.steps(planner.start, train.batch_warmup_steps)
     for plan in itertools.islice(steps, min(train.steps or PACKED_STEPS, PACKED_STEPS)):
         yield plan
-        if sum(plan.cursors) >= PACKED_SAMPLES:
+        drawn = sum(plan.cursors)
+        if drawn >= PACKED_SAMPLES or drawn + 2 * len(plan.costs) > planner.preview_size:
             return

@@ -37,7 +37,7 @@ class BatchMaker:
         eos, pad = chat.tokenizer.eos_token_id, chat.tokenizer.pad_token_id
         is_padded = self.settings.fill == "full" and self.settings.fill_token == "pad"
         self.fill_id = pad if is_padded and pad not in (None, diffusion.mask_id) else eos
-        self.end_ids = chat.end_ids(chat.render) | {self.fill_id}
+        self.end_ids = chat.end_ids | {self.fill_id}
 
     def read(self, sample: Sample) -> list[Message] | Tokens:
         if any(map(is_image, sample.visit.members)):
@@ -50,7 +50,7 @@ class BatchMaker:
         if isinstance(conversation, Tokens):
             whole = self._without_padding(conversation)
         else:
-            whole = self.chat.tokenize(conversation, self.chat.render, last_only=True)
+            whole = self.chat.tokenize(conversation, last_only=True)
         ids, supervised = self.chat.fitted(whole)
         if self.diffusion.mask_id in ids[supervised]:
             raise SkipSample(f"its answer holds the mask token, {self.chat.tokenizer.mask_token}")

@@ -164,7 +164,7 @@ class Llada2(Family[Llada2Recipe]):
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         try:
-            ids = self.chat.encode(self.chat.render(asking(prompt.system, prompt.text), True))
+            ids = self.chat.prompt(asking(prompt.system, prompt.text)).tolist()
         except SkipSample as reason:
             raise UserError(f"a prompt cannot be used: {reason}.") from None
         self.chat.check_prompt_length(len(ids))

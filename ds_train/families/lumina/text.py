@@ -17,6 +17,7 @@ from ds_train.pretrained import from_pretrained
 
 Tokens = tuple[int, ...]
 _KEY = "encoders.text.path"
+_MOST_CHARACTERS = 256  # of a token. A tokenizer would work through all of a text that it cuts
 
 
 class TextEncoder(Protocol):
@@ -83,7 +84,10 @@ class PretrainedEncoder:
         self._remembered: Callable[[Tokens], Tensor]
 
     def tokenize(self, text: str) -> Tokens:
-        encoding = self.tokenizer(text, truncation=True, max_length=self.settings.max_tokens)
+        limit = self.settings.max_tokens
+        encoding = self.tokenizer(
+            text[: _MOST_CHARACTERS * limit], truncation=True, max_length=limit
+        )
         return tuple(encoding["input_ids"])
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:

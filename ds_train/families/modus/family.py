@@ -9,10 +9,10 @@ from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.columnar import VisitColumns
+from ds_train.data.measures import Measurer
 from ds_train.data.records.chat import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import Measurer, RowFilter
+from ds_train.data.shards import RowFilter
 from ds_train.errors import FilteredOut
 from ds_train.families.modus.chains import Chain
 from ds_train.families.modus.model import ModusNetwork
@@ -101,8 +101,8 @@ class Modus(Unified[ModusRecipe]):
         given = f"from {chosen[0][0].slot.name}"
         return self.cost_of(pieces, f"to {target}")._replace(bucket=given)
 
-    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
-        return () if visits.settings.target else super().costs_together(visits)
+    def remarks(self, sample: Sample) -> Sequence[str]:
+        return () if sample.visit.settings.target else super().remarks(sample)
 
     def encode(self, sample: Sample) -> list[Segment]:
         if not sample.visit.settings.target:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ds_train.data.columnar import Ragged
 from ds_train.data.samples import Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample
@@ -89,14 +88,6 @@ class RowMeasurer:
             at = starts.stop
         return found
 
-    def offered(self, measures: Ragged) -> dict[str, np.ndarray]:
-        """For each slot, which of these rows have it."""
-        found, at = {}, measures.starts
-        for slot in self.slots:
-            counts = measures.values[at]
-            found[slot.name], at = counts > 0, at + 1 + 4 * counts
-        return found
-
 
 class Composer:
     """Makes a visit's draws from its measures alone, so that planning knows its length."""
@@ -114,10 +105,10 @@ class Composer:
         """Keeps the rows for which `choose` succeeds."""
         target, least = self._slots[str(source.target)], self._fewest_conditions()
 
-        def keeps(measures: Ragged) -> np.ndarray:
-            offered = self._measurer.offered(measures)
-            given = sum(offered[name].astype(int) for name in self._conditions(source))
-            return offered[target.name] & (given >= least)
+        def keeps(measures: Sequence[int]) -> bool:
+            offered = self._measurer.recall(measures)
+            given = sum(bool(offered[name]) for name in self._conditions(source))
+            return bool(offered[target.name]) and given >= least
 
         return RowFilter(keeps, f"{target.name} (in '{target.column}') with {least} condition(s)")
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +41,8 @@ class BatchMaker:
         self.format = format
         self.tile_tokens = tile_tokens
         self.placeholder_id = chat.tokenizer.convert_tokens_to_ids(format.placeholder)
-        self.closing_id = chat.closing_id(partial(self._render, []))
-        self.end_ids = chat.end_ids(partial(self._render, []))
+        self.closing_id = chat.template.closing_id
+        self.end_ids = chat.end_ids
 
     def read(self, sample: Sample) -> tuple[list[Message] | Tokens, list[str]]:
         """The conversation, and the fields of its pictures."""
@@ -65,11 +64,13 @@ class BatchMaker:
                 raise SkipSample(f"its ids have room for {found:g} tiles, not {tile_counts[-1]}")
             tokens = Tokens(tokens.ids, tokens.supervised & (tokens.ids != self.placeholder_id))
         else:
-            messages = [Message(role, self._plain(content)) for role, content in conversation]
-            if (marked := sum(m.content.count(IMAGE) for m in messages)) > len(fields):
+            marked = sum(each.content.count(IMAGE) for each in conversation if each.role == "user")
+            if marked > len(fields):
                 raise SkipSample(f"it marks {marked} image(s) in its text, but has {len(fields)}")
-            render = partial(self._render, self.format.picture_texts(grids))
-            tokens = self._expanded(self.chat.tokenize(messages, render, last_only=False))
+            images = self.format.picture_texts(grids)
+            tokens = self._expanded(
+                self.chat.tokenize(conversation, last_only=False, images=images)
+            )
         tokens = self.chat.fitted(tokens)
         if (num_tiles := self._count_tiles(tokens)) not in tile_counts:
             raise SkipSample("its supervised tokens end inside an image")
@@ -94,27 +95,15 @@ class BatchMaker:
 
     def encode_prompt(self, prompt: Prompt) -> tuple[list[int], Tiles]:
         pictures = [prompt.image] if prompt.image else []
-        text = self._plain(prompt.text)
+        text = prompt.text
         if text.count(IMAGE) != len(pictures):
             text = IMAGE * len(pictures) + without(IMAGE, text)
         grids: list[Grid] = [self.format.grid(picture.size) for picture in pictures]
-        messages = asking(without(IMAGE, self._plain(prompt.system)), text)
-        ids = np.array(
-            self.chat.encode(self._render(self.format.picture_texts(grids), messages, True))
-        )
+        ids = self.chat.prompt(asking(prompt.system, text), self.format.picture_texts(grids))
         ids = self._expanded(Tokens(ids, np.zeros(len(ids), bool))).ids
         self.chat.check_prompt_length(len(ids))
         tiles = [tile for picture in pictures for tile in self.format.tiles(picture)]
         return ids.tolist(), self._tiles(tiles, torch.from_numpy(ids))
-
-    def _plain(self, text: str) -> str:
-        """A placeholder that somebody typed would take the place of a tile's token."""
-        return text if self.format.placeholder == IMAGE else without(self.format.placeholder, text)
-
-    def _render(self, pictures: list[str], messages: Sequence[Message], open_answer: bool) -> str:
-        contents = [(role, self.format.content(content)) for role, content in messages]
-        first, *others = self.chat.render(contents, open_answer).split(IMAGE)
-        return first + "".join(a + b for a, b in zip(pictures, others, strict=False))
 
     def _expanded(self, tokens: Tokens) -> Tokens:
         """The text has one placeholder per tile, as tokenising thousands of them is slow."""

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -38,10 +38,6 @@ class Format(ABC):
     @abstractmethod
     def picture_texts(self, grids: Sequence[Grid]) -> list[str]:
         """What stands for each of a sample's pictures, with one placeholder for each tile."""
-
-    def content(self, text: str) -> Any:
-        """A message's content as its chat template takes it."""
-        return text
 
     def num_tiles(self, grid: Grid) -> int:
         count = grid[0] * grid[1]
@@ -114,13 +110,6 @@ class SmolVlmFormat(Format):
     def picture_texts(self, grids: Sequence[Grid]) -> list[str]:
         whole = f"{self._EDGE}<global-img>{self.placeholder}{self._EDGE}"
         return [whole if grid == (1, 1) else f"{self._rows(grid)}\n{whole}" for grid in grids]
-
-    def content(self, text: str) -> Any:
-        parts: list[dict[str, str]] = []
-        for number, piece in enumerate(text.split(IMAGE)):
-            parts += [{"type": "image"}] * (number > 0)
-            parts += [{"type": "text", "text": piece}] * bool(piece or not text)
-        return parts
 
     def _rows(self, grid: Grid) -> str:
         rows = (self._named_tiles(grid, row) for row in range(grid[1]))

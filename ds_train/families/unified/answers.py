@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from ds_train.data.generators import Generators
 from ds_train.families.unified.recipe import MaskedTextSection, TextSection
 from ds_train.families.unified.segments import Mode, Text
 from ds_train.families.unified.vocabulary import Vocabulary
@@ -38,9 +37,6 @@ class Answers(Protocol):
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         """For an answer of `length` tokens with its end, which is number `turn` from 1."""
 
-    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
-        """The lengths that `shape` draws, or 0 where there may be chunks or a copy."""
-
     def segments(
         self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator
     ) -> list[Text]: ...
@@ -62,9 +58,6 @@ class CausalAnswers:
 
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         return AnswerShape(length)
-
-    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
-        return lengths
 
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         fed, length = _fitted(ids, shape.length, self.vocabulary), shape.length
@@ -95,16 +88,6 @@ class MaskedAnswers:
         if layout == "ada_len_split" and chance < 0.2:
             return _split_shape(length + 1, rng)
         return AnswerShape(length)
-
-    def plain_lengths(self, lengths: np.ndarray, among: np.ndarray, rng: Generators) -> np.ndarray:
-        layout, chances = self.settings.layout, rng.random(among)
-        lengths = lengths + -(lengths + 1) % self.settings.fill
-        if layout == "ada_len":
-            padded, cut = chances < 0.1, (chances >= 0.1) & (chances < 0.2) & (lengths > 16)
-            lengths[padded] += 1 + rng.integers(among[padded], lengths[padded])
-            lengths[cut] = 1 + rng.integers(among[cut], lengths[cut] - 1)
-        lengths[(layout == "sft") | (layout == "ada_len_split") & (chances < 0.2)] = 0
-        return lengths
 
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         settings, clean = self.settings, _fitted(ids, shape.length, self.vocabulary)

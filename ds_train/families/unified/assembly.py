@@ -39,6 +39,7 @@ def describe(
         tokenizer = open_tokenizer("model.tokenizer", location)
     language = architecture.language
     vocabulary = make_vocabulary(tokenizer)
+    vocabulary.max_tokens = recipe.chat.max_tokens
     size = vocabulary.added.start if adds_tokens else vocabulary.size
     if model.init_from and not folder and size > language.vocab_size:
         raise UserError(

@@ -29,7 +29,7 @@ class SourceMeasurer:
 
     def measure_key(self) -> str:
         recipe, model = self.recipe, self.recipe.model
-        reading = recipe.chat.model_dump(include={"question", "min_ratings"})
+        reading = recipe.chat.model_dump(include={"question", "min_ratings", "max_tokens"})
         limits = [model.understanding, model.generation, recipe.data.max_pixels]
         return json.dumps(["unified 2", self.vocabulary.fingerprint, self.task, reading, limits])
 

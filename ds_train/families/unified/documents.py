@@ -9,9 +9,12 @@ from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ds_train.data.records import columns
-from ds_train.data.records.captions import DEFAULT_FIELDS, as_captions, find_captions, parse_record
-from ds_train.data.records.conversations import IMAGE, Tokens, conversation_in, without_missing
+from ds_train.data.records.captions import DEFAULT_FIELDS, as_captions, find_captions
+from ds_train.data.records.conversations import conversation_in
 from ds_train.data.records.images import all_images, checked_image, in_numeric_order, is_image
+from ds_train.data.records.messages import IMAGE
+from ds_train.data.records.parsing import parse_record, unpacked, without_missing
+from ds_train.data.records.token_ids import Tokens
 from ds_train.data.samples import Sample
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe
@@ -75,7 +78,7 @@ class Reader:
             return Task.EDIT
         if self._named("output"):
             return Task.INTERLEAVE
-        if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS}:
+        if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS, "chosen"}:
             return Task.ANSWER
         if num_pictures > 1 and len(self._pictures()) > 1:
             return Task.EDIT
@@ -197,17 +200,23 @@ class Reader:
         messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
         if isinstance(messages, Tokens):
             raise SkipSample("it has token ids, where this family needs text")
-        marks = (mark for mark in (IMAGE, VIDEO) for _, content in messages if mark in content)
+        if any(each.tools or each.tool_calls or each.role == "tool" for each in messages):
+            raise SkipSample("it uses tools, for which this family has no template")
+        if any(each.reasoning for each in messages):
+            raise SkipSample("it has reasoning_content, for which this family has no template")
+        questions = [each.content for each in messages if each.role == "user"]
+        marks = (mark for mark in (IMAGE, VIDEO) for text in questions if mark in text)
         if not shown and (mark := next(marks, None)):
             raise SkipSample(
                 f"it marks {mark} in its text, but has no picture (a table's column can be renamed "
                 "with the source's 'columns')"
             )
-        for role, content in messages:
-            if role == "assistant":
-                yield Entry(Role.ANSWER, [content])
+        for message in messages:
+            if message.is_target:
+                yield Entry(Role.ANSWER, [message.content])
                 continue
-            for number, words in enumerate(content.split(IMAGE)):
+            pieces = message.content.split(IMAGE) if message.role == "user" else [message.content]
+            for number, words in enumerate(pieces):
                 if number:
                     yield shown.pop(0)
                 if words.strip():
@@ -229,11 +238,7 @@ class Reader:
         yield Entry(Role.ANSWER, [text])
 
     def _pictures(self) -> list[str]:
-        """Of preference data's `good_image` and `bad_image`, only the first is learned."""
-        members = self._members
-        good = {field: each for field, each in members.items() if field.startswith("good_image.")}
-        has_plain = any(is_image(field) and "." not in field for field in members)
-        return all_images(members if has_plain else good or members, self._recipe.data.max_pixels)
+        return all_images(self._members, self._recipe.data.max_pixels)
 
     def _in_order(self) -> list[str]:
         pictures = self._named("image_list") or self._pictures()
@@ -267,14 +272,6 @@ def _outranking(mapped: Collection[str]) -> set[str]:
     if not set(mapped).isdisjoint(columns.CAPTIONS):
         hidden |= set(columns.ANSWERS)
     return hidden - set(mapped)
-
-
-def unpacked(value: Any) -> Any:
-    """Published tables, and CSV cells, hold lists and objects as JSON text."""
-    with suppress(json.JSONDecodeError):
-        if isinstance(value, str) and value.startswith(("{", "[")):
-            return json.loads(value)
-    return value
 
 
 def to_measures(task: int, entries: Sequence[Entry[int]]) -> list[int]:

@@ -6,23 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from ds_train.data.columnar import VisitColumns
+from ds_train.data.measures import Measurer
 from ds_train.data.records.chat import Tokenizer
 from ds_train.data.records.images import decode_image
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import Measurer
 from ds_train.errors import UserError
 from ds_train.families import backbones
 from ds_train.families.unified import assembly, published, showing, towers
 from ds_train.families.unified.answers import Answers
 from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
-from ds_train.families.unified.bulk import BulkOutline
 from ds_train.families.unified.caching import UnifiedCacher, with_posteriors
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.documents import Reader, Role, Task
@@ -115,23 +113,15 @@ class Unified(Family[RecipeT]):
         work = self._work(load, any(isinstance(piece, Drawing) for piece in pieces))
         return Cost(load.tokens, work, task, _length_bucket(load.tokens), load.pictures)
 
-    def costs_together(self, visits: VisitColumns) -> Sequence[Cost | None]:
-        outline = BulkOutline(self.outliner, visits)
-        load, names = outline.load, [task.name.lower() for task in Task]
-        work = self._work(load, outline.has_latents)
-        columns = outline.is_known, load.tokens, work, outline.tasks, load.pictures
-        return [
-            Cost(tokens, work, names[task], _length_bucket(tokens), pictures) if is_known else None
-            for is_known, tokens, work, task, pictures in zip(
-                *(column.tolist() for column in columns), strict=True
-            )
-        ]
-
-    def _work(self, load: Load[Any], has_latents: Any) -> Any:
-        """Of numbers, or of arrays of them."""
-        is_merged = self.merges_segments * (1 - has_latents)
-        pairs = load.pairs + is_merged * (load.tokens**2 - load.pairs)
+    def _work(self, load: Load, has_latents: bool) -> float:
+        pairs = load.tokens**2 if self.merges_segments and not has_latents else load.pairs
         return self._flops(load.tokens, pairs, load.outputs, load.patches, load.patch_pairs)
+
+    def remarks(self, sample: Sample) -> Sequence[str]:
+        if sample.visit.measures[0] != Task.DRAW:
+            return ()
+        prompt, _ = Reader(sample, self.recipe).entries(Task.DRAW)
+        return ["blank"] * (not any(prompt.options))
 
     def encode(self, sample: Sample) -> list[Segment]:
         return with_posteriors(sample, self.maker.encode(sample))

@@ -26,21 +26,6 @@ class Sizer:
         budget = limits.max_pixels / num_pictures
         return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
 
-    def areas(self, sizes: np.ndarray, num_pictures: np.ndarray | int) -> np.ndarray:
-        """The tokens of each `grid`, for `sizes` of [pictures, 2]."""
-        limits, (widths, heights) = self.limits, sizes.T
-
-        def shrunk(grids: np.ndarray, factors: np.ndarray) -> np.ndarray:
-            return (grids * factors.clip(max=1)).round().clip(min=1)
-
-        longest, shortest = np.maximum(widths, heights), np.minimum(widths, heights)
-        scales = np.maximum((limits.max_side / longest).clip(max=1), limits.min_side / shortest)
-        grids = (np.stack([heights, widths]) / self.stride * scales).round().clip(min=1)
-        budgets = limits.max_pixels / num_pictures
-        grids = shrunk(grids, np.sqrt(budgets / (grids.prod(axis=0) * self.stride**2)))
-        grids = shrunk(grids, limits.max_side // self.stride / grids.max(axis=0))
-        return grids.prod(axis=0).astype(np.int64)
-
     def pixels(self, picture: Picture, grid: Grid) -> np.ndarray:
         size = grid[1] * self.stride, grid[0] * self.stride
         return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))

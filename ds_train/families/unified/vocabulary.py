@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ds_train.data.records.chat import Tokenizer, add_tokens
+from ds_train.data.records.chat import Tokenizer, add_tokens, first_tokens
 
 IMAGE_MARKERS = ("<|vision_start|>", "<|vision_end|>")
 
@@ -25,6 +25,8 @@ class Vocabulary:
         num_known = len(tokenizer)
         add_tokens(tokenizer, [*markers, *more])
         self.tokenizer = tokenizer
+        self.max_tokens = 2**20
+        """A text is not encoded far beyond this."""
         self.size = self.text_size = len(tokenizer)
         """Text has the ids below `text_size`."""
         self.added = range(num_known, self.size)
@@ -39,9 +41,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> np.ndarray:
         """A marker that somebody typed stays text."""
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        encoded, _ = first_tokens(self.tokenizer, text, self.max_tokens, **options)
         return np.array(encoded["input_ids"], np.int64)
 
     def framed(self, text: str) -> np.ndarray:
