@@ -115,7 +115,7 @@ def family_for(num_ranks: int, rounds: int = 1) -> Family[Any]:
 
 
 def steps_of(family: Family[Any], sources: Sequence[IndexedSource], ranks: int) -> Iterator[Step]:
-    planner = Planner(family.recipe, sources, family.cost, family.costs_together)
+    planner = Planner(family.recipe, sources, family.cost)
     plans = planner.steps(planner.start)
     while True:
         start = time.process_time()

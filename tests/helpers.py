@@ -213,7 +213,7 @@ def build_planner(family):
     from ds_train.data.planner import Planner
 
     sources = open_sources(family.recipe.data, measurer=family)
-    return Planner(family.recipe, sources, family.cost, family.costs_together)
+    return Planner(family.recipe, sources, family.cost)
 
 
 def export(run, out, *overrides, **settings):

@@ -138,7 +138,7 @@ class Log:
 def plans_of(family: Any) -> Iterator[StepPlan]:
     recipe = family.recipe
     sources = open_sources(recipe.data, measurer=family)
-    planner = Planner(recipe, sources, family.cost, family.costs_together)
+    planner = Planner(recipe, sources, family.cost)
     return itertools.islice(planner.steps(planner.start), recipe.train.steps)
 
 

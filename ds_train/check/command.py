@@ -100,5 +100,4 @@ def _refuse_too_many_skips(report: Report, limit: float) -> None:
 
 
 def _refusal(problem: str, first: Skipped) -> UserError:
-    shard, key, reason = first
-    return UserError(printable(f"data.sources: {problem} The first is {key} in {shard}: {reason}."))
+    return UserError(printable(f"data.sources: {problem} The first is {first}."))

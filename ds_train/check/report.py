@@ -158,14 +158,14 @@ class Report:
         for line in describe_data(data.sources, data.survey):
             if not line.startswith("Skipped"):
                 yield line
+        yield from data.remarks
         yield from describe_held_out(data.held_out)
         per_epoch = in_steps(data.steps_per_epoch())
         yield _row("Run", f"{in_steps(self.length)} steps of {self.batch}; {per_epoch} per epoch")
         yield _row("Packing", self.packing)
         yield _row("Skipped", f"{self.num_skipped or 'none'}. {self.scope}")
         for group in self.skipped[:_LISTED_REASONS]:
-            shard, key, reason = group[0]
-            yield _row("", f"{len(group):,} such as {key} in {shard}: {reason}")
+            yield _row("", f"{len(group):,} such as {group[0]}")
         if (more := len(self.skipped) - _LISTED_REASONS) > 0:
             yield _row("", f"and {more:,} more reason(s), which the page lists")
 

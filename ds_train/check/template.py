@@ -228,6 +228,9 @@ In training order, as the model will see them.
 {% endfor %}
 </div>
 
+{% for line in data.remarks %}
+<p class="bad">{{ line | name }}</p>
+{% endfor %}
 <h2 id="skipped">Skipped samples</h2>
 <section class="box">
 <p class="soft">{{ 'None.' if not report.skipped }} {{ report.scope }}</p>

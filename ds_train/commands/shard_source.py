@@ -46,8 +46,8 @@ class Found:
             if not is_listed:
                 images = {field_of(i, f.removesuffix("png")): i for f, i in images.items()}
             record = parse_record(files["json"])
-            paths = (record.get(key) for key in columns.PATHS if len(images) == 1)
-            name = name if is_listed else next(filter(_is_text, paths), name)
+            paths = (str(record.get(key)) for key in columns.PATHS if len(images) == 1)
+            name = name if is_listed else next(filter(is_image, paths), name)
             if not (is_listed and "txt" in files):
                 entry = unless_empty(Entry(name, images, record=record), not self.has_images)
                 files = text_files(entry, self.options, needs_caption=True)
@@ -120,7 +120,3 @@ def _is_an_image(cell: Any) -> bool:
         return bool(cell) and _is_an_image(cell[0])
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     return isinstance(content, bytes) and upright_size(io.BytesIO(content)) != (0, 0)
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and is_image(value)

@@ -106,15 +106,17 @@ class OpenShard:
         job = shard.measures
         self.measures = read_or_build(partial(Measures, job.file), job.write) if job else None
         self._problems = self.index.problems | (self.measures.problems if self.measures else {})
-        is_stored = isinstance(rows, StoredRows)
-        self.rows = np.fromfile(rows.file, _ROW_TYPE) if is_stored else np.array(rows)  # type: ignore[union-attr]
+        self.rows = np.array(rows) if isinstance(rows, range) else np.fromfile(rows.file, _ROW_TYPE)
 
     def visit(self, position: int, source: int, turn: int, entropy: tuple[int, ...]) -> Visit:
         shard, row = self._shard, int(self.rows[position])
         measures = self.measures[row] if self.measures else ()
-        place = (turn, entropy, source, shard.settings)
-        problem = self._problems.get(row, ("", False))
-        return Visit(shard.reader, row, *self.index[row], *place, measures, *problem)
+        problem, is_filtered = self._problems.get(row, ("", False))
+        key, members = self.index[row]
+        return Visit(
+            *(shard.reader, row, key, members, turn, entropy, source, shard.settings),
+            *(measures, problem, is_filtered),
+        )
 
     def __iter__(self) -> Iterator[Visit]:
         """For reading each sample once, without draws."""

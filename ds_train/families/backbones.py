@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from ds_train.data.records.chat import Tokenizer, open_tokenizer
+from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.config_keys import KnownKeys
 from ds_train.nn.decoder import DENSE_TYPES, Config

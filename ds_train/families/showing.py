@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ds_train.data.records.chat import Tokenizer
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.family import Shown
 
 _MANY = 4  # repeats of a special token that are shown as one

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.data.records.conversations import Tokens
+from ds_train.data.records.token_ids import Tokens
 from ds_train.nn.decoder import Pack, joined
 from ds_train.nn.kv_cache import KeyValueCache
 from ds_train.nn.segments import Segments

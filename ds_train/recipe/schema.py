@@ -98,7 +98,7 @@ class HeldOutSource(HubSection):
     """A dataset's split, by default `train`. Other data that mixes splits needs `train`,
     `validation`, `test` or `all`."""
     stream: bool | None = None
-    """Fetch a Hub dataset's parquet files a row group at a time. By default, if they exceed 1 GB."""
+    """Fetch a Hub dataset's parquet files a row group at a time. By default, above 1 GB."""
     columns: dict[Name, Name] = Field(default_factory=dict)
     """For each name that a family reads, the table's column that holds it. In shards, `image`
     chooses among a sample's images."""

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from ds_train.data.generators import Generators
 
 from benchmarks.planner import evenness, family_for, steps_of, write_sources
 from ds_train.data.dataset import open_sources
-from ds_train.data.generators import Generators
 from ds_train.data.planner import Planner
 from tests.families.unified.helpers import small_family, write_mixture
 from tests.helpers import build_family, build_planner

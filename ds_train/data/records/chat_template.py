@@ -44,7 +44,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
 
     def prompt(self, messages: Sequence[Message], images: Sequence[str] | None = None) -> Rendered:
-        """`images` stand for the `IMAGE` marks in the user's messages. With None, those are text."""
+        """`images` replace the `IMAGE` marks in the user's messages. With None, those are text."""
         escaped = [self._escaped_message(each, images is not None) for each in messages]
         return self._unescaped(self._renderer((), images)(escaped, True))
 

@@ -83,7 +83,7 @@ def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
     answer = next((key for key in columns.ANSWERS if key in record), None)
     key = next((key for key in ("texts", *columns.MESSAGE_LISTS) if key in record), None)
     if key is None:
-        if not any(_are_messages(record.get(each)) for each in ("prompt", answer)):
+        if not any(_are_messages(record.get(each)) for each in ("prompt", answer or "")):
             return None
         key = "prompt"
     messages = _said(record, key, "user", num_images) if key in record else []

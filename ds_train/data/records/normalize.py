@@ -200,9 +200,9 @@ def _frames(image: ImageRef) -> list[ImageRef]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and re.match(r"""\[\s*["'\]]""", value):
-        if not isinstance(value := unpacked(value), list):
-            raise SkipSample("its list of images is not valid JSON")
+    is_listed = isinstance(value, str) and re.match(r"""\[\s*["'\]]""", value)
+    if is_listed and not isinstance(value := unpacked(value), list):
+        raise SkipSample("its list of images is not valid JSON")
     return value if isinstance(value, list) else [value]
 
 

@@ -1,4 +1,4 @@
-"""Row groups, and whole shards from servers that have no byte ranges, kept in a cache of bounded size."""
+"""Row groups, and shards from servers without byte ranges, in a cache of bounded size."""
 
 import os
 from collections.abc import Callable

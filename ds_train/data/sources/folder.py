@@ -61,8 +61,8 @@ class Listing(Table):
             yield f"  {len(strays):,} file(s) are passed over, such as {': '.join(strays[0])}."
         if long := self.multiline():
             yield (
-                f"  {len(long):,} caption(s) have several lines, such as that of {long[0]}. If that "
-                "is wrong, give the source 'lines: first' or 'lines: each'."
+                f"  {len(long):,} caption(s) have several lines, such as that of {long[0]}. If "
+                "that is wrong, give the source 'lines: first' or 'lines: each'."
             )
 
 

@@ -24,7 +24,7 @@ def open_readers(
     announce: Callable[[str], None],
     caption_fields: tuple[str, ...] = DEFAULT_FIELDS,
 ) -> Iterator[Reader]:
-    """Lazily, as a source with a limit may need few. Images in the columns `named` keep that name."""
+    """Lazily, as a limit may need few. Images in the columns `named` keep that name."""
     if located.kind in (Kind.SHARDS, Kind.REMOTE_SHARDS):
         look_up(located.urls if source.limit is None else [])
         if located.paths and holds_samples(folder := Path(source.path).expanduser()):
@@ -32,7 +32,7 @@ def open_readers(
                 f"Only the .tar files in {folder} are read. For the images beside them, give "
                 "the source a 'layout'."
             )
-        for path in (*located.paths, *located.urls):
+        for path in located.paths or located.urls:
             yield TarReader(path, source.encoding, source.columns.get("image"))
         return
 

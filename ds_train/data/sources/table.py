@@ -1,4 +1,4 @@
-"""Reads a table. A row becomes a sample like a shard's: a `json` file, and a file for each image."""
+"""Reads a table. A row becomes a sample like a shard's: a `json` file, and its images."""
 
 import hashlib
 import io

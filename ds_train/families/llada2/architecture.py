@@ -6,7 +6,7 @@ The mixture of experts is transformers' `glm4_moe`, which computes the same func
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ds_train.data.records.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
+from ds_train.data.records.tokenizers import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
 from ds_train.export.description import read_description
 from ds_train.families.backbones import config_of, dense_config, values_of

@@ -8,8 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from ds_train.data.records.chat import Chat
-from ds_train.data.records.conversations import Message, Tokens, read_conversation
+from ds_train.data.records.conversations import read_conversation
 from ds_train.data.records.images import is_image
+from ds_train.data.records.messages import Message
+from ds_train.data.records.token_ids import Tokens
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.llada2.recipe import Llada2Recipe

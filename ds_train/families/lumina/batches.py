@@ -87,6 +87,15 @@ class BatchMaker:
         work = sum(block_flops(self.shape, length) for length in lengths)
         return Cost(sum(lengths), work, f"{resolution.size} px", f"{bucket[0]}x{bucket[1]}", 1)
 
+    def remarks(self, sample: Sample) -> list[str]:
+        settings, limit = self.recipe.captions, self.recipe.encoders.text.max_tokens
+        field, captions = find_captions(sample.files, settings.fields)
+        if not any(captions):
+            return ["blank"]
+        texts = (training_text(settings.system_prompt, field, each) for each in captions)
+        is_cut = any(len(self.tokenize(text)) >= limit for text in texts)
+        return [f"truncated at encoders.text.max_tokens ({limit:,})"] * is_cut
+
     def encode(self, sample: Sample) -> Example:
         image_field, resolution, bucket = self._place(sample.visit)
         settings = self.recipe.captions

@@ -63,6 +63,9 @@ class Lumina(Family[LuminaRecipe]):
     def cost(self, visit: Visit) -> Cost:
         return self.batches.cost(visit)
 
+    def remarks(self, sample: Sample) -> Sequence[str]:
+        return self.batches.remarks(sample)
+
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
 

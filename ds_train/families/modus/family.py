@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.measures import Measurer
-from ds_train.data.records.chat import Tokenizer
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import FilteredOut

@@ -14,11 +14,10 @@ from ds_train.data.records.captions import (
     as_captions,
     decode_text,
     find_captions,
-    parse_record,
 )
-from ds_train.data.records.conversations import without_missing
 from ds_train.data.records.images import checked_image, is_image
 from ds_train.data.records.normalize import column_named
+from ds_train.data.records.parsing import parse_record, without_missing
 from ds_train.data.records.reduced import Picture
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample

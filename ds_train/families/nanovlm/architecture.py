@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ds_train.data.records.chat import Tokenizer, add_tokens, open_tokenizer, use_chatml
+from ds_train.data.records.tokenizers import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config, sizes_in_config, values_of
 from ds_train.families.nanovlm.recipe import NanoVlmModel

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ds_train.data.records.chat import Chat, asking
-from ds_train.data.records.conversations import IMAGE, Message, Tokens, read_conversation, without
+from ds_train.data.records.conversations import read_conversation, without
 from ds_train.data.records.images import all_images
+from ds_train.data.records.messages import IMAGE, Message
 from ds_train.data.records.reduced import StoredPicture
+from ds_train.data.records.token_ids import Tokens
 from ds_train.data.samples import Sample, Visit
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.nanovlm.formats import Format, Grid

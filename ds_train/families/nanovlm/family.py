@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.data.loader import to_device
-from ds_train.data.records.chat import Chat, Tokenizer, first_exchange
-from ds_train.data.records.conversations import IMAGE
+from ds_train.data.records.chat import Chat, first_exchange
 from ds_train.data.records.images import decode_image
+from ds_train.data.records.messages import IMAGE
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones

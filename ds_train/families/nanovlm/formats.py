@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ds_train.data.buckets import Size
-from ds_train.data.records.conversations import IMAGE
+from ds_train.data.records.messages import IMAGE
 from ds_train.data.records.reduced import Picture
 from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, PLACEHOLDER
 

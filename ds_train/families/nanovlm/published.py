@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ds_train.data.records.chat import CHATML, Tokenizer, add_tokens, open_tokenizer
+from ds_train.data.records.tokenizers import CHATML, Tokenizer, add_tokens, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config, untied
 from ds_train.families.config_keys import KnownKeys

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ds_train.data.records.chat import Tokenizer, open_tokenizer
+from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families import backbones
 from ds_train.families.unified import published

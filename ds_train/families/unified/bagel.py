@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ds_train.data.records.chat import CHATML_TOKENS, Tokenizer
+from ds_train.data.records.tokenizers import CHATML_TOKENS, Tokenizer
 from ds_train.families.unified.answers import CausalAnswers
 from ds_train.families.unified.context import Runner
 from ds_train.families.unified.family import Unified

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tokenizers.models import BPE
 
-from ds_train.data.records.chat import Tokenizer
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.errors import UserError
 from ds_train.export.description import Description, read_description
 from ds_train.export.exporter import Exporter

@@ -13,8 +13,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.data.measures import Measurer
-from ds_train.data.records.chat import Tokenizer
 from ds_train.data.records.images import decode_image
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones

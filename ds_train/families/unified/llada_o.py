@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ds_train.data.records.chat import Tokenizer
+from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.errors import UserError
 from ds_train.families.unified.answers import MaskedAnswers
 from ds_train.families.unified.context import Runner

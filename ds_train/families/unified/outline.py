@@ -6,7 +6,7 @@ They need only the cached measures, so planning knows each sample's tokens exact
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from ds_train.families.unified.documents import Entry, Role, Task, from_measures
 from ds_train.families.unified.recipe import UnifiedRecipe
 from ds_train.families.unified.segments import Gap, Grid, Mode
 from ds_train.families.unified.sizing import Sizer
-
-Count = TypeVar("Count", int, np.ndarray)
 
 
 class Words(NamedTuple):
@@ -54,19 +52,19 @@ class Sizers(NamedTuple):
     vit_condition: Sizer
 
 
-class Load(NamedTuple, Generic[Count]):
-    """What decides the work of a sample, or of each of many."""
+class Load(NamedTuple):
+    """What decides the work of a sample."""
 
-    tokens: Count
-    pairs: Count
+    tokens: int
+    pairs: int
     """Of a token and one that it sees."""
-    outputs: Count
-    patches: Count
-    patch_pairs: Count
-    pictures: Count
+    outputs: int
+    patches: int
+    patch_pairs: int
+    pictures: int
 
 
-def load_of(pieces: Sequence[Piece], answers: Answers) -> Load[int]:
+def load_of(pieces: Sequence[Piece], answers: Answers) -> Load:
     pairs = shared = 0
     for piece in pieces:
         for length, mode in _segments_of(piece, answers):
@@ -83,7 +81,7 @@ def load_of(pieces: Sequence[Piece], answers: Answers) -> Load[int]:
     )
 
 
-def own_pairs(length: Count, mode: Mode) -> Count:
+def own_pairs(length: int, mode: Mode) -> int:
     """Within a segment."""
     return length * (length + 1) // 2 if mode == "causal" else length**2
 

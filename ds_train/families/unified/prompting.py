@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
-from ds_train.data.records.conversations import IMAGE, without
+from ds_train.data.records.conversations import without
+from ds_train.data.records.messages import IMAGE
 from ds_train.errors import UserError
 from ds_train.families.unified.batches import SegmentMaker
 from ds_train.families.unified.packing import Packer

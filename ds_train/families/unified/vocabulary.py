@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ds_train.data.records.chat import Tokenizer, add_tokens, first_tokens
+from ds_train.data.records.tokenizers import Tokenizer, add_tokens, first_tokens
 
 IMAGE_MARKERS = ("<|vision_start|>", "<|vision_end|>")
 

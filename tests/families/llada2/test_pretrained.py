@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ds_train.data.records.conversations import Tokens
+from ds_train.data.records.token_ids import Tokens
 from ds_train.errors import UserError
 from ds_train.families.llada2.published import open_published
 from ds_train.nn.decoder import DENSE_TYPES

@@ -17,7 +17,7 @@ def smolvlm(tmp_path_factory):
     """A small random model, with its processor's files."""
     from transformers import Idefics3Config, Idefics3ForConditionalGeneration
 
-    from ds_train.data.records.chat import add_tokens, open_tokenizer
+    from ds_train.data.records.tokenizers import add_tokens, open_tokenizer
 
     folder, tokenizer = tmp_path_factory.mktemp("smolvlm"), open_tokenizer("", "builtin")
     tokenizer.bos_token = tokenizer.pad_token = tokenizer.eos_token

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ds_train.data.records.conversations import Tokens
+from ds_train.data.records.token_ids import Tokens
 from ds_train.families.nanovlm.formats import NanoVlmFormat
 from ds_train.objectives.next_token import causal_pack, write
 from ds_train.recipe.text_schema import TextSampleSection

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from ds_train.data.records.chat import open_tokenizer
+from ds_train.data.records.tokenizers import open_tokenizer
 from ds_train.errors import UserError
 from ds_train.family import Prompt
 from ds_train.sample import sample

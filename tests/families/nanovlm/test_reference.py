@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_train.data.records.conversations import Tokens
+from ds_train.data.records.token_ids import Tokens
 from ds_train.families.nanovlm.model import Tiles
 from ds_train.families.nanovlm.published import open_published
 from ds_train.objectives.next_token import causal_pack
