@@ -20,6 +20,16 @@ _PROBE, _OTHER_PROBE, _FIRST_ESCAPE = "\udfff", "\udffe", 0xD800
 _ESCAPED = re.compile("[\ud800-\udfff]")
 _QUESTION, _ANSWER = Message("user", _OTHER_PROBE), Message("assistant", _PROBE)
 _THINKING = re.compile(r"think|thought")
+# Some templates state today's date, which would make a run depend on the day that it resumes.
+# transformers passes no function of ours to a template, so a macro stands in for its own.
+_DATE = {f"%{code}": date(2025, 1, 1).strftime(f"%{code}") for code in "YymdbBaAjHIMSpF"} | {
+    "%-d": "1"
+}
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f".replace('{code}', '{text}')" for code, text in _DATE.items())
+    + " }}{% endmacro %}\n"
+)
 Render = Callable[[Sequence[Message], bool], str]  # the flag: open an answer after the messages
 
 
@@ -59,8 +69,9 @@ class ChatTemplate:
         answers = [self._span(render, messages, number, text) for number in targets]
         tail, last, _ = self._endings
         if text.endswith(tail):
-            text = text.removesuffix(tail) + last
-            text += "" if last.strip() else self.tokenizer.eos_token or ""
+            text = text.removesuffix(tail) + (
+                last if last.strip() else self.tokenizer.eos_token or ""
+            )
         answers[-1] = (answers[-1][0], len(text))
         return self._unescaped(text)._replace(answers=answers)
 
@@ -88,12 +99,14 @@ class ChatTemplate:
     def _span(
         self, render: Render, messages: list[Message], number: int, text: str
     ) -> tuple[int, int]:
-        def probed(answer: Message) -> str:
-            return _whole(render, [*messages[:number], answer, *messages[number + 1 :]])
+        def probed(at: int, message: Message) -> str:
+            return _whole(render, [*messages[:at], message, *messages[at + 1 :]])
 
         before = render(messages[:number], True)
-        has_header = text.startswith(before) and before != render(messages[:number], False)
-        start = len(before) if has_header else len(commonprefix([text, probed(_ANSWER)]))
+        if text.startswith(before) and before != render(messages[:number], False):
+            start = len(before)
+        else:
+            start = _shared_length(text, probed(number, _ANSWER))
         if number + 1 == len(messages):
             return start, len(text)
         tail, last, earlier = self._endings
@@ -101,11 +114,17 @@ class ChatTemplate:
         if tail == last and last.strip() and text.startswith(through):
             return start, len(through)
         # The template words an earlier answer otherwise than the last.
-        other = probed(messages[number]._replace(content=_PROBE, reasoning=""))
-        stop = max(len(text) - len(commonprefix([text[::-1], other[::-1]])), start)
-        if (found := text.find(earlier, stop)) < 0:
-            raise SkipSample("the chat template leaves the end of one of its answers unmarked")
-        return start, found + len(earlier)
+        answer, following = messages[number : number + 2]
+        other = probed(number, answer._replace(content=_PROBE, reasoning=""))
+        stop = max(len(text) - _shared_length(text[::-1], other[::-1]), start)
+        limit = _shared_length(text, probed(number + 1, following._replace(content=_PROBE)))
+        if (found := text.find(earlier, stop, limit)) >= 0:
+            return start, found + len(earlier)
+        if answer.tool_calls and start < (stop := _shared_length(text, through)) <= limit:
+            has_ending = text[:stop].endswith(last.strip() or _PROBE)
+            marker = None if has_ending else self._control_pattern.match(text, stop)
+            return start, marker.end() if marker else stop
+        raise SkipSample("the chat template leaves the end of one of its answers unmarked")
 
     def _check_nothing_is_lost(
         self, messages: list[Message], images: Sequence[str] | None, text: str
@@ -132,9 +151,11 @@ class ChatTemplate:
             check("tools", len(messages) - 1, tools=())
 
     def _renderer(self, tools: Sequence[dict[str, Any]], images: Sequence[str] | None) -> Render:
+        as_parts = self._takes_parts
+
         def render(messages: Sequence[Message], open_answer: bool) -> str:
             try:
-                text = self._applied(messages, open_answer, tools, self._takes_parts)
+                text = self._applied(messages, open_answer, tools, as_parts)
             except Exception as error:  # a template is code, and may raise anything
                 cause = _ESCAPED.sub("", first_line(error))
                 raise SkipSample(f"the chat template refuses it: {cause}") from None
@@ -148,13 +169,15 @@ class ChatTemplate:
     def _applied(
         self, messages: Sequence[Message], open_answer: bool, tools: Sequence[Any], as_parts: bool
     ) -> str:
+        template = self.tokenizer.get_chat_template(tools=list(tools) or None)
+
         def applied(spell_arguments: bool) -> str:
             return self.tokenizer.apply_chat_template(
                 [_as_dict(message, as_parts, spell_arguments) for message in messages],
                 tools=list(tools) or None,
                 add_generation_prompt=open_answer,
                 tokenize=False,
-                strftime_now=_fixed_date,
+                chat_template=_FIXED_DATE * ("strftime_now" in template) + template,
             )
 
         try:
@@ -185,8 +208,10 @@ class ChatTemplate:
     @cached_property
     def _endings(self) -> _Endings:
         def cut(text: str) -> str | None:
-            found = self._control_pattern.search(text)
-            return found and text[: len(text) - len(text[found.end() :].lstrip())]
+            if not (found := self._control_pattern.search(text)):
+                return None
+            rest = text[found.end() :].removeprefix(self.tokenizer.eos_token or "")
+            return text[: len(text) - len(rest.lstrip())]
 
         tail = (self._probed([_QUESTION, _ANSWER]) or "").rpartition(_PROBE)[2]
         turns = self._probed([_QUESTION, _ANSWER, _QUESTION, _ANSWER]) or ""
@@ -237,6 +262,10 @@ def _whole(render: Render, messages: Sequence[Message]) -> str:
     return render(messages[:-1], True) + text.removeprefix(without_system)
 
 
+def _shared_length(text: str, other: str) -> int:
+    return len(commonprefix([text, other]))
+
+
 def _as_dict(message: Message, as_parts: bool, spell_arguments: bool) -> dict[str, Any]:
     item: dict[str, Any] = {"role": message.role, "content": message.content, **dict(message.names)}
     if as_parts:
@@ -256,8 +285,3 @@ def _as_dict(message: Message, as_parts: bool, spell_arguments: bool) -> dict[st
 def _spelled(call: dict[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def _fixed_date(format: str) -> str:
-    """Some templates state today's date, which would make a run depend on the day it resumes."""
-    return date(2025, 1, 1).strftime(format)
