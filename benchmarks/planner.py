@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +19,15 @@ import numpy as np
 
 from ds_train.data.binpack import bin_pack
 from ds_train.data.buckets import Size
+from ds_train.data.caching import Job
 from ds_train.data.dataset import IndexedSource
-from ds_train.data.index import write_index
+from ds_train.data.index import Problems, summarize, write_index
+from ds_train.data.measures import write_measures
 from ds_train.data.planner import Planner, StepPlan
 from ds_train.data.samples import Member
-from ds_train.data.shards import Shard, write_measures
+from ds_train.data.shards import Shard
+from ds_train.data.sources.reader import IndexRow, Scan
+from ds_train.data.sources.tar import TarReader
 from ds_train.families import load_family
 from ds_train.families.unified.documents import Entry, Role, Task, to_measures
 from ds_train.family import Family
@@ -87,12 +92,13 @@ def write_shard(path: Path, draw: Callable[[Rng], Drawn], size: int, rng: Rng) -
     for row in range(size):
         task, sizes, entries = draw(rng)
         members = {f"{n}.jpg": Member(0, 1, *each) for n, each in enumerate(sizes)}
-        samples.append((f"{row:09d}", members | {"json": Member(0, 1, 0, 0)}))
+        samples.append(IndexRow(f"{row:09d}", members | {"json": Member(0, 1, 0, 0)}, 0.0))
         measures.append(to_measures(task, entries))
-    index, measured = path.with_suffix(".index.npz"), path.with_suffix(".measures.npz")
-    write_index(index, samples, path.name)
-    write_measures(measured, measures, [""] * size, [])
-    return Shard(path, index, path.name, size, range(size), measures_file=measured)
+    indexed, measured = path.with_suffix(".index.npz"), path.with_suffix(".measures.npz")
+    index = Job(indexed, partial(write_index, indexed, Scan(samples, path.name)))
+    measuring = Job(measured, partial(write_measures, measured, measures, Problems()))
+    measuring.write()
+    return Shard(TarReader(path), index, summarize(index), range(size), measures=measuring)
 
 
 def write_sources(folder: Path, num_shards: int, shard_size: int) -> list[IndexedSource]:

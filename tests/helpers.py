@@ -56,6 +56,27 @@ def write_picture_shards(folder, sizes, prefix="s"):
     return folder
 
 
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def shards_of(path, processes=1, **keys):
+    from ds_train.data.caching import Builders
+    from ds_train.data.shards import open_shards
+    from ds_train.recipe.schema import Source
+
+    return open_shards(Source(path=str(path), **keys), Builders(processes, start=0.5))
+
+
+def visits_of(path, **keys):
+    from ds_train.data.shards import OpenShard
+
+    return [visit for shard in shards_of(path, **keys) for visit in OpenShard(shard)]
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 

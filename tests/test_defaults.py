@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from ds_train.checkpoint.migrate import DEFAULTS_VERSION, former_defaults
+from ds_train.checkpoint.migrate import DEFAULTS_VERSION, former_defaults, with_former_behaviour
 from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe
 from tests.helpers import ROOT, train
@@ -13,7 +13,7 @@ from tests.helpers import ROOT, train
 # Of each bundled recipe as the first release resolved it. They are never made again.
 DIGESTS = json.loads((ROOT / "tests/fixtures/v1/recipes.json").read_text())
 NEWER_KEYS = {"encoder_cache_gib", "pooled_buckets", "memory_gib", "revision", "init_config"}
-NEWER_KEYS |= {"ignore_config_keys", "fill_token", "missing_target"}
+NEWER_KEYS |= {"ignore_config_keys", "fill_token", "missing_target", "stream", "ignore"}
 
 
 def without_newer_keys(pairs):
@@ -29,7 +29,8 @@ def begin_with_the_first_defaults(run):
 @pytest.mark.parametrize("name", DIGESTS)
 def test_a_bundled_recipe_resolves_as_it_did_for_a_run_that_began_then(tmp_path, name):
     defaults = former_defaults(begin_with_the_first_defaults(tmp_path))
-    values = load_recipe(name, ["data.sources=[data/]"], defaults).model_dump(mode="json")
+    recipe = with_former_behaviour(load_recipe(name, ["data.sources=[data/]"], defaults))
+    values = recipe.model_dump(mode="json")
     assert not values["data"].get("pooled_buckets")
     values = json.loads(json.dumps(values), object_pairs_hook=without_newer_keys)
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

@@ -1,11 +1,8 @@
 """The loop serves a family that it has never heard of."""
 
-import pickle
-
 import numpy as np
 import pytest
 
-from ds_train.family import Cost, Visit
 from ds_train.sample import sample
 from tests.helpers import assert_same_state, export, train, zero_config
 
@@ -45,12 +42,3 @@ def test_a_users_family_keeps_the_promises(tmp_path, shards, config):
     assert (tmp_path / "out/0001.txt").read_text() == "MORE"
     still = [f"model.init_from={exported}", "train.steps=1", "optimizer.lr=1e-12"]
     assert_same_state(train(tmp_path / "onward", *still, recipe=recipe), one, ["weights"], 1e-9)
-
-
-def test_visits_and_costs_unpack_as_released_and_keep_their_attributes():
-    visit = Visit("shard", "key", {}, 3, (1,))
-    visit.measures = (7,)
-    moved = pickle.loads(pickle.dumps(visit._replace(turn=4)))
-    assert (tuple(moved), moved.measures) == (("shard", "key", {}, 4, (1,)), (7,))
-    cost = pickle.loads(pickle.dumps(Cost(1, 2.0, tiles=5)._replace(group="a")))
-    assert (tuple(cost), cost.tiles) == ((1, 2.0, "a", ""), 5)

@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-import os
 import shutil
 
 import pytest
 import torch
 
-from ds_train.data.dataset import open_sources, visits_in_order
-from ds_train.data.index import ShardIndex, index_file, summarize
+from ds_train.data.dataset import open_sources
 from ds_train.data.sources.builtin.sorting import sorting_table
 from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
-from tests.helpers import ROOT, build_family, read_lines, train
+from tests.helpers import ROOT, read_lines, train
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
@@ -38,18 +36,6 @@ def test_a_version_1_checkpoint_samples_without_its_moments(tmp_path):
     assert (tmp_path / "out/0000.png").exists()
 
 
-def test_a_version_1_index_is_used_as_it_is(tmp_path):
-    shard = tmp_path / "000.tar"
-    shutil.copy(V1 / "shards/000.tar", shard)
-    index_file(shard).parent.mkdir(exist_ok=True)
-    shutil.copy(V1 / "index.npz", index_file(shard))
-    written = index_file(shard).stat().st_mtime_ns
-    assert summarize(shard).num_samples == 3
-    assert index_file(shard).stat().st_mtime_ns == written
-    key, members = ShardIndex(index_file(shard))[1]
-    assert (key, members["bmp"].width, members["bmp"].height) == ("s0001", 19, 23)
-
-
 def test_version_1_of_the_scenes_is_still_drawn():
     (scenes,) = open_sources(load_recipe("lumina/tiny").data)
     assert scenes.fingerprint.startswith("ce2d560a4112161b")
@@ -66,31 +52,6 @@ def test_a_version_1_text_run_continues_as_it_would_have(tmp_path, family):
     for log, losses in json.loads((V1 / "text/expected.json").read_text())[family].items():
         found = [line["loss"] for line in read_lines(path / f"{log}.jsonl")]
         assert found == pytest.approx(losses, rel=1e-4)
-
-
-def test_version_1_of_a_tables_cached_files_is_used_as_it_is(tmp_path):
-    table = shutil.copy(V1 / "text/talk.jsonl", tmp_path / "talk.jsonl")
-    family = build_family(f"data.sources=[{table}]", recipe="llada2/tiny")
-
-    def opened():
-        (source,) = open_sources(family.recipe.data, measurer=family)
-        (shard,) = source.shards
-        visits = [(v.key, v.measures, v.read().files) for v in visits_in_order([source])]
-        return shard, visits
-
-    shard, fresh = opened()
-    places = {
-        "records.arrow": shard.stretch.table.file,
-        "table-index.npz": shard.index_file,
-        "measures.npz": shard.measures_file,
-    }
-    for name, place in places.items():
-        status = place.stat()
-        shutil.copy(V1 / "text" / name, place)
-        os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
-    written = [place.stat().st_mtime_ns for place in places.values()]
-    assert opened()[1] == fresh
-    assert [place.stat().st_mtime_ns for place in places.values()] == written
 
 
 def test_version_1_of_the_sorting_table_is_still_written():

@@ -10,7 +10,10 @@ USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "conte
 
 
 def read(record, images=0, **settings):
-    return read_conversation({"json": json.dumps(record).encode()}, ChatSection(**settings), images)
+    found = read_conversation(
+        {"json": json.dumps(record).encode()}, ChatSection(**settings), images
+    )
+    return [message[:2] for message in found] if isinstance(found, list) else found
 
 
 def llava(question):
@@ -107,7 +110,7 @@ def test_ready_made_ids(more, supervised):
         ({"question": "\ud83d", "answer": "A"}, 0, "not valid Unicode"),
         ({"question": "Q", "answer": float("nan")}, 0, "a question, but nothing"),
         ({"messages": [USER, ASSISTANT, USER, ASSISTANT | {"content": ""}]}, 0, "an empty one"),
-        ({"messages": [USER, ASSISTANT | {"weight": 0}]}, 0, "a weight"),
+        ({"messages": [USER, ASSISTANT | {"weight": 0}]}, 0, "marked as context"),
         (llava("<video>") | {"video": "a.mp4"}, 0, "it has video"),
         ({"messages": [USER]}, 0, "no answer"),
         ({"messages": "hello"}, 0, "text, not a list"),

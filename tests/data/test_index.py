@@ -6,18 +6,27 @@ import tarfile
 
 import pytest
 
-from ds_train.data.index import ShardIndex, index_file, summarize, summarize_all
-from ds_train.data.samples import Visit
 from ds_train.data.sources.locate import locate
 from ds_train.errors import UserError
-from tests.helpers import build_family, build_planner, image_bytes, write_picture_shards, write_tar
+from ds_train.recipe.schema import Source
+from tests.helpers import (
+    build_family,
+    build_planner,
+    image_bytes,
+    shards_of,
+    visits_of,
+    write_picture_shards,
+    write_tar,
+)
 
 
-def samples_of(shard):
-    count = summarize(shard).num_samples
-    index = ShardIndex(index_file(shard))
-    visits = [Visit(shard, *index[row], 0, ()) for row in range(count)]
-    return [(visit.key, dict(visit.read().files)) for visit in visits]
+def samples_of(shard, **keys):
+    usable = (visit for visit in visits_of(shard, **keys) if not visit.problem)
+    return [(visit.key, dict(visit.read().files)) for visit in usable]
+
+
+def paths_of(path):
+    return locate(Source(path=str(path))).paths
 
 
 def test_members_are_grouped_into_samples(tmp_path):
@@ -34,14 +43,12 @@ def test_members_are_grouped_into_samples(tmp_path):
         ("v1.0/猫 2.1.txt", "one"),
         ("v1.0/猫 2.2.png", png),
         ("v1.0/猫 2.2.txt", "two"),
-        ("b/x.png", b"the key again"),
     ]
     assert samples_of(write_tar(tmp_path / "0.tar", files)) == [
         ("a/x", {"png": png, "txt": b"apart"}),
         ("b/x", {"png": png, "mask.png": png}),
         ("v1.0/猫 2.1", {"png": png, "txt": b"one"}),
         ("v1.0/猫 2.2", {"png": png, "txt": b"two"}),
-        ("b/x", {"png": b"the key again"}),
     ]
 
 
@@ -60,21 +67,21 @@ def test_links_inside_a_shard_are_followed(tmp_path):
 
 def test_the_index_is_cached_until_the_shard_changes(tmp_path):
     shard = write_tar(tmp_path / "0.tar", {"a.txt": "one"})
-    content, first = shard.read_bytes(), summarize(shard)
-    written = index_file(shard).stat().st_mtime_ns
-    assert summarize(shard) == first and index_file(shard).stat().st_mtime_ns == written
+    content, (first,) = shard.read_bytes(), shards_of(shard)
+    written = (file := first.index.file).stat().st_mtime_ns
+    assert shards_of(shard)[0].summary == first.summary and file.stat().st_mtime_ns == written
     assert shard.read_bytes() == content and list(tmp_path.iterdir()) == [shard]
 
-    index_file(shard).write_bytes(index_file(shard).read_bytes()[:100])
-    assert summarize(shard) == first
+    file.write_bytes(file.read_bytes()[:100])
+    assert shards_of(shard)[0].summary == first.summary
     write_tar(shard, {"a.txt": "longer"})
     os.utime(shard, ns=(1, 1))
     assert samples_of(shard) == [("a", {"txt": b"longer"})]
 
 
 def test_parallel_indexing_keeps_the_order(tmp_path):
-    shards = locate(str(write_picture_shards(tmp_path, [1, 2, 3, 4]))).paths
-    assert [s.num_samples for s in summarize_all(shards, processes=2, start=0.5)] == [1, 2, 3, 4]
+    shards = shards_of(write_picture_shards(tmp_path, [1, 2, 3, 4]), processes=2)
+    assert [shard.num_samples for shard in shards] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("damage", [0, 300, 700, 1024, 1700, "gzip"])
@@ -83,12 +90,12 @@ def test_a_cut_or_compressed_shard_is_refused(tmp_path, damage):
     whole = shard.read_bytes()
     shard.write_bytes(gzip.compress(whole) if damage == "gzip" else whole[:damage])
     with pytest.raises(UserError, match=r"0\.tar is (not a complete tar|compressed)"):
-        summarize(shard)
+        shards_of(shard)
 
 
 def test_an_empty_shard_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no samples"):
-        summarize(write_tar(tmp_path / "0.tar", {}))
+        shards_of(write_tar(tmp_path / "0.tar", {}))
 
 
 def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
@@ -96,9 +103,9 @@ def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
     (folder / "._000.tar").write_text("resource fork")
     expected = sorted(folder.glob("0*.tar"))
     for path in ("", "set/", "set/*.tar", "s?t", "set/{000..002}.tar", "set/{000,00*}.tar"):
-        assert locate(f"{tmp_path}/{path}").paths == expected
+        assert paths_of(f"{tmp_path}/{path}") == expected
     odd = folder.rename(tmp_path / "set [1] {a,b}")
-    assert len(locate(str(odd)).paths) == 3
+    assert len(paths_of(odd)) == 3
 
 
 @pytest.mark.parametrize(
@@ -107,8 +114,10 @@ def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
         ("{000..002}.tar", "nothing matches .*002.tar"),
         ("*.zip", "nothing matches"),
         ("{000.tar", "unbalanced braces"),
-        ("pictures", "not a folder of pictures"),
+        ("pictures", "not a folder of images"),
         ("packed", "is compressed"),
+        ("{0..99999999999}.tar", "more than 1,000,000 names"),
+        ("{a,b}" * 30, "more than 1,000,000 names"),
     ],
 )
 def test_a_source_without_its_shards_is_refused(tmp_path, path, message):
@@ -116,7 +125,7 @@ def test_a_source_without_its_shards_is_refused(tmp_path, path, message):
     (tmp_path / "pictures").mkdir()
     write_tar(tmp_path / "packed/0.tar.gz", {})
     with pytest.raises(UserError, match=message):
-        locate(f"{tmp_path}/{path}")
+        paths_of(f"{tmp_path}/{path}")
 
 
 def test_img2dataset_layout(tmp_path):

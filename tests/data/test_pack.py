@@ -5,19 +5,13 @@ import pytest
 import webdataset
 
 from ds_train.commands.shards import Lines, pack
-from ds_train.data.index import index_file
+from ds_train.data.index import index_job
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.sources.tar import TarReader
 from ds_train.errors import UserError
-from tests.helpers import image_bytes, read_lines
+from tests.helpers import image_bytes, read_lines, write_files
 
 PNG = image_bytes()
-
-
-def write_files(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
 
 
 def read_with_webdataset(folder):
@@ -65,7 +59,9 @@ def test_a_folder_becomes_shards_that_webdataset_reads(tmp_path):
     assert (report.num_packed, report.num_shards) == (4, 2)
     skipped = read_lines(tmp_path / "out/skipped.jsonl")
     assert [skip["name"] for skip in skipped] == ["bare.png", "broken.png", "phone.txt"]
-    assert all(index_file(shard).exists() for shard in (tmp_path / "out").glob("*.tar"))
+    assert all(
+        index_job(TarReader(shard)).file.exists() for shard in (tmp_path / "out").glob("*.tar")
+    )
 
 
 def test_long_and_undecodable_names(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
-from ds_train.data import table_index
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
 from ds_train.data.records.images import is_image
+from ds_train.data.sources import table as table_reader
 from ds_train.errors import UserError
 from ds_train.preflight import preflight
 from tests.helpers import build_family, image_bytes, write_picture_shards
@@ -198,7 +198,7 @@ def test_indented_cells_keep_their_spaces(tmp_path):
 
 
 def index_files(table):
-    return [shard.index_file for shard in opened(source(table))[0][0].shards]
+    return [shard.index.file for shard in opened(source(table))[0][0].shards]
 
 
 @pytest.mark.timeout(60)
@@ -209,7 +209,7 @@ def test_ranks_that_open_a_new_table_together_share_one_copy(tmp_path):
 
 
 def test_a_limit_takes_the_first_samples(tmp_path, monkeypatch, shards):
-    monkeypatch.setattr(table_index, "STRETCH_ROWS", 3)
+    monkeypatch.setattr(table_reader, "SHARD_ROWS", 3)
     write_jsonl(tmp_path / "0.jsonl", numbered(7))
     write_jsonl(tmp_path / "1.jsonl", numbered(14, 7))
     (tmp_path / "2.jsonl").write_text("never read")

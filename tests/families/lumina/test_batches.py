@@ -1,6 +1,5 @@
 import json
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ def draw_examples(count, *overrides, **record):
     maker = BatchMaker(load_recipe("lumina/tiny", overrides), tokenize=str)
     files = {"bmp": PICTURE, "json": json.dumps(record or {"caption": "a"}).encode()}
     members = {"bmp": Member(0, 0, 8, 8), "json": Member(0, 0, 0, 0)}
-    return [maker.encode(Sample(Visit(Path(), "", members, n, (n,)), files)) for n in range(count)]
+    return [maker.encode(Sample(Visit(None, 0, "", members, n, (n,)), files)) for n in range(count)]
 
 
 @pytest.mark.parametrize(
