@@ -104,7 +104,7 @@ def test_no_rank_or_worker_outlives_the_command(tmp_path, small, number, status)
     settings = ["train.steps=1e6", "data={workers: 1, resolutions: [64]}"]
     command = [*DS_TRAIN, "train", "lumina/tiny", *small, *settings, "--nproc", "2"]
     statuses, started = stop_once_training([command], tmp_path, number)
-    assert statuses == [status] and len(started) == 4
+    assert statuses == [status] and len(started) == 6  # ranks, planners and workers
 
 
 def test_the_script_for_hosts_without_ssh_trains_and_stops(tmp_path, small):

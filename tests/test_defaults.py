@@ -71,8 +71,11 @@ def test_later_checkpoints_of_such_a_run_keep_them_too(tmp_path, small):
     manifest = json.loads((file := run.checkpoint.path / "manifest.json").read_text())
     del manifest["defaults"]
     manifest["recipe"]["train"] |= {"fp32_reduce": False, "compile": False}
-    file.write_text(json.dumps(manifest))
+    manifest["recipe"]["data"]["max_skipped"] = 0.5
+    for each in manifest["recipe"]["data"]["sources"]:
+        del each["stream"], each["ignore"]
     (run.checkpoint.path / "checksums.json").unlink()
+    file.write_text(json.dumps(manifest))
     for steps in (2, 3):
         run = train(tmp_path, *small, f"train.steps={steps}")
         assert run.output.count("changed") == 1 and "changed train.steps" in run.output

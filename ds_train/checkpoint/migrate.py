@@ -16,6 +16,9 @@ from ds_train.recipe.schema import HeldOutSource, Recipe
 DEFAULTS_VERSION = 2
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
 _LUMINA = "Alpha-VLLM/Lumina-Image-2.0"
+_MOSAIC = "ds_train.data.scene_modalities:mosaic_colors"
+MOVED_FUNCTIONS = {_MOSAIC: "ds_train.data.sources.builtin.scene_modalities:mosaic_colors"}
+"""Of ours, that stored recipes name."""
 
 
 def _recomputing(micro_batch_tokens: int) -> str:
@@ -46,6 +49,7 @@ _DEFAULTS_1 = {
     "modus/lora": ["model.init_from=mqye/modus-16mod-stage3"],
     "modus/stage1": [_recomputing(14_336)],
     "modus/stage3": [_recomputing(16_384)],
+    "modus/tiny": [f"validation.decoders.mosaic='{_MOSAIC}'"],
     "nanovlm/460m": [
         _recomputing(8192),
         "train={micro_batch_tiles: 96, activation_checkpointing: false}",

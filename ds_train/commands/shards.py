@@ -66,7 +66,7 @@ def pack(
     from ds_train.data.shard_writer import new_folder, write_shards
     from ds_train.data.sources.tar import TarReader
 
-    keys = {"path": str(source), "root": root and str(root), "lines": lines.value}
+    keys = {"path": str(source), "root": root and str(root), "lines": str(lines)}
     keys |= {"encoding": encoding, "layout": layout, "split": split}
     section = validate(HeldOutSource, keys, lambda key: f"--{key[0]}")
     fields = (f"json.{caption_key}",) if caption_key else DEFAULT_FIELDS

@@ -134,7 +134,8 @@ def open_shards(
     )
     shards = in_split(shards, splits.ALL if located.has_own_splits else source.split)
     if not shards:
-        raise UserError(f"data.sources: {source.path} holds no samples.")
+        of_split = f" of the split '{source.split}'" if source.split else ""
+        raise UserError(f"data.sources: {source.path} holds no samples{of_split}.")
     if consumer and (headers := [s.summary.cache for s in shards if s.summary.cache]):
         check_headers(source.path, headers, consumer.cacher())
     if measurer is None or (key := measurer.measure_key()) is None:

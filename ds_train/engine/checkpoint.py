@@ -71,9 +71,12 @@ class SourceRecord(BaseModel):
     content: str = ""
 
     def is_same_data(self, other: "SourceRecord") -> bool:
-        """By the samples' bytes, where both know them."""
-        key = "content" if self.content and other.content else "fingerprint"
-        return (self.samples, getattr(self, key)) == (other.samples, getattr(other, key))
+        """Also by the samples' bytes, where both know them."""
+        is_edited = self.content and other.content and self.content != other.content
+        return (self.samples, self.fingerprint) == (
+            other.samples,
+            other.fingerprint,
+        ) and not is_edited
 
 
 class _Versioned(BaseModel):

@@ -73,7 +73,7 @@ log:
 validation:
   every: 500
   generated: 8
-  decoders: {mosaic: "ds_train.data.scene_modalities:mosaic_colors"}
+  decoders: {mosaic: "ds_train.data.sources.builtin.scene_modalities:mosaic_colors"}
 
 sample:
   every: 500

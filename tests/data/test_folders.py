@@ -166,16 +166,16 @@ def test_stored_pictures_are_packed_byte_for_byte(tmp_path):
     [
         (
             {"a.png": A, "a.txt": "a", "bare.png": A, "cut.png": "x", "cut.txt": "a", "old.png": A}
-            | {"old.txt": b"\xe9", "lone.txt": "a", "phone.HEIC": "x", "a.svg": "its twin"},
+            | {"old.txt": b"\xe9", "lone.txt": "a", "phone.CR2": "x", "a.svg": "its twin"},
             ["bare.png", "cut.png", "old.png"],
-            ["lone.txt", "phone.HEIC"],
+            ["lone.txt", "phone.CR2"],
         ),
         (
             {"a.png": A, "new.png": A, "metadata.csv": "file_name,text\na.png,a\ngone.png,b\n,c"},
             ["gone.png", "metadata.csv:4"],
             ["new.png"],
         ),
-        ({"cat/a.png": A, "cat/b.heic": "x"}, [], ["cat/b.heic"]),
+        ({"cat/a.png": A, "cat/b.psd": "x"}, [], ["cat/b.psd"]),
         (
             {f"{side}/{name}.png": A for side in ("src", "tgt") for name in "ab"}
             | {"a.txt": "a", "src/c.png": A, "cover.png": A},
@@ -213,17 +213,17 @@ PAIR = {"a.png": A, "a.txt": "a"}
 @pytest.mark.parametrize(
     ("files", "path", "keys", "message"),
     [
-        ({"images/a.png": A}, "", {}, "no picture in .* has a caption .* 'layout: folders'"),
+        ({"images/a.png": A}, "", {}, "no image in .* has a caption .* 'layout: folders'"),
         ({"cat/a.png": A, "list.csv": ""}, "", {}, r"If .*list\.csv holds the captions"),
-        ({"train/cat/a.png": A, "Test/cat/a.png": A}, "", {}, "holds Test/ beside train/"),
+        ({"train/cat/a.png": A, "Test/cat/a.png": A}, "", {}, "holds test data .* Test/cat"),
         (PAIR, "", {"layout": "metadata"}, "has no metadata.jsonl or metadata.csv"),
         (PAIR, "", {"layout": "pairs"}, "holds no pairs"),
         (PAIR, "", {"root": "."}, "'root' does not apply"),
         (PAIR, "", {"columns": {"image": "a"}}, "'columns' does not apply .* 'files'"),
-        (PAIR, "*.png", {}, "For pictures, name their folder"),
+        (PAIR, "*.png", {}, "For images, name their folder"),
         ({"a.jsonl": "{}"}, "a.jsonl", {"lines": "first"}, "'lines' does not apply"),
-        ({"metadata.jsonl": "{}\n{"}, "", {}, r"metadata\.jsonl:2: cannot read"),
-        ({"a.png": A, "metadata.csv": "photo,text\na.png,a"}, "", {}, "no record names a picture"),
+        ({"metadata.jsonl": "{,"}, "", {}, r"metadata\.jsonl:1: .* not valid JSON"),
+        ({"a.png": A, "metadata.csv": "photo,text\na.png,a"}, "", {}, "no record names an image"),
         ({"metadata.jsonl": "", "metadata.csv": ""}, "", {}, "has both"),
         ({"m.yaml": "family: lumina"}, "m.yaml", {}, "has no 'META' list"),
         ({"m.yaml": "META:\n- path: a.json"}, "m.yaml", {}, r"m\.yaml:2: path: there is no file"),

@@ -81,9 +81,9 @@ def test_an_odd_exif_tag_does_not_cost_the_picture():
     assert decode_image(image_bytes((8, 4), "JPEG", exif=exif)).size == (4, 8)
 
 
-def test_floating_point_pictures_are_skipped():
+def test_floating_point_images_of_unknown_range_are_skipped():
     with pytest.raises(SkipSample, match="floating-point"):
-        decode_image(image_bytes(format="TIFF", mode="F", color=0.7))
+        decode_image(image_bytes(format="TIFF", mode="F", color=7.0))
 
 
 @pytest.mark.filterwarnings("ignore")

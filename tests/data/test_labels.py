@@ -257,8 +257,8 @@ def test_numbers_keep_their_spelling(tmp_path, number):
 @pytest.mark.parametrize("name", ["nanovlm", "llada2"])
 def test_no_typed_name_becomes_a_control_token(tmp_path, name):
     added = build_family(recipe=f"{name}/tiny").chat.tokenizer.get_added_vocab()
-    typed = " ".join([*sorted(added, key=added.get)[:6], "<image>"])
-    rows = [{"question": "x", "answer": "y"}, {"question": typed, "answer": typed}]
+    typed = " ".join(sorted(added, key=added.get)[:6])
+    rows = [{"question": "x", "answer": "y"}, {"question": typed, "answer": f"<image>{typed}"}]
     settings = [source(write_jsonl(tmp_path / "a.jsonl", rows)), "chat.max_tokens=512"]
     family = build_family(*settings, recipe=f"{name}/tiny")
     plain, odd = (
@@ -267,6 +267,7 @@ def test_no_typed_name_becomes_a_control_token(tmp_path, name):
     )
     assert [n for n in odd if n in added.values()] == [n for n in plain if n in added.values()]
     assert family.chat.tokenizer.decode(odd).count(typed) == 2
+    assert "<image>" in family.chat.tokenizer.decode(odd)
 
 
 def test_a_text_far_beyond_the_limit_is_not_tokenised_whole():

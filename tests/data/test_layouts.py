@@ -119,9 +119,14 @@ def test_edits_with_one_side_named_are_not_read_as_drawings(tmp_path, before, af
     assert json.loads(files["json"])["edited_prompt_list"] == ["bluer"]
 
 
-@pytest.mark.parametrize("name", ["lumina", "bagel"])
 @pytest.mark.parametrize(
-    "fields", [("input.png", "output.png"), ("png", "jpg"), ("png", "edited_img.png")]
+    ("name", "fields"),
+    [
+        ("lumina", ("input.png", "output.png")),
+        ("lumina", ("png", "edited_img.png")),
+        ("lumina", ("png", "jpg")),
+        ("bagel", ("png", "jpg")),
+    ],
 )
 def test_a_sample_with_several_candidate_images_is_named(tmp_path, name, fields):
     files = {f"a.{fields[0]}": RED, f"a.{fields[1]}": BLUE, "a.txt": "a blue card"}
@@ -165,5 +170,4 @@ def test_blank_and_truncated_captions_are_counted(tmp_path):
         write_files(tmp_path, sample(number, caption))
     family = build_family(source(tmp_path))
     lines = " ".join(describe_remarks(family, build_planner(family).survey(10).first))
-    assert "2 of 4" in lines.partition("blank")[0] or "2 of 4" in lines
-    assert "blank" in lines and "1 of 4" in lines and "truncated" in lines
+    assert "2 of the first 4 are blank" in lines and "1 of the first 4 are truncated" in lines

@@ -107,7 +107,7 @@ def test_what_cannot_be_used_is_skipped_counted_and_named(tmp_path, small):
         "cut": (image_bytes((200, 200), "JPEG")[:800], "a", "cannot be decoded"),
         "page": (b"<html>", "a", "not a readable image"),
         "bare": (stored(), None, "no caption"),
-        "latin": (stored(), b"caf\xe9", "the source's 'encoding'"),
+        "latin": (stored(), b"caf\xe9", "save that file again as UTF-8"),
         "huge": (image_bytes((400, 400))[:100], "a", "larger than data.max_pixels"),
     }
     files = {
@@ -117,7 +117,7 @@ def test_what_cannot_be_used_is_skipped_counted_and_named(tmp_path, small):
         if data
     }
     settings = [*small, source(write_tar(tmp_path / "a.tar", good | files)), "data.max_pixels=1e5"]
-    run = train(tmp_path / "run", *settings, "train.epochs=1")
+    run = train(tmp_path / "run", *settings, "train.epochs=1", "data.max_skipped=0.5")
     reasons = {line["key"]: line["reason"] for line in read_lines(run.path / "skipped.jsonl")}
     assert reasons.keys() == bad.keys() and all(bad[key][2] in reasons[key] for key in bad)
     assert (run.metrics[-1]["samples"], run.metrics[-1]["skipped"]) == (7, 5)

@@ -36,7 +36,7 @@ def test_a_folder_becomes_shards_that_webdataset_reads(tmp_path):
             "bare.png": PNG,
             "broken.png": "not a picture",
             "broken.txt": "six",
-            "phone.heic": "another format",
+            "phone.cr2": "another format",
             "phone.txt": "seven",
         },
     )
@@ -115,14 +115,14 @@ def test_a_named_caption_key(tmp_path):
 @pytest.mark.parametrize(
     ("source", "out", "message"),
     [
-        ("bad.jsonl", "out", r"bad\.jsonl:2: cannot read this line"),
+        ("bad.jsonl", "out", r"bad\.jsonl, line 1: .* not valid JSON"),
         ("missing", "out", "does not exist"),
         ("bare", "out", "x.png: no caption"),
         ("good", "bare", "not an empty folder"),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(tmp_path, source, out, message):
-    files = {"bad.jsonl": "{}\n{", "bare/x.png": PNG, "good/x.png": PNG, "good/x.txt": "a"}
+    files = {"bad.jsonl": "{,", "bare/x.png": PNG, "good/x.png": PNG, "good/x.txt": "a"}
     before = sorted(write_files(tmp_path, files).rglob("*"))
     with pytest.raises(UserError, match=message):
         pack(tmp_path / source, tmp_path / out)

@@ -1,18 +1,20 @@
 """Shards at URLs give the run that they give on a disk."""
 
+import io
 import os
 import shutil
 
 import fsspec
 import numpy as np
 import pytest
+from PIL import Image
 
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.sources import remote
 from ds_train.errors import UserError
 from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe
-from tests.helpers import image_bytes, train, write_tar
+from tests.helpers import train, write_tar
 from tests.servers import serving
 from tests.text_helpers import source
 
@@ -37,8 +39,10 @@ def test_two_ranks_each_fetch_their_share_from_a_server_that_fails(tmp_path, sha
     assert content < server.bytes_sent < 1.5 * content  # with tar's padding, and the retries
 
 
-def test_indexing_leaps_over_large_pictures(tmp_path):
-    files = {f"{n}.bmp": image_bytes((300, 300), "BMP") for n in range(10)}
+def test_indexing_reads_only_the_ends_of_large_images(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(600, 600, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(photo := io.BytesIO(), "JPEG", quality=95)
+    files = {f"{n}.jpg": photo.getvalue() for n in range(10)}
     shard = write_tar(tmp_path / "a.tar", files)
     with serving(tmp_path) as server:
         open_sources(load_recipe("lumina/tiny", [source(f"{server.url}/a.tar")]).data)
@@ -50,7 +54,7 @@ def test_a_server_without_ranges_goes_through_a_bounded_cache(tmp_path, shards, 
     monkeypatch.setenv("DS_TRAIN_DOWNLOADS_GB", "1e-6")
     with serving(shards, failures=0.3, has_ranges=False) as server:
         assert read_all(f"{server.url}/{{000..002}}.tar") == read_all(shards)
-    assert len(list(tmp_path.glob("downloads-v1/*.tar"))) == 1
+    assert len(list(tmp_path.glob("downloads-v2/*.data"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_what_cannot_be_fetched_is_named_without_its_secret(tmp_path, monkeypatc
         read_all(f"{server.url}/a.tar?token=secret")
     assert "after 2 retries" in str(refused.value) and "secret" not in str(refused.value)
     for url, message in [
-        ("memory://none/*.tar", "no .tar shard matches"),
+        ("memory://none/*.tar", "no file matches"),
         ("what://a.tar", "what"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -98,4 +102,4 @@ def test_what_cannot_be_fetched_is_named_without_its_secret(tmp_path, monkeypatc
 def test_a_bad_limit_on_downloads_is_refused_before_any_request(monkeypatch, value):
     monkeypatch.setenv("DS_TRAIN_DOWNLOADS_GB", value)
     with pytest.raises(UserError, match=f"a number of gigabytes, not '{value}'"):
-        preflight("lumina/tiny", [source("memory://a.tar")])
+        preflight("lumina/tiny", [source("http://127.0.0.1:1/a.tar")])

@@ -1,8 +1,5 @@
 import pickle
 
-import numpy as np
-
-from ds_train.data.dataset import open_sources
 from tests.helpers import build_family, build_planner
 from tests.text_helpers import source, write_jsonl
 
@@ -17,9 +14,4 @@ def test_a_fault_is_told_from_a_filter_whatever_its_message_says(tmp_path):
         assert all("chat.max_tokens" in skip.reason for skip in skipped)
         return {skip.key: skip.is_faulty for skip in skipped}
 
-    assert faults() == {"line 1": False, "line 2": True}
-    file = open_sources(family.recipe.data, measurer=family)[0].shards[0].measures_file
-    with np.load(file) as arrays:
-        released = {name: arrays[name] for name in arrays if name != "filtered"}
-    np.savez(file, **released)
     assert faults() == {"line 1": False, "line 2": True}

@@ -151,7 +151,7 @@ def test_bad_rows_are_named_and_a_picture_that_turns_up_is_used(tmp_path):
     encoded, skipped = first_epoch(family)
     reasons = {
         "line 1": "does not exist",
-        "line 2": "not a readable",
+        "line 2": "not readable",
         "line 3": "URL",
         "line 6": "JSON",
     }
@@ -188,7 +188,7 @@ def test_a_folder_gives_all_its_parquet_files_but_never_mixes_splits(tmp_path):
         )
     assert records(tmp_path) == numbered(2)
     rows.to_parquet(tmp_path / "test-0.parquet")
-    with pytest.raises(UserError, match="test or validation files among others"):
+    with pytest.raises(UserError, match="holds test data among the rest"):
         records(tmp_path)
 
 
@@ -266,10 +266,10 @@ def test_sources_get_distinct_names(tmp_path):
         ("a.csv", "query,a\n1,2\n", {"columns": {"text": "qery"}}, "Did you mean 'query'"),
         ("a.csv", "q,a\n1,2\n", {"columns": {"captoin": "a"}}, "never read.*mean 'caption'"),
         ("a.jsonl.gz", "junk", {}, "is compressed"),
-        ("a.csv", "q,a\n1,2\n", {"split": "test"}, "'split' does not apply"),
+        ("a.csv", "q,a\n1,2\n", {"split": "val"}, "no samples of the split 'val'"),
         ("a.csv", "q,a\n1,2\n", {"root": "nowhere"}, "nowhere is not a folder"),
         ("a.csv", "q,a\n1,2\n", {"holdout": 1e-9}, "takes none"),
-        ("a.json", '[{"a": 1},\n]', {}, "a.json:[12]: cannot read this line"),
+        ("a.json", '[{"a": 1},\n{]', {}, "a.json:[12]: cannot read this line"),
         ("a.parquet", "junk", {}, "cannot load .*a.parquet"),
     ],
 )

@@ -135,7 +135,7 @@ def test_a_different_run_is_refused_and_left_whole(tmp_path, baseline, small, ch
 def test_moved_shards_resume_but_other_shards_do_not(tmp_path, baseline, small, shards):
     path = rewind(baseline, tmp_path / "run", 20)
     other = write_picture_shards(tmp_path / "other", [20, 17, 13], prefix="other")
-    assert "other shards" in refusal(path, *small, f"data.sources=[{{path: {other}}}]")
+    assert "other data" in refusal(path, *small, f"data.sources=[{{path: {other}}}]")
     moved = shutil.copytree(shards, tmp_path / "moved")
     run = train(path, *small, f"data.sources=[{{path: {moved}}}]", "train.steps=21")
     assert run.metrics[-1]["step"] == 21

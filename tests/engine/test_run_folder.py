@@ -105,7 +105,8 @@ def test_progress_is_a_bar_only_on_a_terminal(capsys, monkeypatch, is_terminal):
 def test_a_step_without_samples_changes_nothing(tmp_path, small):
     files = {"good.png": image_bytes(), "good.txt": "a", "bare.png": image_bytes()}
     sources = f"data.sources=[{{path: {write_tar(tmp_path / '0.tar', files)}}}]"
-    run = train(tmp_path / "run", *small, sources, "train={epochs: 3, batch_size: 1}", ranks=2)
+    settings = [sources, "train={epochs: 3, batch_size: 1}", "data.max_skipped=0.5"]
+    run = train(tmp_path / "run", *small, *settings, ranks=2)
     assert sum(line["loss"] is None for line in run.metrics) == 3
     assert set(run.checkpoint.manifest.adam_steps.values()) == {3}
     np.testing.assert_allclose(run.curve("lr/blocks"), run.curve("lr"))

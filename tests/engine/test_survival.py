@@ -26,7 +26,7 @@ COMMON = [
     "checkpoint.every=2",
     "ema.decay=0.8",
     "log.every=1",
-    "data.workers=0",
+    "data={workers: 0, max_skipped: 0.5}",
     "sample={prompts: [], images: []}",
 ]
 

@@ -174,6 +174,7 @@ def test_frozen_parts_an_idle_rank_and_steps_with_no_supervised_token(tmp_path, 
     else:
         overrides = ["diffusion.noise=[0, 0.15]", "optimizer.part_lr={embeddings: 0, router: 0}"]
     overrides.append("train={steps: 12, batch_size: 1, activation_checkpointing: true}")
+    overrides.append("data.max_skipped=0.5")
     run = setup.train(tmp_path / "run", *overrides, zero_config(tmp_path, config), ranks=2)
     assert 0 < np.isnan(run.curve()).sum() == 12 - run.metrics[-1]["updates"] < 12
     setup.assert_plain_pytorch_agrees(run, *overrides)

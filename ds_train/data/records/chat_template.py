@@ -120,8 +120,10 @@ class ChatTemplate:
         limit = _shared_length(text, probed(number + 1, following._replace(content=_PROBE)))
         if (found := text.find(earlier, stop, limit)) >= 0:
             return start, found + len(earlier)
-        if answer.tool_calls and start < (stop := _shared_length(text, through)) <= limit:
-            has_ending = text[:stop].endswith(last.strip() or _PROBE)
+        stop = _shared_length(text, through.removesuffix(tail.removeprefix(last)))
+        if answer.tool_calls and start < stop <= limit:
+            closing = self._control_pattern.search(last)
+            has_ending = closing and text[:stop].rstrip().endswith(closing[0])
             marker = None if has_ending else self._control_pattern.match(text, stop)
             return start, marker.end() if marker else stop
         raise SkipSample("the chat template leaves the end of one of its answers unmarked")

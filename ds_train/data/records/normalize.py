@@ -90,7 +90,8 @@ class Normalizer:
 
     def _lone_path(self, record: dict[str, Any]) -> str:
         is_stored = any(not isinstance(record.get(key), str | None) for key in columns.IMAGES)
-        if is_stored or any(record.get(key) for key in ("images", *self.named)):
+        others = (column_named(name, record) or name for name in ("images", *self.named))
+        if is_stored or any(map(record.get, others)):
             return ""
         keys = self._mapped_images() or columns.PATHS
         names = {key: record[key] for key in keys if _is_file_name(record.get(key))}

@@ -76,6 +76,12 @@ class _Ranges(io.RawIOBase):
     def __init__(self, url: Url) -> None:
         self._url, self._position = url, 0
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
     def tell(self) -> int:
         return self._position
 

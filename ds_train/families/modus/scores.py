@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ds_train.checkpoint.migrate import MOVED_FUNCTIONS
 from ds_train.errors import UserError, first_line
 from ds_train.families import look_in_working_folder
 from ds_train.families.modus.masks import foreground
@@ -31,7 +32,7 @@ def open_decoder(slot: Slot, location: str) -> Decoder:
         return tables[0].read().numpy().__getitem__
     look_in_working_folder()
     try:
-        decoder = pkgutil.resolve_name(location)
+        decoder = pkgutil.resolve_name(MOVED_FUNCTIONS.get(location, location))
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"{key}: {location} is neither a file nor module:function: {first_line(error)}."

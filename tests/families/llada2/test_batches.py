@@ -54,7 +54,8 @@ def test_ready_made_ids_are_filled_by_the_recipe_and_always_end(tmp_path):
 
 def test_unusable_samples_are_skipped_by_name(tmp_path):
     (tmp_path / "a.png").write_bytes(image_bytes())
-    records = [{"image": "a.png", "answer": "a"}, {"question": "q", "answer": "<|mask|>"}]
+    mask_id = build_family(recipe="llada2/tiny").diffusion.mask_id
+    records = [{"image": "a.png", "answer": "a"}, {"input_ids": [64, mask_id]}]
     _, encoded, skipped = encode(tmp_path, [*records, {"question": "<image>\n", "answer": "a"}])
     assert "cannot read" in skipped["line 1"] and "holds the mask token" in skipped["line 2"]
     assert list(encoded) == ["line 3"]

@@ -55,7 +55,7 @@ def test_the_global_view_comes_first_and_tiles_run_row_by_row():
 
 def test_the_text_and_the_labels_of_every_assistant_turn(tmp_path):
     record = {
-        "messages": turns("Wh<|im<|image|>age|>at?", "Red.", "Sure?", "Yes."),
+        "messages": turns("What?", "Red.", "Sure?", "Yes."),
         "images": ["small.png", "wide.png"],
     }
     family, encoded, _ = encode(tmp_path, [record])

@@ -157,7 +157,7 @@ def test_edit_chains_take_one_or_two_steps_from_anywhere(tmp_path):
     ("row", "reason"),
     [
         ({"image": RED}, "no caption"),
-        ({"image": b"junk", "caption": "a"}, "not a readable picture"),
+        ({"image": b"junk", "caption": "a"}, "not readable"),
         ({"image_list": [RED], "instruction_list": [["a"]]}, "1 image(s) for 1 edit(s)"),
         ({"image_list": [RED, BLUE], "instruction_list": [[" "]]}, "blank"),
         ({"src_img": RED, "edited_img": BLUE}, "no instruction_list"),
@@ -166,7 +166,7 @@ def test_edit_chains_take_one_or_two_steps_from_anywhere(tmp_path):
         ({"img": "r.png", "text": "a"}, "its 'img' names a picture"),
         ({"image": RED, "output": "b.png", "instruction": "a"}, "its 'output' names a picture"),
         ({"conversations": TALK}, "marks <image> in its text, but has no picture"),
-        ({"image": RED, "captions": "['a', 'b']"}, "not valid JSON"),
+        ({"image": RED, "captions": "['a', 'b"}, "not valid JSON"),
         ({"body": "a"}, "it has body"),
         ({"question": "a", "reply": "b"}, "it has question, reply"),
         ({"text": "a" * 99}, "101 tokens exceed chat.max_tokens"),
