@@ -31,7 +31,9 @@ def serving(folder, failures=0.0, has_ranges=True):
                 content = content[int(span[1]) : int(span[2]) + 1]
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            server.bytes_sent += self.wfile.write(content[: len(content) // (1 + bool(failure))])
+            content = content[: len(content) // (1 + bool(failure))]
+            server.bytes_sent += len(content)
+            self.wfile.write(content)
 
         def log_message(self, *_):
             pass

@@ -71,7 +71,7 @@ def test_the_index_gives_the_new_data(tmp_path, change):
 def test_a_cache_of_the_old_data_is_refused(tmp_path, change):
     overrides = changed(tmp_path / "data", change)
     cache(load_recipe("lumina/tiny", [next(overrides), "data.workers=0"]), tmp_path / "out")
-    with pytest.raises(UserError, match="changed|other"):
+    with pytest.raises(UserError, match="holds a cache with other"):
         cache(load_recipe("lumina/tiny", [next(overrides), "data.workers=0"]), tmp_path / "out")
 
 

@@ -64,7 +64,7 @@ class Normalizer:
         if not any(record.get(key) for key in columns.IMAGES):
             record = with_pair_columns(record)
             declared = [name for name in declared if name in record]
-            named = (*named, *columns.OF_EDITS, *_several_file_names(record))
+            named = (*named, *columns.OF_EDITS, *_several_file_names(record, self.named))
         own = filter(None, (column_named(name, record) for name in named))
         others = {name: record.pop(name) for name in dict.fromkeys(own)}
         main = self._main_columns(record, declared, has_others=any(others.values()))
@@ -179,11 +179,12 @@ def _is_file_name(value: Any) -> bool:
     return is_text and "." in value and is_image(value)
 
 
-def _several_file_names(record: dict[str, Any]) -> list[str]:
+def _several_file_names(record: dict[str, Any], named: Collection[str]) -> list[str]:
     """Each such key becomes a part of a file's name. One alone could be anything."""
     keys = [key for key, value in record.items() if key.isidentifier() and _is_file_name(value)]
     keys = [key for key in keys if key not in (*columns.QUESTIONS, *columns.ANSWERS)]
-    return keys if len(keys) > 1 else []
+    main = "file_name" if any(column_named(name, keys) for name in named) else None
+    return [key for key in keys if key != main] if len(keys) > 1 else []
 
 
 def _by_field(images: list[ImageRef], prefix: str = "") -> dict[str, ImageRef]:
