@@ -1,4 +1,4 @@
-"""How indexing, a step and a late resume grow from 100,000 samples to 1,000,000."""
+"""How indexing, a step, a late resume and a second start grow from 100,000 samples to 1,000,000."""
 
 import argparse
 import io
@@ -14,13 +14,15 @@ from statistics import median
 from commands import DS_TRAIN, new_folder, read_lines, timed
 from PIL import Image
 
-from ds_train.data.index import summarize_all
+from ds_train.data.caching import Builders
+from ds_train.data.shards import open_shards
 from ds_train.processes import usable_cores
+from ds_train.recipe.schema import Source
 
 SIZES, PER_SHARD, STEPS, ROUNDS, MOST_GROWTH = (100_000, 1_000_000), 1000, 60, 3, 1.2
 
 
-def write_shards(folder: Path, num_samples: int) -> list[Path]:
+def write_shards(folder: Path, num_samples: int) -> Path:
     """They are copies of one, which the index cannot know."""
     folder.mkdir()
     shards = [folder / f"{number:04d}.tar" for number in range(num_samples // PER_SHARD)]
@@ -33,7 +35,7 @@ def write_shards(folder: Path, num_samples: int) -> list[Path]:
                 tar.addfile(entry, io.BytesIO(data))
     for shard in shards[1:]:
         shutil.copy(shards[0], shard)
-    return shards
+    return folder
 
 
 def train(folder: Path, steps: int) -> float:
@@ -60,6 +62,18 @@ def step_and_resume(folder: Path, size: int) -> tuple[float, float]:
     return step, seconds
 
 
+def start_in_epochs(folder: Path) -> float:
+    """Up to the end of the first step, for a run that must hold out and count its steps."""
+    shutil.rmtree(folder / "epochs", ignore_errors=True)
+    return timed(
+        *(*DS_TRAIN, "train", "lumina/tiny", "data.sources=[{path: shards, holdout: 0.01}]"),
+        *("train={epochs: 1, batch_tokens: 4096}", "run={dir: epochs, max_minutes: 1e-6}"),
+        "sample.prompts=[]",
+        cwd=folder,
+        quiet=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default="runs/benchmark-scaling")
@@ -69,16 +83,19 @@ def main() -> None:
     for size in SIZES:
         (work / str(size)).mkdir()
         shards, started = write_shards(work / f"{size}/shards", size), time.monotonic()
-        summarize_all(shards, usable_cores())
+        open_shards(Source(path=str(shards)), Builders(usable_cores()))
         indexing.append(time.monotonic() - started)
 
     # In turns, so that a change in the machine's speed meets both alike.
     rounds = [[step_and_resume(work / str(size), size) for size in SIZES] for _ in range(ROUNDS)]
     step, resume = ([median(each[n][k] for each in rounds) for n in (0, 1)] for k in (0, 1))
-    for name, (small, large) in {"index": indexing, "step": step, "resume": resume}.items():
+    first, *later = ([start_in_epochs(work / str(s)) for s in SIZES] for _ in range(ROUNDS + 1))
+    second = [median(each) for each in zip(*later, strict=True)]
+    flat = {"step": step, "resume": resume, "second start": second}
+    for name, (small, large) in ({"index": indexing, "first start": first} | flat).items():
         print(f"{name}: {small:.4g} s, then {large:.4g} s: {large / small:.2f} times")
     is_linear = indexing[1] / indexing[0] < MOST_GROWTH * SIZES[1] / SIZES[0]
-    sys.exit(not is_linear or any(large > MOST_GROWTH * small for small, large in (step, resume)))
+    sys.exit(not is_linear or any(large > MOST_GROWTH * small for small, large in flat.values()))
 
 
 if __name__ == "__main__":

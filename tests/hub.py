@@ -6,20 +6,21 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from tests.helpers import Run, run_ranks
 
 _ROUTES = {
-    "info": r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()",
-    "tree": r"/api/models/([^/]+/[^/]+)/tree/([^/]+)(?:/(.+))?",
-    "file": r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
+    "info": r"/api/(?:model|dataset)s/([^/]+/[^/]+)(?:/revision/([^/]+))?()",
+    "tree": r"/api/(?:model|dataset)s/([^/]+/[^/]+)/tree/([^/]+)(?:/(.+))?",
+    "paths": r"/api/datasets/([^/]+/[^/]+)/paths-info/([^/]+)()",
+    "file": r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
 }
 
 
 class Hub:
     def __init__(self, url):
-        self.url, self._commits, self.downloaded = url, {}, []
+        self.url, self._commits, self.downloaded, self.bytes_sent = url, {}, [], 0
 
     def push(self, name, folder, *branches):
         """Commits the folder as it is now, and returns the commit."""
@@ -36,7 +37,7 @@ class Hub:
         assert outcome.status == 0, outcome.output
         return Run(path, outcome.output)
 
-    def answer(self, path):
+    def answer(self, path, asked=()):
         """The status, the headers and the body."""
         routes = ((kind, re.fullmatch(route, path)) for kind, route in _ROUTES.items())
         kind, parts = next((each for each in routes if each[1]), (None, None))
@@ -49,10 +50,11 @@ class Hub:
         if kind == "info":
             listed = [{"rfilename": each} for each in files]
             return 200, {}, json.dumps({"id": name, "sha": commit, "siblings": listed}).encode()
-        if kind == "tree" and not file:
+        if kind in ("tree", "paths") and not file:
             listed = [
                 {"type": "file", "path": each, "size": len(data), "oid": _digest(data)}
                 for each, data in files.items()
+                if kind == "tree" or each in asked
             ]
             return 200, {}, json.dumps(listed).encode()
         if file not in files:
@@ -64,16 +66,22 @@ class Hub:
 def serving_hub(monkeypatch, cache):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = hub.answer(path := urlsplit(self.path).path)
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
+            status, headers, body = hub.answer(path := urlsplit(self.path).path, form.get("paths"))
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-                body = body[int(span[1]) : int(span[2]) + 1]
+                headers["Content-Range"] = f"bytes {span[1]}-{span[2]}/{len(body)}"
+                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
             elif self.command == "GET" and "ETag" in headers:
                 hub.downloaded.append(path.split("/", 5)[5])
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            hub.bytes_sent += len(body := b"" if self.command == "HEAD" else body)
+            self.wfile.write(body)
+
+        def do_POST(self):
+            self.do_GET()
 
         def do_HEAD(self):
             self.do_GET()
@@ -93,7 +101,8 @@ def serving_hub(monkeypatch, cache):
 
 def _point_at(url, cache, assign):
     """The libraries have read their variables as they were imported."""
-    from huggingface_hub import constants, hf_api
+    from datasets import config
+    from huggingface_hub import HfFileSystem, constants, hf_api
 
     from ds_train.pretrained import _files_on_hub
 
@@ -103,6 +112,8 @@ def _point_at(url, cache, assign):
     )
     assign(constants, "HF_HUB_CACHE", cache)
     assign(hf_api.api, "endpoint", url)
+    assign(config, "HF_ENDPOINT", url)
+    HfFileSystem.clear_instance_cache()
     _files_on_hub.cache_clear()
 
 

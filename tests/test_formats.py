@@ -11,7 +11,7 @@ from ds_train.data.dataset import open_sources
 from ds_train.data.sources.builtin.sorting import sorting_table
 from ds_train.recipe.loading import load_recipe
 from ds_train.sample import sample
-from tests.helpers import ROOT, read_lines, train
+from tests.helpers import ROOT, read_lines, train, write_files
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
@@ -34,6 +34,17 @@ def test_a_version_1_checkpoint_samples_without_its_moments(tmp_path):
     shutil.copytree(checkpoint, tmp_path / "copy", ignore=shutil.ignore_patterns("exp_avg*"))
     sample(tmp_path / "copy", ["a picture"], None, tmp_path / "out", None, [])
     assert (tmp_path / "out/0000.png").exists()
+
+
+def test_a_folder_keeps_the_fingerprint_that_its_runs_have_stored(tmp_path):
+    png = b"only its size counts"
+    files = {"a/1.png": png, "a/1.json": '{"question": "Q", "answer": 1.50}', "a/bare.png": png}
+    files |= {"a/2.png": png, "a/2.txt": b"caf\xe9", "b/1.png": png, "b/2.png": png}
+    rows = [{"file_name": "1.png", "path": "origin"}, {"file_name": "http://a/2.png"}]
+    files["b/metadata.jsonl"] = "\n".join(json.dumps(row | {"text": "a"}) for row in rows)
+    paths = f"data.sources=[{write_files(tmp_path, files) / 'a'}, {tmp_path / 'b'}]"
+    sources = open_sources(load_recipe("lumina/tiny", [paths]).data)
+    assert [source.fingerprint[:12] for source in sources] == ["c41ca96c407e", "d580869ce359"]
 
 
 def test_version_1_of_the_scenes_is_still_drawn():

@@ -121,10 +121,13 @@ def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def as_first_worded(row: dict[str, Any]) -> dict[str, Any]:
-    """A folder's digest, which checkpoints and caches hold, covers why a sample is skipped."""
-    advice = "; set the source's 'encoding', or --encoding when packing"
-    return {"problem": row["problem"].replace("; save that file again as UTF-8", advice)}
+def as_first_listed(row: dict[str, Any]) -> dict[str, Any]:
+    """A folder's digest, which checkpoints and caches hold, covers why a sample is skipped, and
+    its record with each number as Python spells it."""
+    if "problem" in row:
+        advice = "; set the source's 'encoding', or --encoding when packing"
+        return {"problem": row["problem"].replace("; save that file again as UTF-8", advice)}
+    return row | {"texts": row["texts"] | {"json": json.dumps(json.loads(row["texts"]["json"]))}}
 
 
 def is_same_setting(then: str | None, now: str | None) -> bool:

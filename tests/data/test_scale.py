@@ -1,6 +1,7 @@
 """What keeps a start short on large data: streaming, stored counts, and shared indexing."""
 
 import itertools
+import json
 import random
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import Planner
+from ds_train.data.sources import table_sources
 from ds_train.data.sources.tar import TarReader
 from ds_train.errors import UserError
 from ds_train.recipe.schema import Source
@@ -71,6 +73,22 @@ def test_a_streamed_epoch_visits_each_row_once_and_holds_out_the_last(tmp_path):
     in_order = [f"row {number}" for number in range(1205)]
     assert held_out == in_order[-25:]
     assert sorted(keys) == sorted(in_order[:-25]) and keys != in_order[:-25]
+
+
+@pytest.mark.parametrize("is_large", [True, False])
+def test_a_large_hub_dataset_is_streamed_and_only_its_training_split(
+    tmp_path, hub, monkeypatch, is_large
+):
+    monkeypatch.setattr(table_sources, "_MOST_DOWNLOADED", 10**6 if is_large else 10**9)
+    file = write_parquet(tmp_path / "train-0.parquet", 1000, padding=5000)
+    write_parquet(tmp_path / "test-0.parquet", 10)
+    hub.push(name := f"someone/large-{is_large}", tmp_path)
+    planner = build_planner(build_family(source(name), "train.batch_size=8", recipe="llada2/tiny"))
+    visits = next(planner.steps(planner.start)).visits
+    records = [json.loads(visit.read().files["json"]) for visit in visits]
+    assert [f"row {each['question']}" for each in records] == [visit.key for visit in visits]
+    assert (planner.epoch_size, len(visits)) == (1000, 8)
+    assert (hub.bytes_sent < 0.05 * file.stat().st_size) == is_large
 
 
 def test_a_cut_parquet_file_at_a_url_is_refused(tmp_path):

@@ -92,6 +92,11 @@ def test_other_trainers_spellings_mean_the_same(zero_from):
     assert zero_from({"zero_optimization": {"stage": 0}}).stage == 1
 
 
+def test_stage_1_never_overlaps_its_reductions(zero_from):
+    zero = zero_from({"zero_optimization": {"stage": 1, "overlap_comm": True}})
+    assert zero.for_deepspeed("fp32", 2, 2)["zero_optimization"]["overlap_comm"] is False
+
+
 def test_a_scheduler_with_auto_values_yields_to_the_recipe(zero_from):
     assert "scheduler" not in zero_from(WITH_AUTO_VALUES, "schedule.kind=cosine").values
 

@@ -9,6 +9,8 @@ from ds_train.recipe.text_schema import Rating
 IMAGES = ("images", "image", "image_path")
 PATHS = ("image", "image_path", "path", "file_name")
 """Of a lone image."""
+NAMES = ("image_path", "path", "image", "file_name")
+"""Of a listed sample. They decide its place in the data order."""
 MESSAGE_LISTS: tuple[str, ...] = ("messages", "conversations", "conversation")
 QUESTIONS = ("question", "prompt", "instruction", "query", "problem")
 PASSAGES = ("input", "context")

@@ -1,6 +1,5 @@
 """A sample of someone's own files, and the text files that it gets in a shard or in a listing."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 from ds_train.data.records import columns
 from ds_train.data.records.captions import DEFAULT_FIELDS, NoCaption, stated_captions
 from ds_train.data.records.images import extension_of, is_image
-from ds_train.data.records.normalize import ImageRef, Normalizer, Record
+from ds_train.data.records.normalize import ImageRef, Normalizer, Record, as_json
 from ds_train.data.records.pairs import AFTER, BEFORE
 from ds_train.data.records.parsing import decode_text, in_utf8, parse_record, unpacked
 from ds_train.errors import SkipSample
@@ -39,7 +38,7 @@ class Entry:
         images = {
             field_of(each, key.removesuffix("png")): each for key, each in record.images.items()
         }
-        return cls(record.name or place, images, record=json.loads(record.as_json()))
+        return cls(record.name or place, images, record=parse_record(as_json(record.values)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def text_files(entry: Entry, options: CaptionOptions, needs_caption: bool) -> di
         raise SkipSample(f"{error.filename}: {error.strerror}") from None
     text = in_utf8(text, options.encoding) if options.encoding else text
     record = {"source": entry.name} | record | _lists_in_cells(record)
-    found = {"json": json.dumps(record).encode()} | text
+    found = {"json": as_json(record)} | text
     roles = {key.partition(".")[0] for key in entry.images}
     if roles == {BEFORE, AFTER} and not record.get("instruction_list"):
         return _edit_files(record, text, options)
@@ -98,7 +97,7 @@ def text_files(entry: Entry, options: CaptionOptions, needs_caption: bool) -> di
         return found
     return {
         "txt": captions[0].encode(),
-        "json": json.dumps(record | {"captions": captions}).encode(),
+        "json": as_json(record | {"captions": captions}),
     }
 
 
@@ -121,7 +120,7 @@ def _edit_files(
     if not any(wordings):
         raise SkipSample("its instruction is blank")
     rest = {key: value for key, value in record.items() if f"json.{key}" not in _INSTRUCTIONS}
-    return {"json": json.dumps(rest | {"edited_prompt_list": wordings}).encode()}
+    return {"json": as_json(rest | {"edited_prompt_list": wordings})}
 
 
 def _captions(

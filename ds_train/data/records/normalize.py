@@ -19,6 +19,9 @@ from ds_train.errors import SkipSample, UserError, suggest
 
 ImageRef = bytes | Path
 IMAGE_PARTS = ("image", "image_url", "input_image")
+IS_A_URL = "its image is a URL; download it, and give its path"
+_MARK = "\udfff"  # which no valid text holds
+_MARKED_NUMBER = re.compile(r'"\\udfff([-+.\deE]+)"')
 _BASE64 = re.compile(r"data:[^,]*;base64,(.*)|([A-Za-z0-9+/\s]{80,}={0,2})", re.DOTALL)
 _WHERE_IN_A_PART = (
     "bytes",
@@ -39,10 +42,7 @@ class Record(NamedTuple):
     """By field: `png` for a lone image, `0.png` and `1.png` for several, or `depth.png`. They are
     decoded by their content, so one extension serves for all."""
     name: str = ""
-    """The path of its lone image, as the record has it."""
-
-    def as_json(self) -> bytes:
-        return json.dumps(self.values, default=_as_text).encode()
+    """The path of its main image, as the record has it."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,10 @@ class Normalizer:
         """`declared` are the columns that a dataset states to be images."""
         record = self.renamed(stored)
         declared = [name for name in declared if name in record]
-        if not declared and (name := self._lone_path(record)):
-            return Record(record, {"png": self._image(name)}, name)
+        paths = (record.get(key) for key in self._mapped_images() or columns.NAMES)
+        path = next((each for each in paths if isinstance(each, str)), "")
+        if not declared and _names_an_image(path) and (name := self._lone_path(record)):
+            return Record(record, {"png": self.root / name.replace("\\", "/")}, name)
         named: Iterable[str] = self.named
         if not any(record.get(key) for key in columns.IMAGES):
             record = with_pair_columns(record)
@@ -74,7 +76,7 @@ class Normalizer:
         for name, value in others.items():
             listed = [self._image(item) for item in _as_list(value) if item]
             images |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
-        return Record(record, images)
+        return Record(record, images, path if images and not _BASE64.fullmatch(path) else "")
 
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """What the user has chosen hides what could be read in its place, or would contest it."""
@@ -86,7 +88,7 @@ class Normalizer:
             hidden |= set(filter(SIDE_OF_AN_EDIT.fullmatch, stored)) - set(self.named)
         record = {name: value for name, value in stored.items() if name not in hidden}
         record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        return {key: _as_spelled(key, value) for key, value in record.items()}
+        return record
 
     def _lone_path(self, record: dict[str, Any]) -> str:
         is_stored = any(not isinstance(record.get(key), str | None) for key in columns.IMAGES)
@@ -94,7 +96,7 @@ class Normalizer:
         if is_stored or any(map(record.get, others)):
             return ""
         keys = self._mapped_images() or columns.PATHS
-        names = {key: record[key] for key in keys if _is_file_name(record.get(key))}
+        names = {key: record[key] for key in keys if _names_an_image(record.get(key))}
         is_task = any(record.get(key) for key in columns.OF_TASKS)
         if len(set(names.values())) > 1 or (is_task and "path" in names):  # it may be provenance
             found = {key: name for key, name in names.items() if self._exists(name)}
@@ -138,8 +140,14 @@ class Normalizer:
             except (binascii.Error, ValueError):
                 raise SkipSample("its image is neither valid base64 nor a file") from None
         if "://" in value or value.startswith("data:"):
-            raise SkipSample("its image is a URL; download it, and give its path")
+            raise SkipSample(IS_A_URL)
         return self.root / value.replace("\\", "/")
+
+
+def as_json(record: Mapping[str, Any]) -> bytes:
+    """A number that stands for a text keeps its spelling, which `json` alone would change."""
+    marked = {key: _marked(key, value) for key, value in record.items()}
+    return _MARKED_NUMBER.sub(r"\1", json.dumps(marked, default=_as_text)).encode()
 
 
 def column_named(name: str, columns: Collection[str]) -> str | None:
@@ -163,20 +171,22 @@ def check_columns(
             )
 
 
-def _as_spelled(key: str, value: Any) -> Any:
-    """A number in place of a text becomes that text, as writing JSON again would respell it."""
+def _marked(key: str, value: Any) -> Any:
     if key not in columns.OF_TEXT:
         return value
     if isinstance(value, list):
-        return [_as_spelled(key, item) for item in value]
+        return [_marked(key, item) for item in value]
     if isinstance(value, dict):
-        return {name: _as_spelled(name, item) for name, item in value.items()}
-    return value.text if isinstance(value, Spelled) else value
+        return {name: _marked(name, item) for name, item in value.items()}
+    return _MARK + value.text if isinstance(value, Spelled) else value
 
 
 def _is_file_name(value: Any) -> bool:
-    is_text = isinstance(value, str) and "://" not in value and "\0" not in value
-    return is_text and "." in value and is_image(value)
+    return _names_an_image(value) and "://" not in value
+
+
+def _names_an_image(value: Any) -> bool:
+    return isinstance(value, str) and "\0" not in value and "." in value and is_image(value)
 
 
 def _several_file_names(record: dict[str, Any], named: Collection[str]) -> list[str]:

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.migrate import as_first_worded
+from ds_train.checkpoint.migrate import as_first_listed
 from ds_train.data.caching import file_identity
 from ds_train.data.records import columns
 from ds_train.data.records.entries import CaptionOptions, Entry, text_files
@@ -79,8 +79,7 @@ class FolderReader(TableReader):
         return {**paths, **held, **texts}
 
     def _content_of(self, stored: dict[str, Any]) -> bytes:
-        is_sample = "problem" not in stored
-        return super()._content_of(stored if is_sample else as_first_worded(stored))
+        return super()._content_of(as_first_listed(stored))
 
     def _split_of(self, stored: dict[str, Any]) -> str:
         return splits.of_record(json.loads(stored.get("texts", {}).get("json", "{}")))

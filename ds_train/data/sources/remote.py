@@ -185,7 +185,9 @@ def _read_range(url: Url, start: int, stop: int) -> bytes:
             content = response.content
     else:
         system, path = _file_system(url)
-        content = system.cat_file(path, start=start, end=stop)
+        # Those that read a range through an open file, as the Hub's does, would read 5 MB ahead.
+        options = {} if system.async_impl else {"cache_type": "none"}
+        content = system.cat_file(path, start=start, end=stop, **options)
     if len(content) != stop - start:
         raise OSError(f"it gave {len(content):,} of {stop - start:,} bytes")
     return content

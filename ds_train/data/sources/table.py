@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ds_train.data.records.images import is_image
-from ds_train.data.records.normalize import ImageRef, Normalizer
+from ds_train.data.records.normalize import IS_A_URL, ImageRef, Normalizer, as_json
 from ds_train.data.records.parsing import parse_record
 from ds_train.data.samples import Member
 from ds_train.data.sources import splits
@@ -109,7 +109,7 @@ class TableReader:
     def _files_of(self, stored: dict[str, Any]) -> dict[str, ImageRef]:
         """By field. An image may still be a path."""
         record = self.normalizer.split(stored, self.table.image_columns)
-        return {"json": record.as_json(), **record.images}
+        return {"json": as_json(record.values), **record.images}
 
     def _content_of(self, stored: dict[str, Any]) -> bytes:
         return json.dumps(stored, sort_keys=True, default=_stand_in).encode()
@@ -136,6 +136,8 @@ def _member(field: str, held: ImageRef) -> Member:
             raise SkipSample("its image is not readable")
         return member
     if not os.path.exists(held):  # noqa: PTH110 (Path.exists raises for over-long names)
+        if ":/" in str(held):
+            raise SkipSample(IS_A_URL)
         raise SkipSample(f"its image {held} does not exist (paths start at the source's root)")
     with suppress(OSError):
         if held.is_file():  # opening a pipe would wait for ever
