@@ -174,6 +174,7 @@ def main() -> None:
                 "tokens at 5, 50 and 95%": np.percentile(tokens, [5, 50, 95]).round().tolist(),
                 **{key: round(value, 4) for key, value in worst.items()},
                 "ms, median of drawing and of dealing": [round(drawing), round(dealing)],
+                "ms, mean": round(statistics.mean(totals)),
                 "ms, least, median and most": np.percentile(totals, [0, 50, 100]).round().tolist(),
             }
             print(json.dumps(report), flush=True)
