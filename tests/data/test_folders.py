@@ -62,6 +62,8 @@ def both_ways(path, out, **keys):
             {},
             {"a.PNG": ["one"], "x/b.v2.png": ["two"], "c.png": ["3", "iii"]},
         ),
+        ({"a.png": A, "metadata.csv": "File Name,Text\na.png,one"}, {}, {"a.png": ["one"]}),
+        ({"a.png": A, "metadata.csv": "filename,text\na.png,one"}, {}, {"a.png": ["one"]}),
         ({"a.png": A, "a.caption": "one\nde=eins\n"}, {"lines": "first"}, {"a.png": ["one"]}),
         ({"a.png": A, "a.txt": "1\r\n\r\ni\r\n"}, {"lines": "each"}, {"a.png": ["1", "i"]}),
         ({"a.png": A, "a.txt": b"caf\xe9"}, {"encoding": "cp1252"}, {"a.png": ["café"]}),

@@ -18,6 +18,8 @@ from ds_train.data.sources.table_files import Row, read_rows
 from ds_train.errors import SkipSample, UserError
 from ds_train.recipe.schema import Layout
 
+_TYPED_HEADER = re.compile(r"(file|image)[ _-]?(name|path)", re.IGNORECASE)
+
 
 def in_folder(
     folder: Folder, layout: Layout, normalizer: Normalizer, encoding: str | None
@@ -94,15 +96,7 @@ def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None)
                 f"{folder.path} has both {seen[parent]} and {name}. Remove one, or give the other "
                 "as the source."
             )
-        own = _entries(
-            path, _rows(path, normalizer, encoding), replace(normalizer, root=path.parent)
-        )
-        if own and not any(entry.images for entry in own):
-            raise UserError(
-                f"{path}: no record names an image that can be used. For instance, {own[0].name}: "
-                f"{own[0].problem or NO_IMAGE}. Name that column file_name, and start a CSV file "
-                "with its header."
-            )
+        own = _in_metadata(path, replace(normalizer, root=path.parent), encoding)
         entries += [replace(entry, name=posixpath.join(parent, entry.name)) for entry in own]
     named = {
         os.path.normpath(each)
@@ -112,6 +106,22 @@ def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None)
     }
     unnamed = [name for name in folder.images if os.path.normpath(folder.path / name) not in named]
     return entries + [_stray(name, "no metadata file names it") for name in unnamed]
+
+
+def _in_metadata(path: Path, normalizer: Normalizer, encoding: str | None) -> list[Entry]:
+    rows = _rows(path, normalizer, encoding)
+    entries = _entries(path, rows, normalizer)
+    if not entries or any(entry.images for entry in entries):
+        return entries
+    typed = next((key for key in entries[0].record or () if _TYPED_HEADER.fullmatch(key)), None)
+    if typed and "image" not in dict(normalizer.columns):
+        mapped = (*normalizer.columns, ("image", typed))
+        return _in_metadata(path, replace(normalizer, columns=mapped), encoding)
+    raise UserError(
+        f"{path}: no record names an image that can be used. For instance, {entries[0].name}: "
+        f"{entries[0].problem or NO_IMAGE}. Name that column file_name, and start a CSV file "
+        "with its header."
+    )
 
 
 def _image(folder: Folder, name: str, prefix: str = "") -> dict[str, Path]:
