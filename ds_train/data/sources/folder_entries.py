@@ -113,7 +113,8 @@ def _in_metadata(path: Path, normalizer: Normalizer, encoding: str | None) -> li
     entries = _entries(path, rows, normalizer)
     if not entries or any(entry.images for entry in entries):
         return entries
-    typed = next((key for key in entries[0].record or () if _TYPED_HEADER.fullmatch(key)), None)
+    keys = entries[0].record if isinstance(entries[0].record, dict) else {}
+    typed = next(filter(_TYPED_HEADER.fullmatch, keys), None)
     if typed and "image" not in dict(normalizer.columns):
         mapped = (*normalizer.columns, ("image", typed))
         return _in_metadata(path, replace(normalizer, columns=mapped), encoding)
