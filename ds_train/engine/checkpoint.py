@@ -72,11 +72,9 @@ class SourceRecord(BaseModel):
 
     def is_same_data(self, other: "SourceRecord") -> bool:
         """Also by the samples' bytes, where both know them."""
-        is_edited = self.content and other.content and self.content != other.content
-        return (self.samples, self.fingerprint) == (
-            other.samples,
-            other.fingerprint,
-        ) and not is_edited
+        if self.content and other.content and self.content != other.content:
+            return False
+        return self.samples == other.samples and self.fingerprint == other.fingerprint
 
 
 class _Versioned(BaseModel):

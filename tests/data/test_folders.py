@@ -15,8 +15,7 @@ from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.errors import UserError
 from ds_train.families.unified.documents import Reader, Role
 from ds_train.preflight import preflight
-from tests.data.test_pack import write_files
-from tests.helpers import build_family, image_bytes, refusal, train
+from tests.helpers import build_family, image_bytes, refusal, train, write_files
 from tests.text_helpers import first_epoch, source
 
 A, B, C = (image_bytes((width, 8)) for width in (8, 9, 10))

@@ -14,7 +14,7 @@ from ds_train.data.records.pairs import AFTER, BEFORE
 from ds_train.data.records.parsing import decode_text, in_utf8, parse_record, unpacked
 from ds_train.errors import SkipSample
 
-NO_IMAGE = "it names no image under image_path, path, image, file_name"
+NO_IMAGE = f"it names no image under {', '.join(columns.NAMES)}"
 _INSTRUCTIONS = tuple(
     dict.fromkeys(["txt", *(f"json.{key}" for key in (*columns.INSTRUCTIONS, *columns.CAPTIONS))])
 )

@@ -61,7 +61,7 @@ class Normalizer:
         paths = (record.get(key) for key in self._mapped_images() or columns.NAMES)
         path = next((each for each in paths if isinstance(each, str)), "")
         if not declared and _names_an_image(path) and (name := self._lone_path(record)):
-            return Record(record, {"png": self.root / name.replace("\\", "/")}, name)
+            return Record(record, {"png": self._path(name)}, name)
         named: Iterable[str] = self.named
         if not any(record.get(key) for key in columns.IMAGES):
             record = with_pair_columns(record)
@@ -87,8 +87,7 @@ class Normalizer:
         if not origins.keys().isdisjoint(columns.IMAGES):
             hidden |= set(filter(SIDE_OF_AN_EDIT.fullmatch, stored)) - set(self.named)
         record = {name: value for name, value in stored.items() if name not in hidden}
-        record |= {ours: stored.get(theirs) for ours, theirs in origins.items()}
-        return record
+        return record | {ours: stored.get(theirs) for ours, theirs in origins.items()}
 
     def _lone_path(self, record: dict[str, Any]) -> str:
         is_stored = any(not isinstance(record.get(key), str | None) for key in columns.IMAGES)
@@ -124,8 +123,11 @@ class Normalizer:
     def _mapped_images(self) -> list[str]:
         return [ours for ours, _ in self.columns if ours in columns.IMAGES]
 
+    def _path(self, name: str) -> Path:
+        return self.root / name.replace("\\", "/")
+
     def _exists(self, name: str) -> bool:
-        return os.path.isfile(self.root / name.replace("\\", "/"))  # noqa: PTH113 (never raises)
+        return os.path.isfile(self._path(name))  # noqa: PTH113 (never raises)
 
     def _image(self, value: Any) -> ImageRef:
         while isinstance(value, dict):  # as `datasets` stores one, or a message's part
@@ -141,7 +143,7 @@ class Normalizer:
                 raise SkipSample("its image is neither valid base64 nor a file") from None
         if "://" in value or value.startswith("data:"):
             raise SkipSample(IS_A_URL)
-        return self.root / value.replace("\\", "/")
+        return self._path(value)
 
 
 def as_json(record: Mapping[str, Any]) -> bytes:

@@ -111,18 +111,24 @@ def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None)
 def _in_metadata(path: Path, normalizer: Normalizer, encoding: str | None) -> list[Entry]:
     rows = _rows(path, normalizer, encoding)
     entries = _entries(path, rows, normalizer)
-    if not entries or any(entry.images for entry in entries):
-        return entries
-    keys = entries[0].record if isinstance(entries[0].record, dict) else {}
-    typed = next(filter(_TYPED_HEADER.fullmatch, keys), None)
-    if typed and "image" not in dict(normalizer.columns):
+    if (typed := _typed_column(entries)) and "image" not in dict(normalizer.columns):
         mapped = (*normalizer.columns, ("image", typed))
-        return _in_metadata(path, replace(normalizer, columns=mapped), encoding)
-    raise UserError(
-        f"{path}: no record names an image that can be used. For instance, {entries[0].name}: "
-        f"{entries[0].problem or NO_IMAGE}. Name that column file_name, and start a CSV file "
-        "with its header."
-    )
+        entries = _entries(path, rows, replace(normalizer, columns=mapped))
+    if entries and not any(entry.images for entry in entries):
+        raise UserError(
+            f"{path}: no record names an image that can be used. For instance, {entries[0].name}: "
+            f"{entries[0].problem or NO_IMAGE}. Name that column file_name, and start a CSV file "
+            "with its header."
+        )
+    return entries
+
+
+def _typed_column(entries: Sequence[Entry]) -> str | None:
+    """Such as `File Name`, where no usual column names an image."""
+    if not entries or any(entry.images for entry in entries):
+        return None
+    keys = entries[0].record if isinstance(entries[0].record, dict) else {}
+    return next(filter(_TYPED_HEADER.fullmatch, keys), None)
 
 
 def _image(folder: Folder, name: str, prefix: str = "") -> dict[str, Path]:
