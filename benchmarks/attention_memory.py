@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ds_train.data.loader import to_device
-from ds_train.engine.devices import peak_memory_bytes
+from ds_train.distributed.devices import peak_memory_bytes
 from ds_train.families import load_family
-from ds_train.families.unified.segments import Canvas, Latents, Text
+from ds_train.families.unified.data.segments import Canvas, Latents, Text
 from ds_train.recipe.loading import load_recipe
 
 # Samples in the pack, and each one's tokens: all text, or a prompt and a square picture.

@@ -54,8 +54,8 @@ def in_old_environment(python: Path, function, *arguments: object) -> str:
 def compare(work: Path, version: str) -> None:
     from commands import DS_TRAIN, timed
 
+    from ds_train.checkpoint.format import Checkpoint
     from ds_train.data.records.tokenizers import open_tokenizer
-    from ds_train.engine.checkpoint import Checkpoint
 
     timed(sys.executable, "-m", "venv", work / "env")
     python = work / "env/bin/python"

@@ -97,10 +97,10 @@ def smolvlm(work: Path, _: Path) -> None:
 
 
 def memory(work: Path, _: Path) -> None:
+    from ds_train.checkpoint.weights import LazyTensor
     from ds_train.export.folder import Folder
     from ds_train.families.lumina.model import NextDiT
     from ds_train.families.lumina.recipe import SIZES
-    from ds_train.weights import LazyTensor
 
     with torch.device("meta"):
         shapes = {n: p.shape for n, p in NextDiT(SIZES["2B"], 16, 2304).named_parameters()}

@@ -16,11 +16,11 @@ from commands import DS_TRAIN, new_folder, timed
 from fashion_mnist import read_split
 from PIL import Image
 
-from ds_train.engine.checkpoint import Checkpoint
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.commands.sample import load_model
 from ds_train.families import load_family
 from ds_train.family import Prompt
 from ds_train.recipe.loading import restore_recipe
-from ds_train.sample import load_model
 
 NAMES = (
     *("t-shirt", "trousers", "pullover", "dress", "coat"),

@@ -9,7 +9,7 @@ from counting.plan import Plan
 from counting.shapes import RememberedShapes
 from counting.stand_ins import StandIns, scratch_folder
 
-from ds_train.engine.layout.hardware import GIB
+from ds_train.distributed.layout.hardware import GIB
 
 GPU_GIB = {"lumina": 24, "nanovlm": 8, "llada2": 40, "bagel": 48, "llada_o": 48, "modus": 48}
 

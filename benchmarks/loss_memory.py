@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from ds_train.engine.devices import peak_memory_bytes
+from ds_train.distributed.devices import peak_memory_bytes
 from ds_train.nn.cross_entropy import score
 
 VOCABULARY, TARGET_SHARE = 157_184, 0.25

@@ -18,15 +18,15 @@ import torch
 
 from ds_train.bundled import ZERO_CONFIGS
 from ds_train.check.data import Data
-from ds_train.engine.build import build_engine
-from ds_train.engine.devices import DTYPES
-from ds_train.engine.layout.choice import Choice
-from ds_train.engine.layout.sketch import Sketch
-from ds_train.engine.layout.state import ZeroState
-from ds_train.engine.ranks import Ranks
-from ds_train.engine.state import ShardedState
+from ds_train.commands.preflight import preflight
+from ds_train.distributed.build import build_engine
+from ds_train.distributed.devices import DTYPES
+from ds_train.distributed.layout.choice import Choice
+from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.layout.state import ZeroState
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.state import ShardedState
 from ds_train.families import load_family
-from ds_train.preflight import preflight
 from ds_train.processes import local_environments
 
 MODEL = "model={width: 192, layers: 4, heads: 4, kv_heads: 2, rope_dims: [16, 16, 16]}"

@@ -29,7 +29,7 @@ from ds_train.data.shards import Shard
 from ds_train.data.sources.reader import IndexRow, Scan
 from ds_train.data.sources.tar import TarReader
 from ds_train.families import load_family
-from ds_train.families.unified.documents import Entry, Role, Task, to_measures
+from ds_train.families.unified.data.documents import Entry, Role, Task, to_measures
 from ds_train.family import Family
 from ds_train.recipe.loading import load_recipe
 

@@ -17,7 +17,7 @@ from PIL import Image
 from ds_train.data.caching import Builders
 from ds_train.data.shards import open_shards
 from ds_train.processes import usable_cores
-from ds_train.recipe.schema import Source
+from ds_train.recipe.data_schema import Source
 
 SIZES, PER_SHARD, STEPS, ROUNDS, MOST_GROWTH = (100_000, 1_000_000), 1000, 60, 3, 1.2
 

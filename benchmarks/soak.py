@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from commands import DS_TRAIN, new_folder, read_lines, timed
 
-from ds_train.engine.checkpoint import Checkpoint
+from ds_train.checkpoint.format import Checkpoint
 
 MOMENTS = ("starting", "training", "training", "saving", "saving")
 VICTIMS = ("rank 0", "rank 1", "everything")

@@ -23,7 +23,7 @@ from speed_cases.cases import CASES, TARGETS, Commands
 from speed_cases.recipes import Recipes
 from speed_cases.timing import Command, Failure, Run
 
-from ds_train.engine import devices
+from ds_train.distributed import devices
 from ds_train.processes import usable_cores
 
 HERE = Path(__file__).resolve().parent

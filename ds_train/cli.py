@@ -36,7 +36,7 @@ def train(
     ] = None,
 ) -> None:
     """Train on this machine. The same command resumes the run."""
-    from ds_train.preflight import preflight
+    from ds_train.commands.preflight import preflight
     from ds_train.processes import is_launched, run_ranks
     from ds_train.train import run_rank
 
@@ -75,7 +75,7 @@ def check(
     ] = None,
 ) -> None:
     """Report on a recipe's model, memory and data, without loading weights."""
-    from ds_train.preflight import preflight
+    from ds_train.commands.preflight import preflight
 
     checked_recipe, zero = preflight(recipe, overrides or [])
     from ds_train.check.command import check as report
@@ -92,7 +92,7 @@ def cache(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say how large it will be.")] = False,
 ) -> None:
     """Store the frozen encoders' outputs as shards. Start it again to resume."""
-    from ds_train.preflight import preflight
+    from ds_train.commands.preflight import preflight
 
     checked_recipe, _ = preflight(recipe, overrides or [])
     from ds_train.cache.command import cache as write
@@ -196,7 +196,7 @@ def sample(
     ] = None,
 ) -> None:
     """Generate from a run. Every key of the recipe's sample section can be overridden."""
-    from ds_train.sample import sample as generate
+    from ds_train.commands.sample import sample as generate
 
     flags: dict[str, object] = {
         "seed": seed,

@@ -18,6 +18,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.checkpoint.weights import Weights, open_model_weights
 from ds_train.data.encoded import Cacher
 from ds_train.data.measures import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
@@ -26,10 +27,10 @@ from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample, UserError
 from ds_train.export.description import read_description
-from ds_train.nn.encoder_cache import EncoderCache
-from ds_train.recipe.schema import HeldOutSource, Recipe
+from ds_train.nn.encoders.encoder_cache import EncoderCache
+from ds_train.recipe.data_schema import HeldOutSource
+from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import Section
-from ds_train.weights import Weights, open_model_weights
 
 __all__ = [
     "Assessment",

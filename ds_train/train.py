@@ -4,9 +4,9 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from ds_train.commands.preflight import preflight
 from ds_train.errors import without_traceback
 from ds_train.launchers import find_launchers
-from ds_train.preflight import preflight
 from ds_train.processes import is_launched, local_environments
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
@@ -24,10 +24,10 @@ def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
         if not torch.cuda.is_available():
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns of finding no GPU
 
-        from ds_train.engine.loop import train
-        from ds_train.engine.ranks import Ranks
-        from ds_train.engine.session import Session
-        from ds_train.engine.watch import Watch
+        from ds_train.distributed.ranks import Ranks
+        from ds_train.distributed.watch import Watch
+        from ds_train.trainer.loop import train
+        from ds_train.trainer.session import Session
 
     with Watch(Ranks.from_environment(), recipe.run, launchers) as watch:
         train(Session(recipe, zero, watch))

@@ -37,7 +37,7 @@ def _before(owner, name, action):
 
 
 def _during_steps(rank, steps, action):
-    from ds_train.engine import loop
+    from ds_train.trainer import loop
 
     def act(session, *_):
         if session.ranks.rank == rank and session.progress.step + 1 in steps:
@@ -87,14 +87,14 @@ def hang_at(rank, step):
 
 def defect_at(rank, step):
     """While the first rank is slow to write the checkpoint before it."""
-    from ds_train.engine import saving
+    from ds_train.trainer.callbacks import saving
 
     _before(saving, "save_file", lambda *_: time.sleep(0.8 * (os.environ["RANK"] == "0")))
     _during_steps(rank, [step], lambda _: {}["no such key"])
 
 
 def kill_while_indexing(rank):
-    from ds_train.engine.feed import Feed
+    from ds_train.trainer.feed import Feed
 
     if os.environ["RANK"] == str(rank):
         _before(Feed, "__init__", lambda *_: time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL))
@@ -110,7 +110,7 @@ def _for_ever(*_):
 
 
 def slow_indexing(rank, seconds):
-    from ds_train.engine.feed import Feed
+    from ds_train.trainer.feed import Feed
 
     _before(Feed, "__init__", lambda *_: time.sleep(seconds * (os.environ["RANK"] == str(rank))))
 
@@ -124,8 +124,8 @@ def full_disk_at(rank, step):
 
 def short_of_host_memory(rank):
     """That rank's checkpoints must then be whole as soon as it has saved them."""
-    from ds_train.engine import saving
-    from ds_train.engine.layout import hardware
+    from ds_train.distributed.layout import hardware
+    from ds_train.trainer.callbacks import saving
 
     def after(saver, *arguments):
         original(saver, *arguments)
@@ -137,7 +137,7 @@ def short_of_host_memory(rank):
 
 
 def kill_while_saving(rank, step):
-    from ds_train.engine import saving
+    from ds_train.trainer.callbacks import saving
 
     def kill(_, file):
         is_now = os.environ["RANK"] == str(rank) and f"{step:08d}" in str(file)

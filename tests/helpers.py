@@ -66,7 +66,7 @@ def write_files(folder, files):
 def shards_of(path, processes=1, **keys):
     from ds_train.data.caching import Builders
     from ds_train.data.shards import open_shards
-    from ds_train.recipe.schema import Source
+    from ds_train.recipe.data_schema import Source
 
     return open_shards(Source(path=str(path), **keys), Builders(processes, start=0.5))
 
@@ -158,7 +158,7 @@ class Run:
 
     @property
     def checkpoint(self):
-        from ds_train.engine.checkpoint import Checkpoint
+        from ds_train.checkpoint.format import Checkpoint
 
         return Checkpoint.find(self.path)
 
@@ -249,10 +249,10 @@ def trained_model(run):
     """The family and the raw model of a run, with its adapters as the engine ran them."""
     import torch
 
-    from ds_train import lora
+    from ds_train.checkpoint import lora
+    from ds_train.checkpoint.weights import stored_tensors
+    from ds_train.commands.trained import Trained
     from ds_train.families import load_family
-    from ds_train.trained import Trained
-    from ds_train.weights import stored_tensors
 
     trained = Trained.open(Path(run), [], wants_ema=False)
     family = load_family(trained.recipe, trained.files)

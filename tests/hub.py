@@ -104,7 +104,7 @@ def _point_at(url, cache, assign):
     from datasets import config
     from huggingface_hub import HfFileSystem, constants, hf_api
 
-    from ds_train.pretrained import _files_on_hub
+    from ds_train.checkpoint.pretrained import _files_on_hub
 
     assign(constants, "ENDPOINT", url)
     assign(

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from ds_train.checkpoint.migrate import DEFAULTS_VERSION, former_defaults, with_former_behaviour
-from ds_train.preflight import preflight
+from ds_train.commands.preflight import preflight
 from ds_train.recipe.loading import load_recipe
 from tests.helpers import ROOT, train
 

@@ -42,16 +42,23 @@ def test_links_lead_somewhere():
                 assert anchor in slugs, f"{page.name}: {path}#{anchor}"
 
 
+ENGINE = ("deepspeed", "ds_train.trainer", "ds_train.distributed", "ds_train.checkpoint.format")
+
+
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("families", ("deepspeed", "ds_train.engine")),
-        ("engine", ("ds_train.families.",)),
-        ("data", ("deepspeed", "ds_train.engine", "ds_train.families")),
+        ("trainer", ("ds_train.families.",)),
+        ("families", ENGINE),
+        ("distributed", ("ds_train.families.", "ds_train.trainer")),
+        ("checkpoint", ("ds_train.families.", "ds_train.trainer", "ds_train.distributed")),
+        ("data", (*ENGINE, "ds_train.families")),
     ],
 )
 def test_imports_point_one_way(folder, forbidden):
-    for path in (ROOT / "ds_train" / folder).rglob("*.py"):
+    paths = list((ROOT / "ds_train" / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or alias.name for alias in node.names]

@@ -9,16 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_train.engine.checkpoint import Checkpoint
-from ds_train.engine.initial import open_init_from
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.lora import Adapter
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights
 from ds_train.errors import UserError
 from ds_train.export import folder as export_folder
 from ds_train.export.folder import Folder
 from ds_train.export.layout import Fusion, Layout
 from ds_train.families import load_family
-from ds_train.lora import Adapter
 from ds_train.recipe.loading import restore_recipe
-from ds_train.weights import LazyTensor, open_model_weights
+from ds_train.trainer.initial import open_init_from
 from tests.helpers import ROOT, export, read_lines, refusal, train
 
 V1 = ROOT / "tests/fixtures/v1"

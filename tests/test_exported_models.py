@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from ds_train.engine.checkpoint import Checkpoint
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.sample import sample
 from tests.helpers import export, image_bytes
 from tests.test_export import RUNS, V1
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_train.nn import flex, sdpa
+from ds_train.nn.attention import flex, sdpa
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
 from ds_train.nn.norm import RMSNorm
 
@@ -47,7 +47,7 @@ def _cuda_attention(
     is_causal: bool = False,
     **_: Any,
 ) -> Tensor:
-    if query.shape[1] != key.shape[1]:  # nn/sdpa.py does this itself on CUDA
+    if query.shape[1] != key.shape[1]:  # nn/attention/sdpa.py does this itself on CUDA
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if attn_mask is None:
         return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal)[0]

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from ds_train.data.loader import to_device
-from ds_train.engine.accumulation import GradientSums
-from ds_train.engine.blocks import adapt_blocks
-from ds_train.engine.layout.sketch import Sketch
+from ds_train.distributed.accumulation import GradientSums
+from ds_train.distributed.blocks import adapt_blocks
+from ds_train.distributed.layout.sketch import Sketch
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.nn.backend import choose_kernels, kernels
+from ds_train.nn.attention.backend import choose_kernels, kernels
 
 from .graphs import counted_compiler
 from .kernels import operators_of

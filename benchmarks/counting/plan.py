@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from ds_train.check.data import Data
-from ds_train.engine import devices
-from ds_train.engine.layout.auto import choose
-from ds_train.engine.layout.choice import blocks_of
-from ds_train.engine.layout.hardware import Hardware
-from ds_train.engine.layout.memory import Estimator, Need
-from ds_train.engine.layout.workload import tokens_of
+from ds_train.checkpoint.pretrained import headers_only
+from ds_train.commands.preflight import preflight
+from ds_train.distributed import devices
+from ds_train.distributed.layout.auto import choose
+from ds_train.distributed.layout.choice import blocks_of
+from ds_train.distributed.layout.hardware import Hardware
+from ds_train.distributed.layout.memory import Estimator, Need
+from ds_train.distributed.layout.workload import tokens_of
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.preflight import preflight
-from ds_train.pretrained import headers_only
 
 H100_GIB = 80
 

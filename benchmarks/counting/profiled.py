@@ -14,7 +14,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from ds_train.data.loader import to_device
-from ds_train.engine.trainable import build_trainable
+from ds_train.distributed.trainable import build_trainable
 from ds_train.families import load_family
 
 from .graphs import FUSED

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_train.engine.devices import reuse_freed_memory
+from ds_train.distributed.devices import reuse_freed_memory
 from speed_cases.loop import DEVICE, Baseline, Step, our_steps, train
 
 

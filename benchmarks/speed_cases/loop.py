@@ -17,15 +17,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ds_train.checkpoint.weights import renamed
 from ds_train.data import loader
 from ds_train.data.dataset import open_sources
 from ds_train.data.planner import Planner, StepPlan
-from ds_train.engine import devices
-from ds_train.engine.initial import initial_weights
+from ds_train.distributed import devices
 from ds_train.families import load_family
 from ds_train.launchers import end_with_parent
 from ds_train.recipe.loading import load_recipe
-from ds_train.weights import renamed
+from ds_train.trainer.initial import initial_weights
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from ds_train.families.unified.segments import Gap, Latents, Seen, Text
+from ds_train.families.unified.data.segments import Gap, Latents, Seen, Text
 from ds_train.nn.patches import patchify
 from speed_cases.loop import DEVICE, Baseline, train
 from speed_cases.unified_model import NAMES, Bagel, Layout

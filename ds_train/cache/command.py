@@ -18,6 +18,8 @@ from rich.progress import Progress
 
 from ds_train.cache.encoding import Encoder
 from ds_train.cache.mirror import Mirror
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.revisions import resolve
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import source_names
 from ds_train.data.encoded import CACHE_VERSION, Header, changed_settings
@@ -25,16 +27,14 @@ from ds_train.data.index import index_job, summarize
 from ds_train.data.shards import open_shards, refuse_mixed_splits
 from ds_train.data.sources.checks import READING_KEYS
 from ds_train.data.sources.tar import TarReader
-from ds_train.engine import devices
-from ds_train.engine.checkpoint import Checkpoint
-from ds_train.engine.initial import saved_files
+from ds_train.distributed import devices
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.family import Family
 from ds_train.files import read_text, replacing
 from ds_train.processes import usable_cores
 from ds_train.recipe.schema import Recipe
-from ds_train.revisions import resolve
+from ds_train.trainer.initial import saved_files
 
 _UNFINISHED = ".unfinished"  # hidden, so that no run trains on half a cache
 _PLAN = "cache.json"

@@ -9,22 +9,22 @@ from ds_train.check.page import write_page
 from ds_train.check.report import Report, printable
 from ds_train.check.samples import first_cards
 from ds_train.check.weights import Comparison, compare_weights
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.pretrained import headers_only
+from ds_train.checkpoint.revisions import resolve
 from ds_train.data.samples import Skipped
-from ds_train.engine.checkpoint import Checkpoint
-from ds_train.engine.initial import files_of_export
-from ds_train.engine.layout.advice import remedies
-from ds_train.engine.layout.auto import choose
-from ds_train.engine.layout.hardware import Hardware
-from ds_train.engine.layout.memory import Estimator
-from ds_train.engine.run_folder import check_run_folder
+from ds_train.distributed.layout.advice import remedies
+from ds_train.distributed.layout.auto import choose
+from ds_train.distributed.layout.hardware import Hardware
+from ds_train.distributed.layout.memory import Estimator
 from ds_train.errors import UserError
 from ds_train.export.command import check_export
 from ds_train.families import load_family
-from ds_train.pretrained import headers_only
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
-from ds_train.revisions import resolve
+from ds_train.trainer.initial import files_of_export
+from ds_train.trainer.run_folder import check_run_folder
 
 
 def check(

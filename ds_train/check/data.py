@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 from ds_train.data.caching import Builders
 from ds_train.data.planner import Planner
 from ds_train.data.samples import Skipped, Visit
-from ds_train.engine.feed import SURVEYED_SAMPLES, open_data
-from ds_train.engine.layout.workload import Planned, Workload, first_steps
-from ds_train.engine.summary import describe_remarks
+from ds_train.distributed.layout.workload import Planned, Workload, first_steps
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
 from ds_train.launchers import end_with_parent
 from ds_train.processes import usable_cores
+from ds_train.trainer.feed import SURVEYED_SAMPLES, open_data
+from ds_train.trainer.summary import describe_remarks
 
 _SAMPLES_PER_WORKER = 100  # fewer are not worth a process
 

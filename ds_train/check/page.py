@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from ds_train.check.report import Report, in_steps, printable
 from ds_train.check.samples import Card
 from ds_train.check.template import PAGE, STYLE
-from ds_train.engine.layout.hardware import in_bytes
+from ds_train.distributed.layout.hardware import in_bytes
 from ds_train.files import replacing
 
 

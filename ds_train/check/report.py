@@ -10,11 +10,11 @@ import yaml
 from ds_train.check.data import Data, Steps
 from ds_train.check.samples import by_reason
 from ds_train.data.samples import Skipped
-from ds_train.engine.layout.advice import Remedy
-from ds_train.engine.layout.hardware import USABLE, host_memory, in_bytes
-from ds_train.engine.layout.memory import Need
-from ds_train.engine.summary import describe_choice, describe_data, describe_held_out
+from ds_train.distributed.layout.advice import Remedy
+from ds_train.distributed.layout.hardware import USABLE, host_memory, in_bytes
+from ds_train.distributed.layout.memory import Need
 from ds_train.errors import without_secrets
+from ds_train.trainer.summary import describe_choice, describe_data, describe_held_out
 
 _LISTED_REASONS = 8
 

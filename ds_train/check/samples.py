@@ -13,7 +13,7 @@ from PIL.Image import Image
 from ds_train.check.data import Data
 from ds_train.data.records.images import checked_image, decode_image, is_image
 from ds_train.data.samples import Sample, Skipped
-from ds_train.engine.layout.workload import Planned
+from ds_train.distributed.layout.workload import Planned
 from ds_train.errors import SkipSample
 from ds_train.family import Family, Shown
 

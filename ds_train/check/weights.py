@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ds_train.engine.initial import initial_weights, open_init_from, with_backbones
+from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
+from ds_train.checkpoint.weights import stored_parameters, stored_tensors
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.pretrained import NeedsDownload, headers_only
-from ds_train.weights import stored_parameters, stored_tensors
+from ds_train.trainer.initial import initial_weights, open_init_from, with_backbones
 
 
 class Comparison(NamedTuple):

@@ -1,1 +1,1 @@
-"""What lets stored runs go on under later releases."""
+"""Weights on disk: our checkpoints and their migrations, adapters, and published models."""

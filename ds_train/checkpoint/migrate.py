@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.hub_names import HubName
-from ds_train.recipe.schema import HeldOutSource, Recipe
+from ds_train.recipe.data_schema import HeldOutSource
+from ds_train.recipe.schema import Recipe
 
 DEFAULTS_VERSION = 2
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"

@@ -20,7 +20,7 @@ from ds_train.data.sources.opening import open_readers
 from ds_train.data.sources.splits import ALL, of_data_file, refuse_mixed
 from ds_train.data.sources.table_sources import first_records, open_tables
 from ds_train.errors import SkipSample, UserError
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 _SPLIT_FIX = "Add --split train, or --split all to pack all of it."
 

@@ -17,7 +17,7 @@ from rich.progress import track
 
 from ds_train.errors import UserError
 from ds_train.processes import usable_cores
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 from ds_train.recipe.validation import validate
 
 T = TypeVar("T")

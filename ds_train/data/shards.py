@@ -20,7 +20,7 @@ from ds_train.data.sources.reader import Reader
 from ds_train.data.sources.tar import TarReader
 from ds_train.errors import UserError
 from ds_train.files import cache_file, replacing
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 _ROW_TYPE = np.dtype("<i4")
 

@@ -32,7 +32,7 @@ class StepCounts:
     ) -> None:
         parts = [recipe.model_dump_json(exclude=_NOT_OF_THE_PLAN)]
         parts += [(s.measures or s.index).file.name for source in sources for s in source.shards]
-        parts += map(file_identity, sorted(Path(inspect.getfile(cost)).parent.glob("*.py")))
+        parts += map(file_identity, _code_around(cost))
         self._file = cache_file("steps-v1", "\n".join(parts), ".npy")
 
     def last_step(self, step: int, place: Place, later: Iterable[Place]) -> int:
@@ -46,3 +46,10 @@ class StepCounts:
         with replacing(self._file) as scratch:
             np.save(scratch, places)
         return int(places[-1, 0])
+
+
+def _code_around(function: Callable[..., Any]) -> list[Path]:
+    """Its folder's and its subpackages' files. That folder may also hold a user's data."""
+    folder = Path(inspect.getfile(function)).parent
+    packages = [folder, *(marker.parent for marker in folder.glob("*/__init__.py"))]
+    return sorted(file for package in packages for file in package.glob("*.py"))

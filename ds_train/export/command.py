@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ds_train import lora
+from ds_train.checkpoint import lora
+from ds_train.checkpoint.format import Checkpoint, checkpoint_path
+from ds_train.checkpoint.weights import Weights
+from ds_train.commands.trained import Trained
 from ds_train.data.shard_writer import new_folder
-from ds_train.engine.checkpoint import Checkpoint, checkpoint_path
 from ds_train.errors import UserError
 from ds_train.export import hub
 from ds_train.export.description import DESCRIPTION
@@ -18,8 +20,6 @@ from ds_train.families import exporter_type
 from ds_train.family import Family
 from ds_train.recipe.option_schema import ExportSection
 from ds_train.recipe.schema import Recipe
-from ds_train.trained import Trained
-from ds_train.weights import Weights
 
 Say = Callable[[str], None]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ds_train.checkpoint.pretrained import find_files, read_config
 from ds_train.errors import UserError
-from ds_train.pretrained import find_files, read_config
-from ds_train.recipe.schema import DataSection, Recipe
+from ds_train.recipe.data_schema import DataSection
+from ds_train.recipe.schema import Recipe
 
 DESCRIPTION = "ds_train.json"
 DESCRIPTION_VERSION = 1

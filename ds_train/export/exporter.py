@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
+from ds_train.checkpoint.lora import Adapter, stored_adapters
+from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
 from ds_train.export.description import Description, for_sampling
 from ds_train.export.folder import Folder
@@ -15,10 +17,8 @@ from ds_train.export.layout import Layout
 from ds_train.families import load_family
 from ds_train.family import Family, RecipeT
 from ds_train.hub_names import split_revision
-from ds_train.lora import Adapter, stored_adapters
 from ds_train.recipe.option_schema import ExportFormat
 from ds_train.recipe.towers import Tower
-from ds_train.weights import Weights
 
 
 @dataclass

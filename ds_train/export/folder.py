@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ds_train.checkpoint.pretrained import read_json
+from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
-from ds_train.pretrained import read_json
 from ds_train.recipe.option_schema import ExportType
-from ds_train.weights import Weights
 
 MAX_SHARD_BYTES = 5_000_000_000
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

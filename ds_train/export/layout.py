@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ds_train.lora import Adapter
-from ds_train.weights import LazyTensor, Weights, renamed
+from ds_train.checkpoint.lora import Adapter
+from ds_train.checkpoint.weights import LazyTensor, Weights, renamed
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from ds_train.checkpoint.pretrained import loading, read_config, read_json
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights
 from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.config_keys import KnownKeys
 from ds_train.nn.decoder import DENSE_TYPES, Config
-from ds_train.pretrained import loading, read_config, read_json
 from ds_train.recipe.towers import Tower
-from ds_train.weights import LazyTensor, open_model_weights
 
 MODEL_FILES_VERSION = 1
 _ARCHITECTURE = "architecture.json"

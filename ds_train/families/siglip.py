@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from ds_train.checkpoint.pretrained import read_config
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights, renamed
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, sizes_in_config
 from ds_train.nn.decoder import Config
-from ds_train.pretrained import read_config
 from ds_train.recipe.towers import Tower
-from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _KEY = "model.vision.path"
 

@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 
+from ds_train.checkpoint.pretrained import (
+    fetch_file,
+    from_pretrained,
+    headers_only,
+    loading,
+    read_config,
+)
+from ds_train.checkpoint.weights import Weights, open_weight_file, open_weight_files
 from ds_train.hub_names import HubName
-from ds_train.nn.flux_autoencoder import load_flux_autoencoder
-from ds_train.nn.vae import Vae, vae_subfolder
-from ds_train.pretrained import fetch_file, from_pretrained, headers_only, loading, read_config
+from ds_train.nn.encoders.flux_autoencoder import load_flux_autoencoder
+from ds_train.nn.encoders.vae import Vae, vae_subfolder
 from ds_train.recipe.image_schema import VaeSection
-from ds_train.weights import Weights, open_weight_file, open_weight_files
 
 _VAE_KEY = "encoders.vae.path"
 

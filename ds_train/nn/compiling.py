@@ -10,7 +10,7 @@ import torch._functorch.config
 import torch.fx.experimental._config
 
 from ds_train.errors import first_line
-from ds_train.nn.backend import kernels
+from ds_train.nn.attention.backend import kernels
 
 Function = Callable[..., Any]
 logger = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ds_train.nn.attention import packed_attention
+from ds_train.nn.attention.kv_cache import KeyValueCache
+from ds_train.nn.attention.packed import packed_attention
+from ds_train.nn.attention.segments import Segments
+from ds_train.nn.attention.visibility import Visibility
 from ds_train.nn.cross_entropy import Head, Scores
 from ds_train.nn.experts import IMPLEMENTATION
-from ds_train.nn.kv_cache import KeyValueCache
 from ds_train.nn.layers import run_layers
 from ds_train.nn.rows import Embedding
-from ds_train.nn.segments import Segments
-from ds_train.nn.visibility import Visibility
 
 Config = Any  # one of transformers' model configs
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ds_train.nn.attention.kv_cache import KeyValueCache
+from ds_train.nn.attention.segments import Segments
 from ds_train.nn.decoder import Pack
-from ds_train.nn.kv_cache import KeyValueCache
-from ds_train.nn.segments import Segments
 from ds_train.objectives.masked_diffusion import Diffusion
 from ds_train.objectives.tokens import propose
 from ds_train.recipe.text_schema import BlockSampleSection

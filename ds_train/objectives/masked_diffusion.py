@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ds_train.nn.attention.segments import Segments
+from ds_train.nn.attention.visibility import Visibility
 from ds_train.nn.decoder import Pack, joined
-from ds_train.nn.segments import Segments
-from ds_train.nn.visibility import Visibility
 
 
 class Noised(NamedTuple):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ds_train.data.records.token_ids import Tokens
+from ds_train.nn.attention.kv_cache import KeyValueCache
+from ds_train.nn.attention.segments import Segments
 from ds_train.nn.decoder import Pack, joined
-from ds_train.nn.kv_cache import KeyValueCache
-from ds_train.nn.segments import Segments
 from ds_train.objectives.tokens import propose
 from ds_train.recipe.text_schema import TextSampleSection
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
-from ds_train.files import known_encoding
+from ds_train.recipe.data_schema import DataSection, HeldOutSource
 from ds_train.recipe.option_schema import (
     EvaluationSection,
     FinalExportSection,
@@ -15,25 +15,17 @@ from ds_train.recipe.option_schema import (
     ProfileSection,
     WandbSection,
 )
+from ds_train.recipe.train_schema import EmaSection, OptimizerSection, ScheduleSection, TrainSection
 from ds_train.recipe.validation import (
     Count,
-    Fraction,
     HubSection,
     Location,
     Name,
-    NonNegative,
     Positive,
     Section,
     Whole,
-    also_reads,
-    one_of,
     path_alone,
 )
-
-Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Attention = Literal["auto", "sdpa", "flash", "flex"]
-Layout = Literal["auto", "files", "metadata", "folders", "pairs"]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 # Two ways to say one thing. Setting either drops an inherited value of the other.
 ALTERNATIVES = (
@@ -76,179 +68,6 @@ class ModelSection(HubSection):
 
     def allowed_differences(self) -> tuple[str, ...]:
         return self.init_allow
-
-
-@also_reads(str)
-def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-class HeldOutSource(HubSection):
-    repo_type: ClassVar[str] = "dataset"
-
-    path: Name
-    """A folder of pictures, tar shards, tables, a META file, a dataset, or a built-in source."""
-    revision: Name | None = None
-    """A branch, tag or commit of a Hub dataset. By default, the latest when the run begins."""
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """What the logs call it. By default, the end of its path."""
-    config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    """A dataset's config, a list of them, or `all`."""
-    split: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
-    """A dataset's split, by default `train`. Other data that mixes splits needs `train`,
-    `validation`, `test` or `all`."""
-    stream: bool | None = None
-    """Fetch a Hub dataset's parquet files a row group at a time. By default, above 1 GB."""
-    columns: dict[Name, Name] = Field(default_factory=dict)
-    """For each name that a family reads, the table's column that holds it. In shards, `image`
-    chooses among a sample's images."""
-    root: Location | None = None
-    """Where a table's image paths start. By default, beside the table."""
-    limit: Count | None = None
-    """Use only its first samples."""
-    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
-    """Of its caption files and its CSV files. By default, UTF-8."""
-    layout: Layout = "auto"
-    """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs."""
-    lines: Literal["whole", "first", "each"] = "whole"
-    """A folder's caption file is one caption, has it on its first line, or has one on each."""
-    ignore: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    """Patterns of the files in a folder to pass over, such as `drafts/*`."""
-    allow_damaged: bool = False
-    """Use what a cut-off shard holds before the cut, and pass over an empty one."""
-
-
-class Source(HeldOutSource):
-    weight: Positive | None = None
-    """Its relative share of the samples. With no weights at all, sources mix by their size."""
-    holdout: Decay = 0.0
-    """The fraction of its samples that is used for validation, and never trained on."""
-    mandatory: bool | Whole = False
-    """Every step opens with one of its samples, or this many, beside those of its weight."""
-
-
-class DataSection(Section):
-    sources: Annotated[
-        tuple[Annotated[Source, BeforeValidator(path_alone)], ...], Field(min_length=1)
-    ]
-    """Where the samples come from. A path alone stands for `{path: ...}`."""
-    workers: Whole = 4
-    """Loader processes per rank, at most the host's cores. With 0, the training process loads."""
-    shuffle_shards: Count = 32
-    """How many shards of a source have their samples shuffled together."""
-    max_pixels: Count = 100_000_000
-    """Larger images are skipped, without being decoded."""
-    reduced_decoding: bool = True
-    """Decode a JPEG at 1/2, 1/4 or 1/8 of its size, where that still leaves enough pixels."""
-    encoder_cache_gib: NonNegative = 2.0
-    """The most host memory in which a rank keeps the frozen encoders' outputs, when a small
-    dataset is seen many times. With 0, they are computed at every visit."""
-    max_skipped: Fraction = 0.1
-    """The run stops if more than this share of the samples is skipped."""
-    on_change: Literal["refuse", "restart"] = "refuse"
-    """With `restart`, a run whose data has changed goes on from the start of the new data."""
-
-
-class TrainSection(Section):
-    steps: Count | None = None
-    """The length of the run in steps."""
-    epochs: Positive | None = None
-    """The length of the run in passes over the data, instead of `steps`."""
-    batch_size: Count | None = None
-    """Samples per step, over all ranks."""
-    batch_tokens: Count | None = None
-    """Tokens per step, over all ranks, instead of `batch_size`."""
-    batch_warmup_steps: Whole = 0
-    """The batch grows in a line to its full size over this many steps."""
-    batch_warmup_start: Count = 1
-    """The first step's batch under that warm-up, in samples or in tokens as the full one is."""
-    micro_batch_tokens: Annotated[Count | Literal["auto"], one_of("a count above 0, or auto")] = (
-        16_384
-    )
-    """The most tokens in one forward pass of one rank. A longer sample goes alone. `auto` is the
-    most that fit."""
-    micro_batch_tiles: Count | None = None
-    """The most pictures, or tiles of them, in such a pass. A sample with more goes alone."""
-    precision: Literal["auto", Precision] = "auto"
-    """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
-    fp32_reduce: bool = True
-    """Reduce and accumulate gradients in fp32 under bf16 and fp16."""
-    activation_checkpointing: Annotated[
-        bool | Literal["selective", "auto"], one_of("true, false, selective or auto")
-    ] = False
-    """Recompute each block in the backward pass. `selective` keeps its costliest results. `auto`
-    recomputes as little as fits, block by block."""
-    activation_offload: bool = False
-    """Keep what the blocks save for the backward pass in the host's memory."""
-    compile: Annotated[bool | Literal["auto"], one_of("true, false or auto")] = "auto"
-    """Compile each block, which takes minutes at the first start and needs a C++ compiler. `auto`
-    does so on GPUs, if the run is long enough to repay it."""
-    memory_gib: Positive | None = None
-    """The memory of each device that `auto` settings plan for. By default, what it has free."""
-    attention: Attention = "auto"
-    """On GPUs, `auto` is `flash` for plain sequences and `flex` for masks."""
-    max_bad_steps: Count = 10
-    """The run stops after so many steps in a row whose loss or gradients are not finite."""
-    detect_anomaly: bool = False
-    """Stop at the first gradient that is not a number, and show the operation that made it."""
-    deterministic: bool = False
-    """Use only kernels that give the same bits every time."""
-
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
-        for first, second in (("steps", "epochs"), ("batch_size", "batch_tokens")):
-            if (getattr(self, first) is None) == (getattr(self, second) is None):
-                raise ValueError(f"set exactly one of train.{first} and train.{second}.")
-        is_selective = self.activation_checkpointing == "selective"
-        if is_selective and self.attention == "flex" and not self.compile:
-            raise ValueError("selective checkpointing around flex attention needs train.compile.")
-        if self.batch_warmup_start > (full := self.batch_size or self.batch_tokens or 1):
-            raise ValueError(f"batch_warmup_start must not exceed the full batch of {full:,}.")
-        return self
-
-
-class OptimizerSection(Section):
-    lr: NonNegative = 1e-4
-    """AdamW's peak learning rate."""
-    part_lr: dict[str, NonNegative] = Field(default_factory=dict)
-    """Peak rates for named parts of the model. Zero freezes a part."""
-    betas: tuple[Decay, Decay] = (0.9, 0.95)
-    """AdamW's moment decays."""
-    eps: Positive = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegative = 0.0
-    """Applies to every trained parameter."""
-    clip: NonNegative = 1.0
-    """The largest global gradient norm. Zero turns clipping off."""
-
-    def peak_lr(self, part: str) -> float:
-        return self.part_lr.get(part, self.lr)
-
-
-class ScheduleSection(Section):
-    kind: Literal["constant", "cosine", "linear"] = "constant"
-    """How the rate moves after the warm-up."""
-    warmup_steps: Whole | None = None
-    """The length of the linear warm-up."""
-    warmup_ratio: Fraction | None = None
-    """The warm-up as a fraction of the run, instead of `warmup_steps`."""
-    start: Fraction = 0.0
-    """The rate at which the warm-up starts, as a fraction of the peak."""
-    floor: Fraction = 0.0
-    """The rate at which `cosine` and `linear` end, as a fraction of the peak."""
-    decay_ratio: Annotated[Fraction, Field(gt=0)] = 1.0
-    """The fraction of the run after which they have reached that floor."""
-
-    @model_validator(mode="after")
-    def _warmup_is_given_once(self) -> Self:
-        if self.warmup_steps is not None and self.warmup_ratio is not None:
-            raise ValueError("set only one of schedule.warmup_steps and schedule.warmup_ratio.")
-        return self
-
-
-class EmaSection(Section):
-    decay: Decay | None = None
-    """The decay per update of the weights' moving average. With null, none is kept."""
 
 
 class CheckpointSection(Section):

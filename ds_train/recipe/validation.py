@@ -104,6 +104,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_read_exponent)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 # A local path or a Hugging Face Hub name. Paths become absolute, so that a run's saved recipe
 # works from any folder.

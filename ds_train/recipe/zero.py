@@ -14,7 +14,8 @@ from ds_train.bundled import ZERO_CONFIGS
 from ds_train.errors import UserError
 from ds_train.files import read_text
 from ds_train.recipe.loading import settings
-from ds_train.recipe.schema import Precision, Recipe
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.train_schema import Precision
 from ds_train.recipe.validation import validate
 from ds_train.recipe.zero_schema import ZeroFile
 from ds_train.recipe.zero_spellings import standardized

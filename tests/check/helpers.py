@@ -3,7 +3,7 @@
 from html.parser import HTMLParser
 
 from ds_train.check.command import check
-from ds_train.preflight import preflight
+from ds_train.commands.preflight import preflight
 
 QUICK = ["data.workers=0", "train={steps: 2, batch_size: 4}"]
 

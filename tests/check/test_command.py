@@ -4,9 +4,9 @@ import pytest
 from diffusers import AutoencoderKL
 from transformers import Gemma2Config
 
+from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
 from ds_train.errors import UserError
-from ds_train.families.unified.published import open_release
-from ds_train.pretrained import NeedsDownload, headers_only
+from ds_train.families.unified.convert.published import open_release
 from tests.check.helpers import QUICK, Page, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import published_overrides

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from ds_train.engine.layout.activations import peak_bytes
-from ds_train.engine.layout.choice import Recompute
-from ds_train.engine.layout.hardware import GIB, USABLE
-from ds_train.engine.layout.sketch import Sketch
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.layout.activations import peak_bytes
+from ds_train.distributed.layout.choice import Recompute
+from ds_train.distributed.layout.hardware import GIB, USABLE
+from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.ranks import Ranks
 from tests.check.helpers import checked
 from tests.helpers import build_family, build_planner, run_ranks, zero_config
 

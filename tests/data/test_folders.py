@@ -8,13 +8,13 @@ import shutil
 import datasets
 import pytest
 
+from ds_train.commands.preflight import preflight
 from ds_train.commands.shards import pack
 from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.errors import UserError
-from ds_train.families.unified.documents import Reader, Role
-from ds_train.preflight import preflight
+from ds_train.families.unified.data.documents import Reader, Role
 from tests.helpers import build_family, image_bytes, refusal, train, write_files
 from tests.text_helpers import first_epoch, source
 

@@ -8,7 +8,7 @@ import pytest
 
 from ds_train.data.sources.locate import locate
 from ds_train.errors import UserError
-from ds_train.recipe.schema import Source
+from ds_train.recipe.data_schema import Source
 from tests.helpers import (
     build_family,
     build_planner,

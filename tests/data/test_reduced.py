@@ -10,7 +10,7 @@ from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.records.images import cover_and_crop, decode_image
 from ds_train.data.records.reduced import StoredPicture
 from ds_train.errors import SkipSample
-from ds_train.families.unified.segments import Latents
+from ds_train.families.unified.data.segments import Latents
 from tests.data.test_images import STORED_AS
 from tests.families.lumina.conftest import encoders, vae  # noqa: F401
 from tests.families.unified.helpers import SMALL

@@ -16,7 +16,7 @@ from ds_train.data.planner import Planner
 from ds_train.data.sources import table_sources
 from ds_train.data.sources.tar import TarReader
 from ds_train.errors import UserError
-from ds_train.recipe.schema import Source
+from ds_train.recipe.data_schema import Source
 from tests.helpers import (
     assert_same_state,
     build_family,

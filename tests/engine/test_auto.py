@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from ds_train.check.data import Data
+from ds_train.commands.preflight import preflight
 from ds_train.data.binpack import bin_pack
-from ds_train.engine.layout.auto import choose
-from ds_train.engine.layout.choice import Recompute
-from ds_train.engine.layout.hardware import GIB, USABLE, Hardware
-from ds_train.engine.layout.memory import Estimator
+from ds_train.distributed.layout.auto import choose
+from ds_train.distributed.layout.choice import Recompute
+from ds_train.distributed.layout.hardware import GIB, USABLE, Hardware
+from ds_train.distributed.layout.memory import Estimator
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.preflight import preflight
 from tests import faults
 from tests.check.helpers import Page, checked
 from tests.faults import train_with
@@ -147,7 +147,7 @@ def count_collectives(file):
 
     from deepspeed.comm.torch import TorchBackend
 
-    from ds_train.engine import loop
+    from ds_train.trainer import loop
 
     counts = Counter()
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):

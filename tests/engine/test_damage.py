@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.sample import sample
 from tests import faults
 from tests.faults import train_with
 from tests.helpers import (
@@ -93,8 +93,8 @@ def test_changed_data_is_refused_with_the_difference_or_restarted(tmp_path, smal
 def train_in_own_folder(folder, arguments):
     import os
 
-    from ds_train.engine import run_folder
     from ds_train.train import main
+    from ds_train.trainer import run_folder
 
     run_folder._SECONDS_TO_APPEAR = 0.5
     (own := folder / os.environ["RANK"]).mkdir()

@@ -9,14 +9,14 @@ import time
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.engine.checkpoint import Best, Progress, checkpoint_path, oldest_first
-from ds_train.engine.eval_results import ResultFiles, read_results
-from ds_train.engine.evaluation import Evaluation
-from ds_train.engine.retention import Retention
-from ds_train.engine.run_folder import RunFolder
+from ds_train.checkpoint.format import Best, Progress, checkpoint_path, oldest_first
+from ds_train.commands.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe
+from ds_train.trainer.callbacks.eval_results import ResultFiles, read_results
+from ds_train.trainer.callbacks.evaluation import Evaluation
+from ds_train.trainer.callbacks.retention import Retention
+from ds_train.trainer.run_folder import RunFolder
 from tests import faults
 from tests.helpers import ROOT, read_lines, train
 

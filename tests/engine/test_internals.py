@@ -1,13 +1,13 @@
-"""Fails when a DeepSpeed release moves something that ds_train/engine/internals.py relies on."""
+"""Fails when a DeepSpeed release moves something that distributed/internals.py relies on."""
 
 import pytest
 import torch
 
-from ds_train.engine import internals
-from ds_train.engine.ranks import Ranks
-from ds_train.engine.session import Session
-from ds_train.engine.watch import Watch, _collectives_begun
-from ds_train.preflight import preflight
+from ds_train.commands.preflight import preflight
+from ds_train.distributed import internals
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.watch import Watch, _collectives_begun
+from ds_train.trainer.session import Session
 from tests.helpers import run_ranks
 
 pytestmark = pytest.mark.timeout(200)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.engine.initial import initial_weights
-from ds_train.engine.schedule import rate_factor
+from ds_train.trainer.initial import initial_weights
+from ds_train.trainer.schedule import rate_factor
 from tests.helpers import (
     assert_same_state,
     build_family,

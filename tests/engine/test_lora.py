@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.lora import is_adapter
+from ds_train.checkpoint.lora import is_adapter
 from tests.engine.test_survival import settings_of
 from tests.helpers import assert_same_state, export, refusal, train, zero_config
 

@@ -1,7 +1,7 @@
 import pytest
 
-from ds_train.engine.schedule import rate_factor
-from ds_train.recipe.schema import ScheduleSection
+from ds_train.recipe.train_schema import ScheduleSection
+from ds_train.trainer.schedule import rate_factor
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.commands.sample import load_model
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
-from ds_train.engine.checkpoint import Checkpoint
-from ds_train.sample import load_model
 from tests.helpers import (
     assert_same_state,
     build_family,

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.sample import sample
 from tests.check.helpers import checked
 from tests.conftest import REFERENCE_DIR
 from tests.helpers import build_family, export, refusal

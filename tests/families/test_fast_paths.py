@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ds_train.data.loader import to_device
-from ds_train.engine.blocks import adapt_blocks
-from ds_train.engine.layout.choice import Choice, Recompute
-from ds_train.engine.layout.sketch import META, Sketch
-from ds_train.engine.trainable import build_trainable
+from ds_train.distributed.blocks import adapt_blocks
+from ds_train.distributed.layout.choice import Choice, Recompute
+from ds_train.distributed.layout.sketch import META, Sketch
+from ds_train.distributed.trainable import build_trainable
 from ds_train.errors import SkipSample
 from ds_train.nn import compiling
-from ds_train.nn.backend import choose_kernels, kernels
+from ds_train.nn.attention.backend import choose_kernels, kernels
 from tests.engine.test_survival import settings_of
 from tests.helpers import assert_same_state, build_family, build_planner, train, zero_config
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
-from ds_train.engine.schedule import rate_factor
-from ds_train.sample import sample
+from ds_train.trainer.schedule import rate_factor
 from tests.helpers import (
     Run,
     assert_same_state,

@@ -4,12 +4,12 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 from ds_train.data.loader import to_device
-from ds_train.nn import flex
-from ds_train.nn.attention import packed_attention
-from ds_train.nn.backend import kernels
-from ds_train.nn.flex import BLOCK, Blocks
-from ds_train.nn.segments import Segments
-from ds_train.nn.visibility import Visibility, is_visible
+from ds_train.nn.attention import flex
+from ds_train.nn.attention.backend import kernels
+from ds_train.nn.attention.flex import BLOCK, Blocks
+from ds_train.nn.attention.packed import packed_attention
+from ds_train.nn.attention.segments import Segments
+from ds_train.nn.attention.visibility import Visibility, is_visible
 from ds_train.objectives.masked_diffusion import Diffusion
 
 

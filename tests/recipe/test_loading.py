@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from ds_train.bundled import RECIPES
+from ds_train.commands.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.preflight import preflight
 from ds_train.recipe.loading import load_recipe
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ds_train.bundled import ZERO_CONFIGS
+from ds_train.commands.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.preflight import preflight
 from ds_train.recipe import zero_schema
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}

@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ds_train.checkpoint.pretrained import fetch, find_files, from_pretrained, loading, read_config
 from ds_train.errors import UserError
-from ds_train.pretrained import fetch, find_files, from_pretrained, loading, read_config
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
 
 Tokenizer = Any  # one of transformers' fast tokenizers

@@ -7,7 +7,7 @@ from ds_train.data.sources.downloads import limit_in_bytes
 from ds_train.data.sources.folder_layouts import Folder
 from ds_train.data.sources.locate import BUILTIN, Kind, Located, locate
 from ds_train.errors import UserError
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 _OF_SHARDS = ("encoding", "allow_damaged", "split", "columns")
 _KEYS_OF_KIND = {

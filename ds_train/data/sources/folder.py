@@ -30,7 +30,7 @@ from ds_train.data.sources.table import Table, TableReader
 from ds_train.data.sources.table_files import SCHEMA, Row, write_rows, written_once
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
-from ds_train.recipe.schema import HeldOutSource, Layout
+from ds_train.recipe.data_schema import HeldOutSource, Layout
 
 _READ_AS = {
     "files": "images with caption files beside them",

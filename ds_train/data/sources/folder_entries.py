@@ -16,7 +16,7 @@ from ds_train.data.sources.folder_layouts import TEXTS, Folder
 from ds_train.data.sources.meta_files import MetaList
 from ds_train.data.sources.table_files import Row, read_rows
 from ds_train.errors import SkipSample, UserError
-from ds_train.recipe.schema import Layout
+from ds_train.recipe.data_schema import Layout
 
 _TYPED_HEADER = re.compile(r"(file|image)[ _-]?(name|path)", re.IGNORECASE)
 

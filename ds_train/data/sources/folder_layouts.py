@@ -20,7 +20,7 @@ from ds_train.data.records.pairs import (
 )
 from ds_train.data.sources import splits
 from ds_train.errors import UserError
-from ds_train.recipe.schema import Layout
+from ds_train.recipe.data_schema import Layout
 
 TEXTS = (".txt", ".caption")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.json", "metadata.tsv")

@@ -17,7 +17,7 @@ from ds_train.data.sources import splits
 from ds_train.data.sources.folder_layouts import holds_samples
 from ds_train.data.sources.remote import Url, matching
 from ds_train.errors import UserError, suggest
-from ds_train.recipe.schema import HeldOutSource, Layout
+from ds_train.recipe.data_schema import HeldOutSource, Layout
 
 MAX_EXPANDED = 1_000_000
 TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")

@@ -14,7 +14,7 @@ from ds_train.data.sources.remote import look_up
 from ds_train.data.sources.table import Table, TableReader, shard_rows
 from ds_train.data.sources.table_sources import open_tables
 from ds_train.data.sources.tar import TarReader
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 
 def open_readers(

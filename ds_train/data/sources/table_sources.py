@@ -18,7 +18,7 @@ from ds_train.data.sources.table import Table
 from ds_train.data.sources.table_files import as_arrow_file
 from ds_train.errors import SkipSample, UserError, first_line, suggest
 from ds_train.hub_names import split_revision
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 _ROWS_CHECKED = 1000  # for the mapped columns, as JSON records need not all have the same keys
 _MOST_DOWNLOADED = 10**9  # bytes of a Hub dataset, which then is shuffled and held out by content

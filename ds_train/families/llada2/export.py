@@ -3,6 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
+from ds_train.checkpoint.pretrained import fetch, read_config
+from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
 from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
@@ -12,8 +14,6 @@ from ds_train.families.llada2.architecture import published_values, read_publish
 from ds_train.families.llada2.published import open_published
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.nn.decoder import DENSE_TYPES, Config
-from ds_train.pretrained import fetch, read_config
-from ds_train.weights import LazyTensor, Weights
 
 _KEY = "model.init_from"
 _TO_TRANSFORMERS = {r"^(?!lm_head)": "model."}

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.loader import to_device
 from ds_train.data.records.chat import Chat, asking, first_exchange
 from ds_train.data.samples import Cost, Sample, Visit
@@ -19,13 +20,12 @@ from ds_train.families.llada2.published import open_published
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
+from ds_train.nn.attention.segments import Segments
+from ds_train.nn.attention.visibility import Visibility, count_pairs
 from ds_train.nn.decoder import Decoder, DecoderShape, Pack
-from ds_train.nn.segments import Segments
-from ds_train.nn.visibility import Visibility, count_pairs
 from ds_train.objectives.block_decoding import write_blocks
 from ds_train.objectives.masked_diffusion import Diffusion
 from ds_train.objectives.tokens import sums_by_sample
-from ds_train.weights import Weights
 
 # The first that a parameter's name contains applies; the others are embeddings and the head.
 _PARTS = {

@@ -1,8 +1,8 @@
 """Opens published LLaDA2 weights, with their experts one by one or stacked."""
 
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights, renamed
 from ds_train.families.backbones import untied
 from ds_train.nn.decoder import DENSE_TYPES, Config
-from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _NAMES = {
     r"^model\.": "",

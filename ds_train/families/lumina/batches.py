@@ -23,7 +23,7 @@ from ds_train.families.lumina.model import block_flops
 from ds_train.families.lumina.prompts import training_text
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe, Resolution
 from ds_train.families.lumina.text import Tokens
-from ds_train.nn.encoder_cache import digest
+from ds_train.nn.encoders.encoder_cache import digest
 from ds_train.objectives import flow
 
 

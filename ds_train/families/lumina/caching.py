@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_train.checkpoint.pretrained import fingerprint
 from ds_train.data.buckets import nearest_bucket
 from ds_train.data.records.captions import find_captions
 from ds_train.data.records.images import main_image
@@ -19,8 +20,7 @@ from ds_train.data.samples import Sample
 from ds_train.families.lumina.batches import latents_name, text_name
 from ds_train.families.lumina.prompts import training_text
 from ds_train.families.lumina.text import PretrainedEncoder, Tokens
-from ds_train.nn.vae import vae_fingerprint
-from ds_train.pretrained import fingerprint
+from ds_train.nn.encoders.vae import vae_fingerprint
 
 if TYPE_CHECKING:
     from ds_train.families.lumina.family import Lumina

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ds_train.checkpoint.pretrained import find_files, read_config
 from ds_train.export.description import read_description
-from ds_train.pretrained import find_files, read_config
 
 AUTO = "auto"
 RELEASE = "Alpha-VLLM/Lumina-Image-2.0"

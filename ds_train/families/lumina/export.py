@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ds_train.checkpoint.lora import Adapter, stored_adapters
+from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
 from ds_train.export.description import Description
 from ds_train.export.exporter import Exporter
@@ -17,8 +19,6 @@ from ds_train.families.lumina.encoders import AUTO
 from ds_train.families.lumina.pipeline import write_local_encoders, write_pipeline
 from ds_train.families.lumina.published import EMA, RAW, check_config, open_published
 from ds_train.families.lumina.recipe import PUBLISHED_KEYS, SIZES, LuminaRecipe
-from ds_train.lora import Adapter, stored_adapters
-from ds_train.weights import LazyTensor, Weights
 
 _QK_NORM_EPS = 1e-5  # neither layout has a key for it
 _TO_DIFFUSERS = {

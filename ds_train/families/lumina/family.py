@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families.lumina import showing
@@ -20,11 +21,10 @@ from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, POOLING, Lumin
 from ds_train.families.lumina.sampler import draw_pictures, sampling_texts
 from ds_train.families.lumina.text import open_text_encoder
 from ds_train.family import Family, Losses, Prompt, Shown
-from ds_train.nn.encoder_cache import picked
+from ds_train.nn.encoders.encoder_cache import picked
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae
 from ds_train.nn.patches import patchify
-from ds_train.nn.vae import ImageCodec, Pixels, Vae
 from ds_train.objectives import flow
-from ds_train.weights import Weights
 
 _PARTS = {
     "cap_embedder": "text",

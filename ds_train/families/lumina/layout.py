@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.nn.segments import Segments
+from ds_train.nn.attention.segments import Segments
 
 
 class Layout(NamedTuple):

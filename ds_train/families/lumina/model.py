@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.recipe import Architecture
-from ds_train.nn.attention import packed_attention
+from ds_train.nn.attention.packed import packed_attention
+from ds_train.nn.attention.segments import Segments
 from ds_train.nn.norm import RMSNorm
 from ds_train.nn.rows import take_rows
-from ds_train.nn.segments import Segments
 
 TIME_FEATURES = 256
 ROPE_THETA = 10_000.0

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from transformers.models.auto import modeling_auto
 
+from ds_train.checkpoint.weights import open_model_weights
 from ds_train.errors import UserError
 from ds_train.export.folder import TOKENIZER_CLASS, Folder
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, LuminaRecipe
 from ds_train.families.lumina.text import PretrainedEncoder
-from ds_train.nn.vae import Vae
+from ds_train.nn.encoders.vae import Vae
 from ds_train.recipe.image_schema import VaeSection
-from ds_train.weights import open_model_weights
 
 _KEY = "encoders.text.path"
 _STRIDE = 8  # written into the pipeline's code

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from ds_train.checkpoint.pretrained import find_files, read_config
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights, renamed, weight_files
 from ds_train.errors import UserError
 from ds_train.families.config_keys import KnownKeys
 from ds_train.families.lumina.recipe import PUBLISHED_KEYS, LuminaModel
-from ds_train.pretrained import find_files, read_config
-from ds_train.weights import LazyTensor, open_model_weights, renamed, weight_files
 
 _KEY = "model.init_from"
 RAW, EMA = "consolidated.00-of-01", "consolidated_ema.00-of-01"

@@ -13,8 +13,9 @@ from ds_train.data.records.columns import IMAGES
 from ds_train.errors import suggest
 from ds_train.families.lumina.encoders import AUTO, encoders_of
 from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
+from ds_train.recipe.data_schema import DataSection
 from ds_train.recipe.image_schema import ImageSize, Side, Solver, VaeSection
-from ds_train.recipe.schema import DataSection, ModelSection, Recipe, SampleSection
+from ds_train.recipe.schema import ModelSection, Recipe, SampleSection
 from ds_train.recipe.validation import (
     Count,
     Fraction,

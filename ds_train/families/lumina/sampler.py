@@ -12,8 +12,8 @@ from ds_train.families.lumina.layout import Layout
 from ds_train.families.lumina.prompts import with_system_prompt
 from ds_train.families.lumina.recipe import LuminaRecipe, LuminaSample
 from ds_train.families.lumina.text import TextEncoder
+from ds_train.nn.encoders.vae import ImageCodec, to_pictures
 from ds_train.nn.patches import patchify, unpatchify
-from ds_train.nn.vae import ImageCodec, to_pictures
 from ds_train.objectives.solvers import solve
 
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ds_train.checkpoint.pretrained import from_pretrained
 from ds_train.families.lumina.encoders import Subfolders
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, TextEncoderSection
-from ds_train.pretrained import from_pretrained
 
 Tokens = tuple[int, ...]
 _KEY = "encoders.text.path"

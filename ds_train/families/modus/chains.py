@@ -14,10 +14,10 @@ from ds_train.families.modus.presenting import Presenter
 from ds_train.families.modus.recipe import ModusSample
 from ds_train.families.modus.registry import RGB, TEXT, Slot
 from ds_train.families.modus.samples import Choice, Composer, RowMeasurer
-from ds_train.families.unified.context import Context, Runner
-from ds_train.families.unified.drawing import Contexts, Guidance, draw_latents
-from ds_train.families.unified.segments import Grid, Latents, Segment, Text
-from ds_train.families.unified.writing import write_tokens
+from ds_train.families.unified.data.segments import Grid, Latents, Segment, Text
+from ds_train.families.unified.generate.context import Context, Runner
+from ds_train.families.unified.generate.drawing import Contexts, Guidance, draw_latents
+from ds_train.families.unified.generate.writing import write_tokens
 
 Segments = tuple[Segment, ...]
 

@@ -10,7 +10,7 @@ from ds_train.families.modus.packing import ModalText
 from ds_train.families.modus.recipe import ModusSample
 from ds_train.families.modus.registry import Slot
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.context import Context, Runner
+from ds_train.families.unified.generate.context import Context, Runner
 from ds_train.objectives.tokens import propose
 
 

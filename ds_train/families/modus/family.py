@@ -26,18 +26,18 @@ from ds_train.families.modus.results import Results
 from ds_train.families.modus.samples import Choice, Composer, RowMeasurer
 from ds_train.families.modus.scores import Scorer, open_decoder
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.answers import CausalAnswers
 from ds_train.families.unified.caching import with_posteriors
-from ds_train.families.unified.context import Runner
-from ds_train.families.unified.encoders import Clean
+from ds_train.families.unified.data.answers import CausalAnswers
+from ds_train.families.unified.data.outline import count_tokens
+from ds_train.families.unified.data.packing import Batch
+from ds_train.families.unified.data.segments import Grid, Segment
 from ds_train.families.unified.family import Unified
+from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.generate.writing import write_tokens
 from ds_train.families.unified.losses import Term
-from ds_train.families.unified.outline import count_tokens
-from ds_train.families.unified.packing import Batch
-from ds_train.families.unified.segments import Grid, Segment
-from ds_train.families.unified.writing import write_tokens
+from ds_train.families.unified.model.encoders import Clean
 from ds_train.family import Assessment, Output, Prompt
-from ds_train.recipe.schema import HeldOutSource
+from ds_train.recipe.data_schema import HeldOutSource
 
 _SHOWN_SIDE = 384  # of the pictures on a validation sheet
 

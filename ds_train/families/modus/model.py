@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.architecture import Architecture
-from ds_train.families.unified.model import Branches, Stream, UnifiedNetwork
+from ds_train.families.unified.model.architecture import Architecture
+from ds_train.families.unified.model.network import Branches, Stream, UnifiedNetwork
 from ds_train.nn.cross_entropy import Scores, score
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.rows import take_rows

@@ -24,7 +24,7 @@ from ds_train.errors import SkipSample
 from ds_train.families.modus.masks import Masks
 from ds_train.families.modus.registry import DETECT, RGB, TEXT, Slot
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.documents import unpacked
+from ds_train.families.unified.data.documents import unpacked
 
 
 class Stored(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ds_train.families.modus.registry import TEXT, Modality
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.packing import Batch, Packer
-from ds_train.families.unified.segments import Gap, Latents, Segment, Text
+from ds_train.families.unified.data.packing import Batch, Packer
+from ds_train.families.unified.data.segments import Gap, Latents, Segment, Text
 from ds_train.nn.decoder import joined
 
 WHOLE_VOCABULARY, TEXT_ALPHABET = 0, 1  # the codebooks' alphabets follow

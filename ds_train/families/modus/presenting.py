@@ -13,10 +13,10 @@ from ds_train.families.modus.packing import ModalText
 from ds_train.families.modus.registry import Slot
 from ds_train.families.modus.samples import ASKING, TELLING, VALUE, instruction
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.batches import SegmentMaker
-from ds_train.families.unified.outline import Drawing, Piece, View, Words
-from ds_train.families.unified.segments import Latents, Segment
-from ds_train.families.unified.timesteps import draw_time
+from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.outline import Drawing, Piece, View, Words
+from ds_train.families.unified.data.segments import Latents, Segment
+from ds_train.families.unified.data.timesteps import draw_time
 
 
 def loaded(

@@ -32,8 +32,8 @@ from ds_train.families.unified.recipe import (
     text_alone,
 )
 from ds_train.files import read_text
+from ds_train.recipe.data_schema import Source, as_list
 from ds_train.recipe.parsing import parse_yaml
-from ds_train.recipe.schema import Source, as_list
 from ds_train.recipe.validation import (
     Count,
     Fraction,

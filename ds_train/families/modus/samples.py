@@ -15,10 +15,10 @@ from ds_train.families.modus.offers import Offer, RowReader, asking, telling
 from ds_train.families.modus.recipe import ModusHeldOut, ModusRecipe
 from ds_train.families.modus.registry import DETECT, Slot
 from ds_train.families.modus.tokens import ModusVocabulary
-from ds_train.families.unified.answers import AnswerShape
-from ds_train.families.unified.outline import Drawing, Piece, Sizers, View, Words
+from ds_train.families.unified.data.answers import AnswerShape
+from ds_train.families.unified.data.outline import Drawing, Piece, Sizers, View, Words
+from ds_train.families.unified.data.segments import Gap
 from ds_train.families.unified.recipe import PICTURE_COLUMNS
-from ds_train.families.unified.segments import Gap
 
 # What a piece of words holds, as its `option`.
 LABEL, ORDER, ASKING, TELLING, VALUE = range(5)

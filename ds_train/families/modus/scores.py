@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 from ds_train.checkpoint.migrate import MOVED_FUNCTIONS
+from ds_train.checkpoint.weights import open_weight_file
 from ds_train.errors import UserError, first_line
 from ds_train.families import look_in_working_folder
 from ds_train.families.modus.masks import foreground
 from ds_train.families.modus.offers import Offer
 from ds_train.families.modus.registry import Slot
 from ds_train.families.modus.results import Boxes, Results
-from ds_train.weights import open_weight_file
 
 Decoder = Callable[[np.ndarray], object]  # [length] codes -> [vectors, width], or one vector
 

@@ -7,7 +7,7 @@ import numpy as np
 from ds_train.data.records.tokenizers import CHATML_TOKENS, Tokenizer
 from ds_train.families.modus import registry
 from ds_train.families.modus.recipe import EDGE_WEIGHTS, ModusModel
-from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.families.unified.data.vocabulary import Vocabulary
 
 
 class ModusVocabulary(Vocabulary):

@@ -4,6 +4,8 @@ from functools import cached_property
 
 import torch
 
+from ds_train.checkpoint.pretrained import find_files, read_config
+from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
 from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
@@ -12,8 +14,6 @@ from ds_train.families.nanovlm import export_configs, published
 from ds_train.families.nanovlm.architecture import Architecture
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.nn.decoder import DecoderShape
-from ds_train.pretrained import find_files, read_config
-from ds_train.weights import LazyTensor, Weights
 
 _KEY = "model.init_from"
 _PATCHES = "vision.embeddings.patch_embedding"

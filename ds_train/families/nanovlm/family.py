@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.loader import to_device
 from ds_train.data.records.chat import Chat, first_exchange
 from ds_train.data.records.images import decode_image
@@ -28,7 +29,6 @@ from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape, Pack
 from ds_train.objectives.next_token import write
 from ds_train.objectives.tokens import sums_by_sample
-from ds_train.weights import Weights
 
 
 class NanoVlm(Family[NanoVlmRecipe]):

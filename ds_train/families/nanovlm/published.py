@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint.pretrained import find_files, loading, read_config
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights, renamed
 from ds_train.data.records.tokenizers import CHATML, Tokenizer, add_tokens, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.backbones import config_of, dense_config, untied
@@ -16,8 +18,6 @@ from ds_train.families.nanovlm.architecture import (
 )
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.families.siglip import vision_config
-from ds_train.pretrained import find_files, loading, read_config
-from ds_train.weights import LazyTensor, open_model_weights, renamed
 
 _KEY = "model.init_from"
 # What nanoVLM's config calls the keys of transformers' own.

@@ -7,14 +7,14 @@ from pathlib import Path
 from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.unified import published
-from ds_train.families.unified.architecture import Architecture, from_recipe
-from ds_train.families.unified.encoders import teacher_width
-from ds_train.families.unified.model import Branches
-from ds_train.families.unified.outline import Sizers
+from ds_train.families.unified.convert import published
+from ds_train.families.unified.data.outline import Sizers
+from ds_train.families.unified.data.sizing import Sizer
+from ds_train.families.unified.data.vocabulary import Vocabulary
+from ds_train.families.unified.model.architecture import Architecture, from_recipe
+from ds_train.families.unified.model.encoders import teacher_width
+from ds_train.families.unified.model.network import Branches
 from ds_train.families.unified.recipe import UnifiedRecipe
-from ds_train.families.unified.sizing import Sizer
-from ds_train.families.unified.vocabulary import Vocabulary
 from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ds_train.data.records.tokenizers import CHATML_TOKENS, Tokenizer
-from ds_train.families.unified.answers import CausalAnswers
-from ds_train.families.unified.context import Runner
+from ds_train.families.unified.data.answers import CausalAnswers
+from ds_train.families.unified.data.segments import Segment
+from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.families.unified.family import Unified
+from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.generate.writing import write_tokens
 from ds_train.families.unified.recipe import BagelRecipe
-from ds_train.families.unified.segments import Segment
-from ds_train.families.unified.vocabulary import Vocabulary
-from ds_train.families.unified.writing import write_tokens
 
 
 class Bagel(Unified[BagelRecipe]):

@@ -17,8 +17,8 @@ from torch import Tensor
 from ds_train.data.encoded import stored_tensors
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
-from ds_train.families.unified.segments import Canvas, Latents, Segment
-from ds_train.nn.vae import Vae, vae_fingerprint
+from ds_train.families.unified.data.segments import Canvas, Latents, Segment
+from ds_train.nn.encoders.vae import Vae, vae_fingerprint
 
 if TYPE_CHECKING:
     from ds_train.families.unified.family import Unified

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from tokenizers.models import BPE
 
+from ds_train.checkpoint.pretrained import fetch_file, find_files, read_config
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.errors import UserError
 from ds_train.export.description import Description, read_description
@@ -14,18 +16,16 @@ from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
 from ds_train.families.backbones import values_of
 from ds_train.families.config_keys import KnownKeys
-from ds_train.families.unified import published
-from ds_train.families.unified.architecture import (
+from ds_train.families.unified.convert import published
+from ds_train.families.unified.model.architecture import (
     LATENT_PATCH,
     VIT_GRID,
     Architecture,
     language_keys,
 )
 from ds_train.families.unified.recipe import UnifiedRecipe
-from ds_train.nn.flux_autoencoder import flux_weights
-from ds_train.nn.vae import Vae
-from ds_train.pretrained import fetch_file, find_files, read_config
-from ds_train.weights import Weights
+from ds_train.nn.encoders.flux_autoencoder import flux_weights
+from ds_train.nn.encoders.vae import Vae
 
 _LATENT_GRID = 64
 

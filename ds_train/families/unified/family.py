@@ -12,41 +12,42 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.measures import Measurer
 from ds_train.data.records.images import decode_image
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.unified import assembly, published, showing, towers
-from ds_train.families.unified.answers import Answers
-from ds_train.families.unified.batches import SegmentMaker, SourceMeasurer
+from ds_train.families.unified import assembly, showing
 from ds_train.families.unified.caching import UnifiedCacher, with_posteriors
-from ds_train.families.unified.context import Runner
-from ds_train.families.unified.documents import Reader, Role, Task
-from ds_train.families.unified.drawing import Contexts, Guidance, draw_latents
-from ds_train.families.unified.encoders import Clean, Teacher, encode_pictures
-from ds_train.families.unified.experts import GEN, Layer
+from ds_train.families.unified.convert import published, towers
+from ds_train.families.unified.data.answers import Answers
+from ds_train.families.unified.data.batches import SegmentMaker, SourceMeasurer
+from ds_train.families.unified.data.documents import Reader, Role, Task
+from ds_train.families.unified.data.outline import Drawing, Load, Outliner, Piece, load_of
+from ds_train.families.unified.data.packing import Batch, Packer
+from ds_train.families.unified.data.segments import Grid, Segment
+from ds_train.families.unified.data.vocabulary import Vocabulary
+from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.generate.drawing import Contexts, Guidance, draw_latents
+from ds_train.families.unified.generate.prompting import Order, Prompter
 from ds_train.families.unified.losses import Term, item_losses, terms_of
-from ds_train.families.unified.model import UnifiedNetwork, initial_value
+from ds_train.families.unified.model.encoders import Clean, Teacher, encode_pictures
+from ds_train.families.unified.model.experts import GEN, Layer
+from ds_train.families.unified.model.network import UnifiedNetwork, initial_value
+from ds_train.families.unified.model.vit import VitLayer, vit_flops
 from ds_train.families.unified.model_schema import PARTS
-from ds_train.families.unified.outline import Drawing, Load, Outliner, Piece, load_of
-from ds_train.families.unified.packing import Batch, Packer
-from ds_train.families.unified.prompting import Order, Prompter
 from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, UnifiedRecipe
-from ds_train.families.unified.segments import Grid, Segment
-from ds_train.families.unified.vit import VitLayer, vit_flops
-from ds_train.families.unified.vocabulary import Vocabulary
 from ds_train.family import Family, Losses, Output, Prompt, Shown
+from ds_train.nn.attention.visibility import count_pairs
 from ds_train.nn.decoder import DecoderShape
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_pictures
 from ds_train.nn.patches import unpatchify
-from ds_train.nn.vae import ImageCodec, Pixels, Vae, to_pictures
-from ds_train.nn.visibility import count_pairs
 from ds_train.objectives import flow
 from ds_train.objectives.tokens import sums_by_sample
+from ds_train.recipe.data_schema import HeldOutSource
 from ds_train.recipe.image_schema import VaeSection
-from ds_train.recipe.schema import HeldOutSource
-from ds_train.weights import Weights
 
 RecipeT = TypeVar("RecipeT", bound=UnifiedRecipe)
 _QUESTION = PromptSection(text="", task="answer")

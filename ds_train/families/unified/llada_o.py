@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.errors import UserError
-from ds_train.families.unified.answers import MaskedAnswers
-from ds_train.families.unified.context import Runner
+from ds_train.families.unified.data.answers import MaskedAnswers
+from ds_train.families.unified.data.segments import Segment
+from ds_train.families.unified.data.vocabulary import IMAGE_MARKERS, Vocabulary
 from ds_train.families.unified.family import Unified
+from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.generate.writing import write_blocks
 from ds_train.families.unified.recipe import LladaORecipe
-from ds_train.families.unified.segments import Segment
-from ds_train.families.unified.vocabulary import IMAGE_MARKERS, Vocabulary
-from ds_train.families.unified.writing import write_blocks
 
 _ENDS = ("<|startoftext|>", "<|endoftext|>")
 

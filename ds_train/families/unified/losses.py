@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_train.families.unified.encoders import Clean
-from ds_train.families.unified.model import Branches, Outputs
-from ds_train.families.unified.packing import Batch
+from ds_train.families.unified.data.packing import Batch
+from ds_train.families.unified.model.encoders import Clean
+from ds_train.families.unified.model.network import Branches, Outputs
 from ds_train.nn.cross_entropy import Scores
 from ds_train.objectives import flow
 

@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.recipe.image_schema import VaeSection
-from ds_train.recipe.schema import ModelSection, OptimizerSection
+from ds_train.recipe.schema import ModelSection
 from ds_train.recipe.towers import Tower
+from ds_train.recipe.train_schema import OptimizerSection
 from ds_train.recipe.validation import Count, Location, Name, Section, path_alone
 
 Experts = Literal["mot", "mlp", "dense"]

@@ -13,15 +13,9 @@ from ds_train.families.unified.model_schema import (
     UnifiedModel,
     UnifiedOptimizer,
 )
+from ds_train.recipe.data_schema import DataSection, HeldOutSource, Source
 from ds_train.recipe.image_schema import FLUX, ImageSize, Side, Solver
-from ds_train.recipe.schema import (
-    DataSection,
-    HeldOutSource,
-    Recipe,
-    Request,
-    Source,
-    ValidationSection,
-)
+from ds_train.recipe.schema import Recipe, Request, ValidationSection
 from ds_train.recipe.text_schema import ChatSection, TextSampleSection
 from ds_train.recipe.validation import (
     Count,

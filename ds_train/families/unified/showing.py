@@ -10,9 +10,9 @@ from torch import nn
 
 from ds_train.families.showing import token_runs
 from ds_train.families.sketches import sketch_transformer, sketch_vae
-from ds_train.families.unified.encoders import Teacher
-from ds_train.families.unified.segments import Latents, Seen, Segment, Text
-from ds_train.families.unified.vocabulary import Vocabulary
+from ds_train.families.unified.data.segments import Latents, Seen, Segment, Text
+from ds_train.families.unified.data.vocabulary import Vocabulary
+from ds_train.families.unified.model.encoders import Teacher
 from ds_train.family import Shown
 
 if TYPE_CHECKING:

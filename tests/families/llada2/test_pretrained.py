@@ -7,13 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from ds_train.checkpoint.weights import stored_tensors
+from ds_train.commands.sample import sample
 from ds_train.data.records.token_ids import Tokens
 from ds_train.errors import UserError
 from ds_train.families.llada2.published import open_published
 from ds_train.nn.decoder import DENSE_TYPES
 from ds_train.objectives.next_token import causal_pack
-from ds_train.sample import sample
-from ds_train.weights import stored_tensors
 from tests.helpers import ROOT, build_family, train
 from tests.text_helpers import numbered_tokenizer, source, starting_model, write_jsonl
 

@@ -17,9 +17,9 @@ from pycocotools import mask as coco_masks
 from ds_train.data.sources.builtin.scene_modalities import scene_files
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.modus.masks import TAB20, Masks, foreground
+from ds_train.families.unified.data.segments import Gap, Latents, Seen, Text
+from ds_train.families.unified.data.timesteps import draw_time
 from ds_train.families.unified.recipe import FlowSection
-from ds_train.families.unified.segments import Gap, Latents, Seen, Text
-from ds_train.families.unified.timesteps import draw_time
 from tests.families.modus.helpers import TARGETS, small_modus, sources
 from tests.families.unified.test_draws import visits_of
 from tests.helpers import build_planner, image_bytes, write_tar

@@ -14,7 +14,7 @@ from ds_train.families.modus.packing import ModalText
 from ds_train.families.modus.recipe import ModusPrompt
 from ds_train.families.modus.results import Boxes
 from ds_train.families.modus.scores import box_iou
-from ds_train.families.unified.context import Runner
+from ds_train.families.unified.generate.context import Runner
 from ds_train.family import Prompt
 from ds_train.prompts import prompt_picture
 from tests.families.modus.helpers import small_modus

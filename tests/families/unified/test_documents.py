@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from ds_train.families.unified.segments import Gap, Latents, Seen
+from ds_train.families.unified.data.segments import Gap, Latents, Seen
 from tests.families.unified.helpers import small_family
 from tests.helpers import image_bytes, write_tar
 from tests.text_helpers import first_epoch, source, write_jsonl

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ds_train.families.unified.outline import Drawing, View, Words
+from ds_train.families.unified.data.outline import Drawing, View, Words
+from ds_train.families.unified.data.sizing import Sizer
 from ds_train.families.unified.recipe import Limits
-from ds_train.families.unified.sizing import Sizer
 from tests.families.unified.helpers import small_family, small_teacher, write_mixture
 from tests.helpers import build_planner
 

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
-from ds_train.engine.schedule import rate_factor
 from ds_train.errors import UserError
-from ds_train.sample import sample
+from ds_train.trainer.schedule import rate_factor
 from tests.families.unified.helpers import SMALL, small_teacher, small_vae, write_mixture
 from tests.helpers import (
     Run,

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_train.families.unified.answers import AnswerShape
-from ds_train.families.unified.encoders import Clean
-from ds_train.families.unified.model import position_table
-from ds_train.families.unified.segments import Latents, Seen, Text, arrange
-from ds_train.families.unified.timesteps import noise_level
+from ds_train.families.unified.data.answers import AnswerShape
+from ds_train.families.unified.data.segments import Latents, Seen, Text, arrange
+from ds_train.families.unified.data.timesteps import noise_level
+from ds_train.families.unified.model.encoders import Clean
+from ds_train.families.unified.model.network import position_table
+from ds_train.nn.attention.visibility import is_visible
 from ds_train.nn.patches import patchify
-from ds_train.nn.visibility import is_visible
 from tests.families.unified.helpers import published_family
 from tests.nn.test_flex import flex_mask
 from tests.text_helpers import starting_model

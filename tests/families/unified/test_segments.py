@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.families.unified.packing import table_rows
-from ds_train.families.unified.segments import Extent, Text, arrange
-from ds_train.nn.visibility import Visibility, count_pairs, is_visible
+from ds_train.families.unified.data.packing import table_rows
+from ds_train.families.unified.data.segments import Extent, Text, arrange
+from ds_train.nn.attention.visibility import Visibility, count_pairs, is_visible
 from tests.families.unified.helpers import small_family, write_mixture
 from tests.nn.test_attention import assert_equals_mask
 from tests.text_helpers import first_epoch, starting_model

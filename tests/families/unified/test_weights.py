@@ -10,17 +10,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ds_train.engine.initial import saved_files
+from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.families.unified.context import Runner
-from ds_train.families.unified.encoders import Teacher
-from ds_train.families.unified.experts import rotate_halves
-from ds_train.families.unified.segments import Seen, Text
-from ds_train.nn.vae import Vae
+from ds_train.families.unified.data.segments import Seen, Text
+from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.model.encoders import Teacher
+from ds_train.families.unified.model.experts import rotate_halves
+from ds_train.nn.encoders.vae import Vae
 from ds_train.recipe.image_schema import VaeSection
 from ds_train.recipe.loading import load_recipe
-from ds_train.sample import sample
+from ds_train.trainer.initial import saved_files
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import (
     SMALL,

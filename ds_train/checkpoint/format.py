@@ -1,0 +1,188 @@
+"""The checkpoint format: safetensors slices and a JSON manifest. docs/formats.md describes it."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from ds_train.checkpoint.lora import merged
+from ds_train.checkpoint.migrate import with_newer_keys
+from ds_train.checkpoint.weights import Chunk, LazyTensor, map_tensor
+from ds_train.errors import UserError
+from ds_train.recipe.option_schema import LoraSection
+
+CHECKPOINT_VERSION = 2
+MANIFEST = "manifest.json"
+MODEL_FILES = "model"
+Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
+FileKind = Kind | Literal["base"]
+
+
+class Damaged(UserError):
+    pass
+
+
+class Piece(NamedTuple):
+    values: Tensor
+    start: int
+    """Of `values`, in the flattened tensor."""
+
+
+class Best(BaseModel):
+    """The lowest validation result so far."""
+
+    step: int
+    value: float
+    basis: str
+    """What was measured, with which weights, on which data."""
+    is_extra: bool
+    """Whether its checkpoint was written for that alone, and can go once it is beaten."""
+
+
+class Progress(BaseModel):
+    """How far a run has come. All ranks hold the same."""
+
+    step: int = 0
+    updates: int = 0
+    """Steps that changed the weights. The schedule counts these."""
+    samples: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    cursors: tuple[int, ...]
+    mandatory_draws: int = 0
+    by_source: list[tuple[int, int]] = []
+    """The samples and the tokens of each."""
+    best: Best | None = None
+
+    @property
+    def place(self) -> tuple[tuple[int, ...], int, int]:
+        """In the data, as the planner takes it."""
+        return self.cursors, self.step, self.mandatory_draws
+
+
+class SourceRecord(BaseModel):
+    samples: int
+    fingerprint: str
+    content: str = ""
+
+    def is_same_data(self, other: "SourceRecord") -> bool:
+        """Also by the samples' bytes, where both know them."""
+        if self.content and other.content and self.content != other.content:
+            return False
+        return self.samples == other.samples and self.fingerprint == other.fingerprint
+
+
+class _Versioned(BaseModel):
+    version: int = 1
+    """Only a checkpoint with `base` tensors needs the second."""
+
+
+class Manifest(_Versioned):
+    progress: Progress
+    recipe: dict[str, Any]
+    defaults: int = 1
+    """The version of the defaults with which the run began."""
+    revisions: dict[str, str | None] = {}
+    """The commit that each Hub name, as the user wrote it, stood for when the run first used it."""
+    sources: list[SourceRecord]
+    adam_steps: dict[str, int]
+    loss_scaler: dict[str, float]
+    shapes: dict[str, tuple[int, ...]]
+    trained: list[str]
+    """The tensors that have moments, and an EMA if `kinds` lists one."""
+    kinds: list[Kind]
+    base: list[str] = []
+    """Frozen tensors that lie in files of their own, which a run's checkpoints share."""
+    slices: dict[str, list[tuple[int, int, int]]] = {}
+    """For each tensor: the rank, start and length of its slices, in order."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            text = (path / MANIFEST).read_bytes()
+            if (version := _Versioned.model_validate_json(text).version) > CHECKPOINT_VERSION:
+                raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
+            manifest = Manifest.model_validate_json(text)
+            manifest.recipe = with_newer_keys(manifest.recipe)
+            return cls(path, manifest)
+        except (FileNotFoundError, ValidationError):
+            raise Damaged(f"{path / MANIFEST} is missing or damaged.") from None
+
+    @classmethod
+    def find(cls, path: Path) -> "Checkpoint | None":
+        """A checkpoint's own folder, or the latest of a run folder or of its `checkpoints/`."""
+        if (path / MANIFEST).is_file():
+            return cls.open(path)
+        folders = oldest_first(path / "checkpoints") or oldest_first(path)
+        return cls.open(folders[-1]) if folders else None
+
+    @property
+    def has_ema(self) -> bool:
+        return "ema" in self.manifest.kinds
+
+    @property
+    def lora(self) -> LoraSection | None:
+        settings = self.manifest.recipe.get("lora")
+        return None if settings is None else LoraSection.model_validate(settings)
+
+    def files_for(self, *families: str) -> Path | None:
+        """What the family saved beside the weights, unless another family wrote the checkpoint."""
+        folder = self.path / MODEL_FILES
+        return folder if self.manifest.recipe["family"] in families and folder.is_dir() else None
+
+    def read(self, kind: Kind) -> dict[str, LazyTensor]:
+        """Only trained tensors have moments and an EMA."""
+        if kind not in self.manifest.kinds:
+            return {}
+        names = self.manifest.shapes if kind == "weights" else self.manifest.trained
+        base = set(self.manifest.base)
+        return {name: self._tensor("base" if name in base else kind, name) for name in names}
+
+    def model_weights(self, ema: bool) -> dict[str, LazyTensor]:
+        """A whole model: frozen tensors are their own average."""
+        return self.read("weights") | (self.read("ema") if ema else {})
+
+    def merged_weights(self, ema: bool) -> dict[str, LazyTensor]:
+        """The same, for a model without adapters."""
+        weights = self.model_weights(ema)
+        return merged(weights, self.lora) if self.lora else weights
+
+    def _tensor(self, kind: FileKind, name: str) -> LazyTensor:
+        chunks = [
+            Chunk(length, partial(map_tensor, self.path / file_name(kind, rank), name))
+            for rank, _, length in self.manifest.slices.get(name, [])
+        ]
+        return LazyTensor(self.manifest.shapes[name], chunks)
+
+
+def remove_partial_checkpoints(folder: Path) -> None:
+    for scratch in folder.glob(".step-*.partial"):
+        shutil.rmtree(scratch)
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def oldest_first(folder: Path) -> list[Path]:
+    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def hidden(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.partial")
+
+
+def file_name(kind: FileKind, rank: int) -> str:
+    return f"{kind}-{rank:05d}.safetensors"

@@ -1,0 +1,126 @@
+"""Weights that a command is pointed at: a run, a checkpoint, or a published model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.pretrained import find_files, read_config
+from ds_train.checkpoint.revisions import commit_of, resolve
+from ds_train.data.sources.locate import may_be_on_hub
+from ds_train.distributed.integrity import check_weights
+from ds_train.errors import UserError
+from ds_train.export.description import Description, read_description
+from ds_train.families import FAMILIES, recipe_type
+from ds_train.hub_names import HubName
+from ds_train.recipe.loading import restore_recipe, values_of_overrides
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.validation import dotted_keys
+from ds_train.trainer.initial import files_of_export
+
+# The files that describe a published model, and the key under which a recipe's `opens` gets each.
+_CONFIGS = {
+    "llm_config.json": "llm_config",
+    "model_args.json": "model_args",
+    "transformer/config.json": "transformer",
+}
+_EMA_FILES = ("ema[.-]*safetensors*", "consolidated_ema.*")
+_UNUSED = {"run": {"dir": "."}, "train": {"steps": 1, "batch_size": 1}}
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: Path
+    recipe: Recipe
+    checkpoint: Checkpoint | None
+    has_ema: bool
+    is_export: bool = False
+
+    @classmethod
+    def open(cls, path: Path, overrides: Sequence[str], wants_ema: bool) -> "Trained":
+        if checkpoint := Checkpoint.find(path):
+            trained = cls._of_checkpoint(checkpoint, overrides)
+        else:
+            trained = cls._of_published(path, overrides)
+        if wants_ema and not trained.has_ema:
+            raise UserError(f"--ema: {trained.path} has no EMA. Leave the flag out.")
+        return trained
+
+    @property
+    def files(self) -> Path | None:
+        """What the family saved beside the weights."""
+        if self.checkpoint:
+            return self.checkpoint.files_for(self.recipe.family)
+        return files_of_export(self.recipe)
+
+    @classmethod
+    def _of_checkpoint(cls, checkpoint: Checkpoint, overrides: Sequence[str]) -> "Trained":
+        check_weights(checkpoint)
+        recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
+        if any(each.startswith(("model", "family", "lora")) for each in overrides):
+            raise UserError(
+                "the checkpoint decides the model. Drop the overrides of model, family and lora."
+            )
+        return cls(checkpoint.path, recipe, checkpoint, checkpoint.has_ema)
+
+    @classmethod
+    def _of_published(cls, path: Path, overrides: Sequence[str]) -> "Trained":
+        problem = f"{path} is not a checkpoint, or a run folder that has one"
+        if not (path.is_dir() or may_be_on_hub(str(path))):
+            raise UserError(f"{problem}.")
+        key, stated = f"{problem}. As a published model", values_of_overrides(overrides)
+        model = stated["model"] if isinstance(stated.get("model"), dict) else {}
+        location = _pinned(str(path), model.get("revision"))
+        if description := read_description(key, location):
+            values = _values_of_export(path, description, stated.get("family"))
+        else:
+            configs = Path(str(model.get("init_config") or location)).expanduser()
+            values = _values_of_published(_read_configs(key, str(configs)), overrides)
+        if not values:
+            raise UserError(
+                f"{problem}, nor a published model that runs without a recipe. If it holds a "
+                "unified model's weights alone, name their configs with model.init_config."
+            )
+        values["model"] = values.get("model", {}) | {"init_from": location}
+        values["data"] = values.get("data", {}) | {"sources": ["builtin:none"]}
+        recipe = resolve(restore_recipe(values | _UNUSED, str(path), overrides)).recipe
+        has_ema = bool(find_files(key, location, *_EMA_FILES))
+        return cls(path, recipe, None, has_ema, description is not None)
+
+
+def _pinned(location: str, revision: Any) -> str:
+    if (name := HubName.of(location)) is None:
+        return location
+    name = name._replace(revision=str(revision) if revision else name.revision)
+    return str(name._replace(revision=commit_of(name) or name.revision))
+
+
+def _values_of_export(path: Path, description: Description, stated_family: Any) -> dict[str, Any]:
+    family = description.recipe.get("family")
+    if family not in FAMILIES and not stated_family:  # naming it imports it
+        raise UserError(
+            f"{path} is of the family '{family}'. If you trust it, add family={family}."
+        )
+    return description.recipe
+
+
+def _read_configs(key: str, location: str) -> dict[str, Any]:
+    names = find_files(key, location, *_CONFIGS)
+    config = {_CONFIGS[name]: read_config(key, location, name) for name in names}
+    if find_files(key, location, "consolidated*.00-of-01.*"):  # its sizes may be in a pickle alone
+        config.setdefault("model_args", {})
+    # Beside those files a config.json says nothing more, and BAGEL's was not valid JSON.
+    if not config and find_files(key, location, "config.json"):
+        return read_config(key, location)
+    return config
+
+
+def _values_of_published(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Empty if no family opens it."""
+    if not (families := [name for name in FAMILIES if recipe_type(name).opens(config)]):
+        return {}
+    # Where several families share a layout, the keys that are set may tell them apart.
+    keys = {override.partition("=")[0] for override in overrides}
+    family = min(families, key=lambda name: len(keys - set(dotted_keys(recipe_type(name)))))
+    return recipe_type(family).values_of_published(config) | {"family": family}

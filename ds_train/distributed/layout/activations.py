@@ -1,0 +1,105 @@
+"""The memory of one micro-batch, found by running it on the meta device, which computes nothing."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ds_train.data.loader import to_device
+from ds_train.distributed.layout.choice import Recompute, blocks_of
+from ds_train.distributed.layout.sketch import META
+from ds_train.family import Family
+from ds_train.nn.attention import sdpa
+from ds_train.nn.attention.backend import kernels
+from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
+
+aten = torch.ops.aten
+
+
+def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> int:
+    """Through the frozen encoders, the forward pass and the backward pass."""
+    with _as_on_a_gpu(), ExitStack() as changes, _Tally() as tally:
+        for number, block in enumerate(blocks_of(model, family)):
+            forward = recompute.wrapped(block.forward, number)
+            changes.enter_context(patch.object(block, "forward", forward))
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # ZeRO takes each gradient away as it arrives
+                hook = parameter.register_post_accumulate_grad_hook(_drop_gradient)
+                changes.callback(hook.remove)
+        with torch.no_grad():
+            inputs = family.prepare(to_device(batch, META))
+        loss = sum(family.losses(model, inputs).sums.values(), torch.zeros((), device=META))
+        loss.backward()
+    return tally.peak
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+class _Tally(TorchDispatchMode):
+    """Counts the bytes of every storage that an operation makes, for as long as it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._live = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            if args[0].dtype == torch.bool:
+                return False  # transformers asks whether it may leave a mask out
+            raise NotImplementedError("the model reads the value of a tensor")
+        result = func(*args, **(kwargs or {}))
+        given = _storages(tree_leaves((args, kwargs)))
+        for key, storage in _storages(tree_leaves(result)).items():
+            if key not in given:
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self._live)
+        return result
+
+    def _release(self, num_bytes: int) -> None:
+        self._live -= num_bytes
+
+
+def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
+    storages = (v.untyped_storage() for v in values if isinstance(v, Tensor) and v.is_meta)
+    return {id(storage): storage for storage in storages}
+
+
+@contextmanager
+def _as_on_a_gpu() -> Iterator[None]:
+    tiled = sdpa.tiled_attention
+
+    def sharing_heads_once(query: Tensor, key: Tensor, value: Tensor, visibility: Any) -> Tensor:
+        return tiled(query, *_with_heads_of(query, -2, key, value), visibility)
+
+    with (
+        patch.multiple(kernels, plain="sdpa", can_compile=False),  # flex has no meta kernel
+        patch.object(sdpa, "tiled_attention", sharing_heads_once),
+        patch.object(F, "scaled_dot_product_attention", _fused_attention),
+        patch.dict(CHUNK_ELEMENTS, meta=CHUNK_ELEMENTS["cuda"]),
+    ):
+        yield
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """The meta device would choose the kernel that keeps a score for every pair of tokens."""
+    key, value = _with_heads_of(query, -3, key, value)
+    mask = None if attn_mask is None else attn_mask.to(query.dtype)
+    return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
+
+
+def _with_heads_of(query: Tensor, dim: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if (shared := query.shape[dim] // key.shape[dim]) == 1:
+        return key, value
+    return key.repeat_interleave(shared, dim), value.repeat_interleave(shared, dim)

@@ -1,0 +1,123 @@
+"""Overrides with which a run that is too large would fit."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ds_train.distributed.layout.auto import choose
+from ds_train.distributed.layout.hardware import GIB, USABLE, in_bytes
+from ds_train.distributed.layout.memory import Estimator, Need
+from ds_train.errors import UserError
+
+_OFFLOAD, _LORA = "deepspeed=zero3_offload", "lora.rank=16"
+_RECOMPUTE, _TOKENS = "train.activation_checkpointing=true", "train.micro_batch_tokens={}"
+_MOST_GPUS = 1024
+
+
+class Remedy(NamedTuple):
+    overrides: list[str]
+    need: Need
+
+    @property
+    def outcome(self) -> str:
+        need = self.need
+        host = f", and {in_bytes(need.on_host)} on each host" if need.offloaded else ""
+        return f"{in_bytes(need.on_gpu)} per {'rank' if need.gpus.is_cpu else 'GPU'}{host}"
+
+
+def remedies(estimator: Estimator, need: Need) -> list[Remedy]:
+    """Alternatives that each fit, or else the one that comes nearest."""
+    found = [_squeezed(estimator, [])]
+    if not found[0].need.fits:
+        bases = [] if need.offloaded else [[_OFFLOAD]]
+        if need.zero.recipe.lora is None:
+            bases.append([_LORA])
+        for base in bases:
+            with suppress(UserError):  # such as a model without a layer to adapt
+                found.append(_squeezed(estimator, base))
+        if len(found) == 3 and not any(each.need.fits for each in found):
+            found.append(_squeezed(estimator, [_LORA, _OFFLOAD]))
+        found += _on_more_gpus(estimator, need)
+    fitting = [each for each in found if each.need.fits]
+    return fitting or [min(found, key=lambda each: each.need.on_gpu)]
+
+
+def after_running_out(estimator: Estimator, need: Need) -> Iterator[str]:
+    """Ever leaner alternatives for a run that has proved too large. None alters its results.
+
+    Its estimate may have been too low, so they aim to halve its activations at least.
+    """
+    recipe, gpus, choice = estimator.recipe, need.gpus, need.choice
+    gib = min(gpus.room, need.on_gpu - need.passing.num_bytes / 2) / USABLE / GIB
+    budget, pinned = f"train.memory_gib={gib:.3g}", []
+    # What is left to `auto` would take up the memory that the other changes free.
+    if recipe.train.activation_checkpointing == "auto":
+        pinned.append(f"train.activation_checkpointing={str(any(choice.recompute)).lower()}")
+    if recipe.train.micro_batch_tokens == "auto":
+        pinned.append(_TOKENS.format(choice.micro_batch_tokens))
+    needs_budget = recipe.deepspeed == "auto" or estimator.zero.may_keep_gathered(gpus.count)
+    least = [_RECOMPUTE, _TOKENS.format(max(estimator.workload.survey.longest, 1))]
+    bases = [pinned, least] + ([] if gpus.is_cpu or need.offloaded else [[*least, _OFFLOAD]])
+
+    to_beat = min(need.on_gpu, gpus.room)
+    for base in bases:
+        remedy = _squeezed(estimator, [*base, budget])
+        if remedy.need.on_gpu < to_beat:
+            to_beat = remedy.need.on_gpu
+            words = [each for each in remedy.overrides if needs_budget or each != budget]
+            yield f"{shlex.join(words)}  (about {remedy.outcome})"
+    if to_beat == gpus.room and not gpus.is_cpu:
+        for remedy in _on_more_gpus(estimator, need):
+            words = [*remedy.overrides, f"on {remedy.need.gpus.count} GPUs"]
+            yield f"{' '.join(words)}  (about {remedy.outcome})"
+
+
+def _tried(estimator: Estimator, overrides: Sequence[str], count: int | None) -> Remedy:
+    latest = list({each.partition("=")[0]: each for each in overrides}.values())
+    varied = estimator.varied(latest, count)
+    return Remedy(latest, varied.need(choose(varied).choice))
+
+
+def _squeezed(estimator: Estimator, base: list[str], count: int | None = None) -> Remedy:
+    """Adds changes that leave the result of training as it is, until it fits."""
+    best = _tried(estimator, base, count)
+    for changes in (_partitioning, _recomputing, _smaller_micro_batches):
+        before = best
+        for change in [] if best.need.fits else changes(best.need):
+            tried = _tried(estimator, [*before.overrides, change], count)
+            best = min(best, tried, key=lambda each: each.need.on_gpu)
+            if best.need.fits:
+                break
+    return best
+
+
+def _partitioning(need: Need) -> Iterator[str]:
+    zero = need.zero
+    if need.gpus.count > 1 and (zero.stage < 3 or zero.hybrid_per_host):
+        yield "deepspeed=zero3"
+
+
+def _recomputing(need: Need) -> Iterator[str]:
+    if need.zero.recipe.train.activation_checkpointing in (False, "selective"):
+        yield _RECOMPUTE
+
+
+def _smaller_micro_batches(need: Need) -> Iterator[str]:
+    """Halves, from the first that would fit if activations were in proportion to tokens."""
+    tokens, least = need.tokens, max((each.cost.tokens for each in need.largest), default=0)
+    while tokens > least:
+        tokens = max(tokens // 2, least)
+        if tokens <= max(need.fitting_tokens, least):
+            yield _TOKENS.format(tokens)
+
+
+def _on_more_gpus(estimator: Estimator, need: Need) -> list[Remedy]:
+    count = need.gpus.count
+    while (count := 2 * count) <= _MOST_GPUS:
+        if (remedy := _squeezed(estimator, [], count)).need.fits:
+            return [remedy]
+        if remedy.need.on_gpu > 0.95 * need.on_gpu and count > 2:
+            break  # what is left is not partitioned
+        need = remedy.need
+    return []

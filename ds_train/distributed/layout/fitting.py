@@ -1,0 +1,167 @@
+"""Finds the fastest layout that fits a device's memory.
+
+Recomputing costs up to a third more work, so as little of it as fits comes first. The memory that
+is left goes to keeping the weights at hand, and then to the micro-batch.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ds_train.distributed import devices
+from ds_train.distributed.layout.choice import Choice, Recompute, blocks_of
+from ds_train.distributed.layout.hardware import in_bytes
+from ds_train.distributed.layout.memory import Estimator, Need
+from ds_train.distributed.layout.sketch import Sketch
+from ds_train.recipe.zero import is_offloaded
+
+CAREFUL_TOKENS = 16_384  # without an estimate, and at most on a CPU
+_MOST_TOKENS = 65_536  # more gain nothing, as their matmuls dwarf the cost of launching them
+_LEVELS = 12  # of each kind of recomputation. Trying one takes seconds for a large model
+_NEGLIGIBLE = 0.01  # of a device's memory
+
+
+def fit_to_memory(estimator: Estimator, careful: Choice) -> tuple[Choice, list[str]]:
+    """Changes what is open of `careful`, and gives the reasons."""
+    recipe, gpus = estimator.recipe, estimator.gpus
+    train = recipe.train
+    if "auto" not in (train.micro_batch_tokens, train.activation_checkpointing, recipe.deepspeed):
+        if not estimator.zero.may_keep_gathered(gpus.count):
+            return careful, []
+        sketch = Sketch.of(estimator.family, devices.DTYPES[estimator.precision])
+        if sketch.num_bytes < _NEGLIGIBLE * gpus.room:  # which spares small models the estimate
+            return replace(careful, keeps_gathered=True), [_gathering(True, sketch)]
+
+    smallest = _smallest(estimator, careful)
+    if gaps := estimator.need(smallest).gaps:
+        return careful, [f"careful settings, as the memory estimate leaves out: {gaps[0]}"]
+    need = _with_largest_micro_batch(estimator, _with_least_recomputation(estimator, smallest))
+    # They halve what a micro-batch sends, and so are worth at most twice as many micro-batches.
+    half = max(need.choice.micro_batch_tokens // 2, smallest.micro_batch_tokens)
+    for faster in _with_weights_at_hand(estimator, need.choice) if need.fits else ():
+        halved = replace(faster, micro_batch_tokens=half)
+        if estimator.need(faster).fits or estimator.need(halved).fits:
+            need = _with_largest_micro_batch(estimator, halved)
+            break
+    return need.choice, list(_reasons(estimator, need))
+
+
+def _smallest(estimator: Estimator, choice: Choice) -> Choice:
+    """One sample at a time, without recomputation and at stage 3, as far as those are open."""
+    recipe = estimator.recipe
+    if recipe.train.micro_batch_tokens == "auto":
+        choice = replace(choice, micro_batch_tokens=max(estimator.workload.survey.longest, 1))
+    if recipe.train.activation_checkpointing == "auto":
+        choice = replace(choice, recompute=Recompute())
+    return replace(choice, deepspeed="zero3") if recipe.deepspeed == "auto" else choice
+
+
+def _with_least_recomputation(estimator: Estimator, smallest: Choice) -> Choice:
+    """`deepspeed: auto` offloads only if no recomputation is enough. If nothing is, the leanest."""
+    train = estimator.recipe.train
+    is_open = train.activation_checkpointing == "auto"
+    levels = _levels(estimator, smallest) if is_open else [smallest.recompute]
+    may_offload = smallest.deepspeed and not estimator.gpus.is_cpu
+    for name in ["zero3", "zero3_offload"] if may_offload else [smallest.deepspeed]:
+        leanest = replace(smallest, deepspeed=name, recompute=levels[-1])
+        wanted = leanest
+        offloads_weights = is_offloaded(estimator.zero.named(name).values, "param")
+        if offloads_weights and train.micro_batch_tokens == "auto":
+            # Each micro-batch fetches all weights from the host, which costs more than recomputing.
+            tokens = max(_most_useful_tokens(estimator), smallest.micro_batch_tokens)
+            wanted = replace(leanest, micro_batch_tokens=tokens)
+        if found := _first_fitting(estimator, [replace(wanted, recompute=each) for each in levels]):
+            return found
+        if estimator.need(leanest).fits:
+            break
+    return leanest
+
+
+def _first_fitting(estimator: Estimator, ever_leaner: list[Choice]) -> Choice | None:
+    def fits(choice: Choice) -> bool:
+        return estimator.need(choice).fits
+
+    if fits(ever_leaner[0]):
+        return ever_leaner[0]
+    if not fits(ever_leaner[-1]):
+        return None
+    return ever_leaner[bisect.bisect(ever_leaner, False, 1, len(ever_leaner) - 1, key=fits)]
+
+
+def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
+    """From the quickest to the leanest."""
+    total = len(blocks_of(estimator.sketch.model, estimator.family))
+    counts = sorted({math.ceil(total * level / _LEVELS) for level in range(1, _LEVELS + 1)} - {0})
+    if estimator.recipe.train.attention == "flex" and not choice.compile:
+        return [Recompute(), *(Recompute(full=count) for count in counts)]
+    selective = (Recompute(selective=count) for count in counts)
+    return [Recompute(), *selective, *(Recompute(count, total - count) for count in counts)]
+
+
+def _with_largest_micro_batch(estimator: Estimator, small: Choice) -> Need:
+    need = estimator.need(small)
+    if estimator.recipe.train.micro_batch_tokens != "auto" or not need.fits:
+        return need
+    tokens = most = _most_useful_tokens(estimator)
+    while tokens > small.micro_batch_tokens:
+        if (larger := estimator.need(replace(small, micro_batch_tokens=tokens))).fits:
+            if tokens == most and larger.fitting_tokens >= most:
+                return larger
+            # Samples of other lengths could fill what these have left of the limit.
+            counted = max(larger.tokens, small.micro_batch_tokens)
+            return estimator.need(replace(small, micro_batch_tokens=counted))
+        tokens = min(larger.fitting_tokens, int(0.95 * larger.tokens))
+    return need
+
+
+def _most_useful_tokens(estimator: Estimator) -> int:
+    most = CAREFUL_TOKENS if estimator.gpus.is_cpu else _MOST_TOKENS
+    return min(estimator.workload.whole_share(estimator.gpus.count), most)
+
+
+def _with_weights_at_hand(estimator: Estimator, choice: Choice) -> list[Choice]:
+    """Layouts that gather no weights between micro-batches, the quickest first."""
+    if choice.deepspeed == "zero3":
+        return [replace(choice, deepspeed=name) for name in ("zero1", "zero2")]
+    if estimator.zero.named(choice.deepspeed).may_keep_gathered(estimator.gpus.count):
+        return [replace(choice, keeps_gathered=True)]
+    return []
+
+
+def _reasons(estimator: Estimator, need: Need) -> Iterator[str]:
+    recipe, choice = estimator.recipe, need.choice
+    if choice.deepspeed:
+        why = "the GPUs cannot hold the state" if need.offloaded else "the fastest stage that fits"
+        yield f"{choice.deepspeed}: {why}"
+    elif need.zero.may_keep_gathered(need.gpus.count):
+        yield _gathering(choice.keeps_gathered, need.sketch)
+    if recipe.train.activation_checkpointing == "auto":
+        total = len(blocks_of(need.sketch.model, estimator.family))
+        why = "the least that fits" if any(choice.recompute) else "the activations fit"
+        if any(choice.recompute) and need.offloaded and recipe.train.micro_batch_tokens == "auto":
+            why = "larger micro-batches fetch the offloaded state less often"
+        yield f"{_recomputation(choice.recompute, total)}: {why if need.fits else 'the leanest'}"
+    if recipe.train.micro_batch_tokens == "auto":
+        tokens, why = choice.micro_batch_tokens, "the most that fit"
+        if tokens >= estimator.workload.whole_share(need.gpus.count):
+            why = "a rank's whole share of a step"
+        elif tokens >= _most_useful_tokens(estimator):
+            why = "more would gain nothing"
+        yield f"micro-batches of up to {tokens:,} tokens: {why if need.fits else 'one sample'}"
+    verdict = "" if need.fits else ", so it may run out"
+    yield f"about {in_bytes(need.on_gpu)} of a usable {in_bytes(need.gpus.room)} in all{verdict}"
+
+
+def _gathering(is_kept: bool, sketch: Sketch) -> str:
+    size = in_bytes(sketch.num_bytes)
+    if is_kept:
+        return f"weights stay gathered through a step: there is room for their {size}"
+    return f"weights are gathered block by block: there is no room to spare for their {size}"
+
+
+def _recomputation(recompute: Recompute, total: int) -> str:
+    parts = [f"{kind} in {count}" for kind, count in recompute._asdict().items() if count]
+    if not parts:
+        return "no activation checkpointing"
+    return f"activation checkpointing, {' and '.join(parts)} of {total} blocks"

@@ -1,0 +1,201 @@
+"""What one device, and its host, need for a recipe under a choice of layout."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ds_train.distributed import devices
+from ds_train.distributed.layout.activations import peak_bytes
+from ds_train.distributed.layout.choice import Choice
+from ds_train.distributed.layout.hardware import GIB, Hardware
+from ds_train.distributed.layout.sketch import Sketch, SketchedFamily
+from ds_train.distributed.layout.state import Item, ZeroState
+from ds_train.distributed.layout.workload import Planned, Workload, tokens_of
+from ds_train.errors import SkipSample, UserError, first_line
+from ds_train.family import Family
+from ds_train.recipe.loading import restore_recipe
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.train_schema import Precision
+from ds_train.recipe.zero import ZeroConfig, load_zero_config
+
+
+@dataclass(frozen=True)
+class Need:
+    zero: ZeroConfig
+    gpus: Hardware
+    choice: Choice
+    sketch: Sketch
+    largest: list[Planned]
+    """The micro-batch whose activations were counted."""
+    lasting: list[Item]
+    passing: Item
+    """Those activations or the optimizer's update, whichever is larger."""
+    beside: list[Item]
+    """What a rank holds on the host beside any offloaded state."""
+    gaps: list[str]
+    """What could not be counted."""
+
+    @property
+    def items(self) -> list[Item]:
+        return [*self.lasting, self.passing]
+
+    @property
+    def tokens(self) -> int:
+        return tokens_of(self.largest)
+
+    @property
+    def on_gpu(self) -> int:
+        return sum(item.num_bytes for item in self.items if not item.is_offloaded)
+
+    @property
+    def offloaded(self) -> int:
+        return sum(item.num_bytes for item in self.items if item.is_offloaded)
+
+    @property
+    def host_items(self) -> list[Item]:
+        """Over all ranks of a host."""
+        items = [Item("offloaded state", self.offloaded), *self.beside]
+        return [Item(name, size * self.gpus.per_host) for name, size, _ in items if size]
+
+    @property
+    def on_host(self) -> int:
+        return sum(item.num_bytes for item in self.host_items)
+
+    @property
+    def fits(self) -> bool:
+        return self.on_gpu <= self.gpus.room
+
+    @property
+    def fitting_tokens(self) -> int:
+        """If activations were in proportion to tokens."""
+        spare = self.gpus.room - self.on_gpu + self.passing.num_bytes
+        return int(self.tokens * spare / max(self.passing.num_bytes, 1))
+
+
+@dataclass
+class _Memo:
+    """Shared by a recipe and its variations."""
+
+    sketched: SketchedFamily | None = None
+    sketches: dict[str, Sketch] = field(default_factory=dict)
+    batch: tuple[object, Any] = (None, None)
+    """Only the latest, as they can be large."""
+    passes: dict[object, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """It works nothing out until it is asked."""
+
+    family: Family[Any]
+    """Only read, so it may be the one that trains."""
+    spare_family: Callable[[], Family[Any]]
+    """Gives one that may be run on the meta device."""
+    zero: ZeroConfig
+    workload: Workload
+    hardware: Hardware
+    memo: _Memo = field(default_factory=_Memo)
+
+    def varied(self, overrides: Sequence[str], count: int | None = None) -> "Estimator":
+        name, gpus = self.zero.recipe_name, self.hardware
+        recipe = restore_recipe(self.recipe.model_dump(mode="json"), name, overrides)
+        gpus = gpus.times(count) if count else gpus
+        return replace(self, zero=load_zero_config(recipe, name), hardware=gpus)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.zero.recipe
+
+    @property
+    def gpus(self) -> Hardware:
+        return replace(self.hardware, gib=self.recipe.train.memory_gib or self.hardware.gib)
+
+    @property
+    def precision(self) -> Precision:
+        return self.zero.precision(self.hardware.precision)
+
+    @property
+    def sketched(self) -> SketchedFamily:
+        if self.memo.sketched is None:
+            dtype = devices.encoder_dtype(self.precision)
+            self.memo.sketched = SketchedFamily(self.spare_family(), dtype)
+        return self.memo.sketched
+
+    @property
+    def sketch(self) -> Sketch:
+        if (adapters := str(self.recipe.lora)) not in self.memo.sketches:
+            family = copy.copy(self.sketched.family)
+            family.recipe = self.recipe
+            self.memo.sketches[adapters] = Sketch.of(family, devices.DTYPES[self.precision])
+        return self.memo.sketches[adapters]
+
+    def batch(self, samples: Sequence[Planned]) -> Any:
+        if (key := _identity(samples)) != self.memo.batch[0]:
+            family, encoded = self.sketched.family, []
+            for each in samples:
+                with suppress(SkipSample):
+                    encoded.append(family.encode(each.visit.read()))
+            self.memo.batch = key, family.collate(encoded)
+        return self.memo.batch[1]
+
+    def need(self, choice: Choice) -> Need:
+        zero, gpus, recipe = self.zero.named(choice.deepspeed), self.gpus, self.recipe
+        if recipe.train.micro_batch_tokens == "auto":
+            largest = self.workload.costliest(choice.micro_batch_tokens)
+        else:
+            largest = self.workload.packing(choice.micro_batch_tokens, gpus.count).largest
+        config = zero.for_deepspeed(
+            self.precision, gpus.count, gpus.per_host, choice.keeps_gathered
+        )
+        state = ZeroState(self.sketch.weights, config, gpus.count)
+        size, has_ema = devices.encoder_dtype(self.precision).itemsize, recipe.ema.decay is not None
+        lasting = state.held(has_ema)
+        lasting += [Item(name, numel * size) for name, numel in self.sketched.encoders.items()]
+        if buffers := state.buffers():
+            lasting.append(Item("ZeRO's buffers", buffers))
+
+        peak, loaded, gaps = 0, 0, []
+        if self.sketched.gap:
+            gaps.append(f"The frozen encoders and the activations: {self.sketched.gap}")
+        else:
+            try:
+                peak, loaded = self._pass(largest, choice)
+            except UserError:
+                raise
+            except Exception as error:  # a model's own code may need values in any way
+                gaps.append(f"The activations, which shapes alone do not give: {first_line(error)}")
+        passing = Item("activations", peak)
+        if state.update() >= peak:
+            passing = Item("the optimizer's update", state.update())
+
+        # A rank holds its share of the step that it trains, and of the next.
+        shares = 2 * self.workload.tokens_per_step / gpus.count / max(tokens_of(largest), 1)
+        cache = recipe.data.encoder_cache_gib * GIB if choice.caches_encoders else 0
+        beside = [
+            Item("pinned buffers' rounding", state.pinning_waste()),
+            Item(
+                "a checkpoint's copy", state.saved(has_ema) if recipe.checkpoint.background else 0
+            ),
+            Item("loaded steps", int(shares * loaded)),
+            Item("encoder cache, at most", int(cache)),
+        ]
+        return Need(zero, gpus, choice, self.sketch, largest, lasting, passing, beside, gaps)
+
+    def _pass(self, samples: Sequence[Planned], choice: Choice) -> tuple[int, int]:
+        """The bytes of a micro-batch's activations, and of the micro-batch itself."""
+        key = id(self.sketch), choice.recompute, _identity(samples)
+        if key not in self.memo.passes:
+            family, model, batch = self.sketched.family, self.sketch.model, self.batch(samples)
+            size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
+            peak = peak_bytes(family, model, batch, choice.recompute)
+            self.memo.passes[key] = peak, size
+        return self.memo.passes[key]
+
+
+def _identity(samples: Sequence[Planned]) -> object:
+    return tuple((each.visit.source, each.visit.turn) for each in samples)

@@ -1,0 +1,199 @@
+"""Ends the whole job, naming the rank and its phase, when one has failed, died or got stuck.
+
+Ranks report through the rendezvous store, from a thread, so it works while collectives hang.
+"""
+
+import itertools
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NoReturn, Self
+
+import psutil
+import torch.distributed as dist
+
+from ds_train.distributed.heartbeats import BEAT_SECONDS, Judge, Status, Verdict, lost
+from ds_train.distributed.ranks import Ranks
+from ds_train.errors import UserError, ending_of, first_line, report
+from ds_train.launchers import has_ended, siblings
+from ds_train.recipe.schema import RunSection
+
+_MEETING_MINUTES = 20
+_SECONDS_FOR_A_VERDICT = 10
+# In gloo's words, and in NCCL's. Their other errors, such as a lack of memory, are this rank's own.
+_LOST_CONNECTION = ("Connection closed", "Connection reset", "Broken pipe", "ncclRemoteError")
+
+
+class Watch:
+    def __init__(
+        self, ranks: Ranks, settings: RunSection, launchers: Sequence[psutil.Process] = ()
+    ) -> None:
+        self.ranks, self._settings = ranks, settings
+        threading.Thread(target=_follow, args=(launchers,), daemon=True).start()
+        self._store = _meet(ranks)
+        self._status = Status(f"rank {ranks.rank} on {socket.gethostname()}")
+        self._first_rank = Status("rank 0")
+        self._unheard_seconds = 0.0
+        self._exchanges, self._beats = itertools.count(), itertools.count(1)
+        self._is_over = threading.Event()
+        self._talker = threading.Thread(target=self._talk, daemon=True)
+        self._has_lost_a_peer = False
+        host = socket.gethostname()
+        self._neighbours = siblings(
+            pid for at, pid in self.gather([host, os.getpid()]) if at == host
+        )
+
+    def __enter__(self) -> Self:
+        self._talker.start()
+        threading.Thread(target=self._guard, daemon=True).start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error is not None and self.ranks.count > 1 and not self._is_over.is_set():
+                self._tell_of(error)
+        finally:
+            self._is_over.set()
+
+    def enter(self, phase: str, is_timed: bool = True) -> None:
+        """Every rank enters the same phases. One that is not timed may take any time."""
+        self._status = self._status._replace(phase=phase, is_timed=is_timed)
+        self.mark()
+
+    @property
+    def phase(self) -> str:
+        return self._status.phase
+
+    def mark(self, *_: Any) -> None:
+        self._status = self._status._replace(marks=self._status.marks + 1)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, through JSON. Unlike a collective, it waits for any time."""
+        number = next(self._exchanges)
+        keys = [f"exchange/{number}/{rank}" for rank in range(self.ranks.count)]
+        self._store.set(keys[self.ranks.rank], json.dumps(value))
+        for pause in itertools.count():
+            if self._store.check(keys):
+                break
+            time.sleep(min(0.002 * pause, BEAT_SECONDS))
+        return list(map(json.loads, self._store.multi_get(keys)))
+
+    def stop(self) -> None:
+        """Before the first rank ends, and the store with it."""
+        self._is_over.set()
+        self._talker.join()
+
+    def _tell_of(self, error: BaseException) -> None:
+        if is_lost_connection(error):
+            self._has_lost_a_peer = True
+            time.sleep(_SECONDS_FOR_A_VERDICT)  # which names the cause, and ends this process
+        failure = ending_of(error)
+        if failure is None:
+            traceback.print_exception(error)  # now, as the launcher may soon kill this rank
+        own = failure or (1, f"{type(error).__name__}: {first_line(error)}")
+        self._status = self._status._replace(failure=own)
+        time.sleep(3 * BEAT_SECONDS)  # for the others to hear of it
+        if failure is None:
+            raise SystemExit(1)
+
+    def _talk(self) -> None:
+        judge, keys = Judge(self._settings), [f"status/{n}" for n in range(self.ranks.count)]
+        verdict: Verdict | None = None
+        while True:
+            # NCCL does not notice a dead rank on the same host.
+            is_bereft = self._has_lost_a_peer or any(map(has_ended, self._neighbours))
+            own = self._status._replace(
+                beat=next(self._beats), has_lost_a_peer=is_bereft, **_whereabouts()
+            )
+            try:
+                self._store.set(keys[self.ranks.rank], json.dumps(own))
+                if self.ranks.is_first:
+                    statuses = [Status(*json.loads(each)) for each in self._store.multi_get(keys)]
+                    verdict = verdict or judge.consider(statuses)
+                    self._store.set("news", json.dumps([own, verdict]))
+                first, found = json.loads(self._store.get("news"))
+            except dist.DistError:
+                self._end(lost(self._first_rank, "can no longer be reached"))
+                return
+            if Status(*first).beat != self._first_rank.beat:
+                self._first_rank, self._unheard_seconds = Status(*first), 0
+            if found:
+                self._end(Verdict(*found))
+            if self._is_over.wait(BEAT_SECONDS):
+                return
+
+    def _guard(self) -> None:
+        """Apart from `_talk`, which blocks when the network is down."""
+        limit = self._settings.silent_seconds
+        while not self._is_over.wait(BEAT_SECONDS):
+            self._unheard_seconds += BEAT_SECONDS
+            if self._unheard_seconds > limit and not self.ranks.is_first:
+                self._end(lost(self._first_rank, f"has been silent for {limit:g} s"))
+
+    def _end(self, verdict: Verdict) -> None:
+        """The main thread may be inside a collective, so the process ends from here."""
+        if self._status.failure or self._is_over.is_set():
+            return  # it is ending with a message of its own
+        if self.ranks.is_first:
+            time.sleep(2 * BEAT_SECONDS)  # for the others to read the verdict
+        _exit(verdict)
+
+
+def _follow(launchers: Sequence[psutil.Process]) -> None:
+    while launchers:
+        if any(map(has_ended, launchers)):
+            return os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(BEAT_SECONDS)
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Gloo raises plain runtime errors, and NCCL one kind of error for every cause."""
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    return isinstance(error, RuntimeError) and any(w in str(error) for w in _LOST_CONNECTION)
+
+
+def _exit(verdict: Verdict) -> NoReturn:
+    with suppress(OSError):  # the terminal may have gone with the launcher
+        report(verdict.message)
+    os._exit(verdict.status)
+
+
+def _meet(ranks: Ranks) -> dist.Store:
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    if ranks.count > ranks.per_host and os.environ["LOCAL_RANK"] == "0":
+        print(f"Meeting the other hosts at {address}", flush=True)
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's cannot end this wait
+    try:
+        store, *_ = next(dist.rendezvous("env://", timeout=timedelta(minutes=_MEETING_MINUTES)))
+    except dist.DistError as error:
+        raise UserError(
+            f"the {ranks.count} rank(s) did not all meet at {address}: {first_line(error)}. Check "
+            "that every host has started, and that the port is open and free."
+        ) from None
+    signal.signal(signal.SIGINT, on_interrupt)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"ds_train/{attempt}", store)
+
+
+def _whereabouts() -> dict[str, Any]:
+    """Of the main thread."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    places = [f"{each.f_code.co_filename}:{line}" for each, line in traceback.walk_stack(frame)]
+    is_waiting = any("torch/distributed/" in each or "deepspeed/comm/" in each for each in places)
+    return {"place": places[0], "is_waiting": is_waiting, "collectives": _collectives_begun()}
+
+
+def _collectives_begun() -> int:
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    with suppress(RuntimeError):  # only gloo and NCCL count them
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    return 0

@@ -1,0 +1,1 @@
+"""Fills a unified model from published checkpoints, or from separate towers."""

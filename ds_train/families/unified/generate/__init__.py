@@ -1,0 +1,1 @@
+"""Answering, drawing and editing with a trained model."""

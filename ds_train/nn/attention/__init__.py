@@ -1,0 +1,1 @@
+"""Packed attention, its visibility patterns and its kernels."""

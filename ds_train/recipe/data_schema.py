@@ -1,0 +1,94 @@
+"""The recipe keys that say where the samples come from, and how they are read."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ds_train.files import known_encoding
+from ds_train.recipe.validation import (
+    Count,
+    Decay,
+    Fraction,
+    HubSection,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    also_reads,
+    path_alone,
+)
+
+Layout = Literal["auto", "files", "metadata", "folders", "pairs"]
+
+
+@also_reads(str)
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class HeldOutSource(HubSection):
+    repo_type: ClassVar[str] = "dataset"
+
+    path: Name
+    """A folder of pictures, tar shards, tables, a META file, a dataset, or a built-in source."""
+    revision: Name | None = None
+    """A branch, tag or commit of a Hub dataset. By default, the latest when the run begins."""
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """What the logs call it. By default, the end of its path."""
+    config: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """A dataset's config, a list of them, or `all`."""
+    split: Annotated[str, Field(pattern=r"^[\w.]+$")] | None = None
+    """A dataset's split, by default `train`. Other data that mixes splits needs `train`,
+    `validation`, `test` or `all`."""
+    stream: bool | None = None
+    """Fetch a Hub dataset's parquet files a row group at a time. By default, above 1 GB."""
+    columns: dict[Name, Name] = Field(default_factory=dict)
+    """For each name that a family reads, the table's column that holds it. In shards, `image`
+    chooses among a sample's images."""
+    root: Location | None = None
+    """Where a table's image paths start. By default, beside the table."""
+    limit: Count | None = None
+    """Use only its first samples."""
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
+    """Of its caption files and its CSV files. By default, UTF-8."""
+    layout: Layout = "auto"
+    """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs."""
+    lines: Literal["whole", "first", "each"] = "whole"
+    """A folder's caption file is one caption, has it on its first line, or has one on each."""
+    ignore: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """Patterns of the files in a folder to pass over, such as `drafts/*`."""
+    allow_damaged: bool = False
+    """Use what a cut-off shard holds before the cut, and pass over an empty one."""
+
+
+class Source(HeldOutSource):
+    weight: Positive | None = None
+    """Its relative share of the samples. With no weights at all, sources mix by their size."""
+    holdout: Decay = 0.0
+    """The fraction of its samples that is used for validation, and never trained on."""
+    mandatory: bool | Whole = False
+    """Every step opens with one of its samples, or this many, beside those of its weight."""
+
+
+class DataSection(Section):
+    sources: Annotated[
+        tuple[Annotated[Source, BeforeValidator(path_alone)], ...], Field(min_length=1)
+    ]
+    """Where the samples come from. A path alone stands for `{path: ...}`."""
+    workers: Whole = 4
+    """Loader processes per rank, at most the host's cores. With 0, the training process loads."""
+    shuffle_shards: Count = 32
+    """How many shards of a source have their samples shuffled together."""
+    max_pixels: Count = 100_000_000
+    """Larger images are skipped, without being decoded."""
+    reduced_decoding: bool = True
+    """Decode a JPEG at 1/2, 1/4 or 1/8 of its size, where that still leaves enough pixels."""
+    encoder_cache_gib: NonNegative = 2.0
+    """The most host memory in which a rank keeps the frozen encoders' outputs, when a small
+    dataset is seen many times. With 0, they are computed at every visit."""
+    max_skipped: Fraction = 0.1
+    """The run stops if more than this share of the samples is skipped."""
+    on_change: Literal["refuse", "restart"] = "refuse"
+    """With `restart`, a run whose data has changed goes on from the start of the new data."""

@@ -1,0 +1,212 @@
+"""The files of a run, which the first rank alone writes. docs/formats.md describes them."""
+
+import fcntl
+import json
+import math
+import os
+import re
+import socket
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from PIL import ImageOps
+
+from ds_train.checkpoint.format import remove_partial_checkpoints
+from ds_train.data.samples import Skipped
+from ds_train.distributed.watch import Watch
+from ds_train.errors import UserError
+from ds_train.family import Output, Prompt
+from ds_train.files import read_text, replacing
+from ds_train.recipe.schema import Recipe
+from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
+from ds_train.trainer.callbacks.boards import Boards
+
+RUN_FOLDER_VERSION = 1
+_HEADER = "# ds_train run folder, format"
+_LOGS = ("metrics.jsonl", "skipped.jsonl")
+_VALIDATION, _EVALUATION, BAD_STEPS = "validation.jsonl", "evaluation.jsonl", "bad_steps.jsonl"
+_EVALUATED = "lmms_eval/"
+_JOB = ".job"
+_SECONDS_TO_APPEAR = 30
+_PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
+_THUMBNAIL = 192
+_SPEED = ("_seconds", "_per_second", "mfu", "_gib")
+
+
+def check_run_folder(path: Path) -> None:
+    """Refuses a folder in which a run would overwrite files that it did not write."""
+    recipe = path / "recipe.yaml"
+    version = re.match(rf"{_HEADER} (\d+)", read_text(recipe)) if recipe.is_file() else None
+    if version and int(version[1]) > RUN_FOLDER_VERSION:
+        raise UserError(f"run.dir: {path} has run folder format {version[1]}. Upgrade ds_train.")
+    names = (recipe.name, *_LOGS, _VALIDATION, _EVALUATION)
+    taken = [name for name in names if (path / name).exists()]
+    if taken and not version and not any(path.glob("checkpoints/step-*/manifest.json")):
+        raise UserError(
+            f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
+            "Set run.dir to another folder."
+        )
+
+
+def claim_run_folder(path: Path, watch: Watch) -> None:
+    """Locks the folder, and checks that every rank sees the same one. Collective."""
+    token, file = uuid.uuid4().hex, path / _JOB
+    if watch.ranks.is_first:
+        _lock(path)
+        with replacing(file) as scratch:
+            scratch.write_text(token)
+    token = watch.gather(token)[0]
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (is_shared := file.is_file() and file.read_text() == token):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+        for folder in reversed(file.absolute().parents):
+            with suppress(OSError):  # a network file system remembers a miss, until this
+                os.scandir(folder).close()
+    answers = enumerate(watch.gather(None if is_shared else socket.gethostname()))
+    if apart := [f"rank {rank} on {host}" for rank, host in answers if host]:
+        raise UserError(
+            f"run.dir: {apart[0]} does not share {path.absolute()} with rank 0. Put it on a disk "
+            "that every host sees."
+        )
+
+
+def _lock(path: Path) -> None:
+    """Holds the folder until this process ends, however it ends. Forked workers do not hold it."""
+    path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise UserError(
+            f"run.dir: another job is training in {path}. Stop it, or choose another folder."
+        ) from None
+    except OSError:
+        pass  # some cluster file systems are mounted without locks
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe, resumed_step: int, say: Callable[[str], None]) -> None:
+        self.path = recipe.run.path
+        self._token = (self.path / _JOB).read_text()
+        resolved = yaml.safe_dump(
+            recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+        )
+        with replacing(self.path / "recipe.yaml") as scratch:
+            scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
+        remove_partial_checkpoints(self.path / "checkpoints")
+        first_step = resumed_step + 1 if resumed_step else 0  # validation may log a step 0
+        for name in (*_LOGS, _VALIDATION, _EVALUATION, BAD_STEPS):
+            if name in _LOGS or (self.path / name).exists():
+                _rewind(self.path / name, first_step)
+        self._evaluated: dict[int, dict[str, float]] = {}
+        if (self.path / _EVALUATION).exists():
+            for row in map(json.loads, read_text(self.path / _EVALUATION).splitlines()):
+                self._evaluated.setdefault(row.pop("step"), {}).update(row)
+        self._boards = Boards(recipe, first_step, say)
+
+    def log(
+        self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
+    ) -> None:
+        if (self.path / _JOB).read_text() != self._token:  # the file system has no working locks
+            raise UserError(f"run.dir: another job has taken over {self.path}, so this one ends.")
+        self._append("metrics.jsonl", [{"step": step} | _finite(line)])
+        self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
+        self._boards.add_figures(step, {_board_tag(name): value for name, value in line.items()})
+
+    def log_bad_step(self, step: int, record: Mapping[str, Any]) -> None:
+        self._append(BAD_STEPS, [{"step": step, **record}])
+
+    def log_validation(
+        self, step: int, line: Mapping[str, float], skipped: Sequence[Skipped]
+    ) -> None:
+        self._append(_VALIDATION, [{"step": step} | _finite(line)])
+        self._append("skipped.jsonl", [{"step": step} | skip.as_line() for skip in skipped])
+        self._boards.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
+
+    def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:
+        """Logs those that no start of this run has logged, and returns them."""
+        known = self._evaluated.setdefault(step, {})
+        new = {name: v for name, v in results.items() if known.get(_EVALUATED + name) != v}
+        if line := {_EVALUATED + name: value for name, value in new.items()}:
+            known |= line
+            self._boards.add_figures(step, line)
+            for later, its_line in sorted(self._evaluated.items()):
+                if later > step:
+                    self._boards.restore_figures(
+                        later, {t: its_line[t] for t in line if t in its_line}
+                    )
+            self._append(_EVALUATION, [{"step": step, **line}])
+        return new
+
+    def add_answers(
+        self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Output]
+    ) -> None:
+        """What the model answered to held-out questions, beside what it should have."""
+        path = self.path / "samples" / f"validation-{step:08d}"
+        path.parent.mkdir(exist_ok=True)
+        text, captions, pictures = "", [], []
+        for (prompt, expected), answer in zip(examples, answers, strict=True):
+            text += f"Question: {prompt.text}\nExpected: {expected}\nModel:    {answer}\n\n"
+            if prompt.image:
+                captions.append(str(answer))
+                pictures.append(ImageOps.contain(prompt.image, (_THUMBNAIL, _THUMBNAIL)))
+        path.with_suffix(".txt").write_text(text, encoding="utf-8")
+        sheet = contact_sheet(captions, pictures) if pictures else None
+        if sheet:
+            sheet.save(path.with_suffix(".png"))
+        self._boards.show("validation/answers", step, sheet, text)
+
+    def add_generated(self, step: int, source: str, shown: Sequence[Captioned]) -> None:
+        """What the model made of a held-out source, beside what it should have."""
+        # Its name may hold dots, of which only the last is taken for a suffix.
+        sheet, text = save_sheet(
+            self.path / "samples" / f"generated-{step:08d}-{source}.png", shown
+        )
+        self._boards.show(f"validation/generated/{source}", step, sheet, text)
+
+    def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
+        path = self.path / "samples" / f"step-{step:08d}"
+        sheet, text = save_sheet(path, captioned(prompts, outputs))
+        self._boards.show("samples", step, sheet, text)
+        return path.with_suffix(".png" if sheet else ".txt")
+
+    def close(self) -> None:
+        self._boards.close()
+
+    def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        with (self.path / name).open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _finite(line: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in line.items()}
+
+
+def _board_tag(name: str) -> str:
+    """TensorBoard groups its charts by what precedes the slash."""
+    if "/" in name:
+        return name
+    if name == "loss":
+        return "loss/total"
+    if name.endswith(_SPEED):
+        return f"speed/{name}"
+    return f"progress/{name}" if name in _PROGRESS else f"train/{name}"
+
+
+def _rewind(log: Path, first_step: int) -> None:
+    """Drops the lines of the steps that will be run again, and a line that a kill cut short."""
+    with replacing(log) as scratch, scratch.open("wb") as kept, log.open("a+b") as lines:
+        lines.seek(0)
+        for line in lines:
+            try:
+                if json.loads(line)["step"] < first_step:
+                    kept.write(line.rstrip() + b"\n")
+            except ValueError:
+                continue

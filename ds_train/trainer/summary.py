@@ -1,0 +1,108 @@
+"""What a run is about to do, in a few lines."""
+
+import math
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ds_train.data.dataset import IndexedSource
+from ds_train.data.planner import Survey
+from ds_train.data.records.parsing import is_text
+from ds_train.data.samples import Sample, Visit
+from ds_train.errors import SkipSample
+from ds_train.family import Family
+from ds_train.recipe.schema import Recipe
+
+if TYPE_CHECKING:  # it imports DeepSpeed, which `ds-train check` does without
+    from ds_train.distributed.state import ShardedState
+
+
+def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[str]:
+    total_weight = sum(source.weight for source in sources)
+    for source in sources:
+        share = f", {source.weight / total_weight:.1%} of the mix" if len(sources) > 1 else ""
+        yield _row(
+            "Data",
+            f"{_title(source, sources)}: {source.num_samples:,} samples "
+            f"in {len(source.shards):,} shard(s){share}",
+        )
+        if source.left_out:
+            yield _row("", f"  {source.left_out}")
+    is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
+    scope = "epoch" if is_whole_epoch else f"{survey.num_drawn:,} samples"
+    groups: dict[str, Counter[str]] = {}
+    for group, bucket in sorted(survey.buckets, key=lambda key: _in_numeric_order(" ".join(key))):
+        if bucket:
+            groups.setdefault(group, Counter())[bucket] = survey.buckets[group, bucket]
+    for group, counts in groups.items():
+        yield _row("Buckets", f"{group}: {counts.total():,} samples in the first {scope}")
+        cells = "  ".join(f"{name}: {n:,}".replace(" ", "\0") for name, n in counts.items())
+        yield from (_row("", f"  {line}".replace("\0", " ")) for line in textwrap.wrap(cells, 66))
+    if survey.skipped:
+        first = survey.skipped[0]
+        example = f"such as {first.key}: {first.reason}"
+        yield _row("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
+
+
+def describe_remarks(family: Family[Any], visits: Sequence[Visit]) -> Iterator[str]:
+    """Counts what trains, but perhaps not as it was meant to."""
+    if type(family).remarks is Family.remarks:
+        return
+
+    def read(visit: Visit) -> Sample | None:
+        with suppress(SkipSample):
+            return visit.read(list(filter(is_text, visit.members)))
+        return None
+
+    with ThreadPoolExecutor(16) as pool:  # they may be far away
+        samples = list(filter(None, pool.map(read, visits)))
+    keys = defaultdict(list)
+    for sample in samples:
+        with suppress(SkipSample):  # it is named when its turn comes
+            for remark in family.remarks(sample):
+                keys[remark].append(sample.visit.key)
+    for remark, found in keys.items():
+        count = f"{len(found):,} of the first {len(visits):,}"
+        yield _row("Captions", f"{count} are {remark}, such as that of {found[0]}")
+
+
+def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
+    for source in sources:
+        yield _row("Held out", f"{_title(source, sources)}: {source.num_samples:,} samples")
+
+
+def describe_choice(reasons: Sequence[str]) -> Iterator[str]:
+    for number, reason in enumerate(reasons):
+        yield _row("" if number else "Chosen", reason)
+
+
+def describe_training(
+    recipe: Recipe, state: "ShardedState", hardware: str, last_step: int
+) -> Iterator[str]:
+    sizes = {name: math.prod(shape) for name, shape in state.shapes.items()}
+    total, trained = sum(sizes.values()), sum(sizes[name] for name in state.trained)
+    frozen = f", {total - trained:,} frozen" if trained < total else ""
+    yield _row("Model", f"{recipe.family}: {trained:,} trained parameters{frozen}")
+    yield _row("Engine", hardware)
+    train = recipe.train
+    batch = (
+        f"{train.batch_size:,} samples" if train.batch_size else f"{train.batch_tokens:,} tokens"
+    )
+    yield _row("Run", f"{recipe.run.dir}: {last_step:,} steps of {batch}")
+
+
+def _title(source: IndexedSource, among: Sequence[IndexedSource]) -> str:
+    is_repeated = sum(other.path == source.path for other in among) > 1
+    return f"{source.path} ({source.name})" if is_repeated else source.path
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<9}{text}"
+
+
+def _in_numeric_order(text: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), text)
