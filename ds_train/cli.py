@@ -12,6 +12,7 @@ from ds_train.commands.shards import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
 from ds_train.startup import importing, set_default_environment
+from ds_train.terminal import say
 
 app = typer.Typer(
     help="Train image and language models with DeepSpeed ZeRO, from YAML recipes.",
@@ -50,7 +51,7 @@ def train(
 
         nproc = max(torch.cuda.device_count(), 1)
     if nproc == 1:
-        run_rank(checked_recipe, zero)
+        run_rank(checked_recipe, zero, recipe)
     else:
         raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))
 
@@ -103,13 +104,13 @@ def cache(
 @app.command("list")
 def list_bundled() -> None:
     """Show the bundled recipes and ZeRO configs."""
-    print(f"Recipes, in {RECIPES.folder}:")
+    say(f"Recipes, in {RECIPES.folder}:")
     for name, path in RECIPES.files().items():
-        print(f"  {name:<22}{read_text(path).splitlines()[0].removeprefix('# ')}")
-    print(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
+        say(f"  {name:<22}{read_text(path).splitlines()[0].removeprefix('# ')}")
+    say(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
     for name in ZERO_CONFIGS.files():
-        print(f"  {name}")
-    print("deepspeed=auto chooses among them.")
+        say(f"  {name}")
+    say("deepspeed=auto chooses among them.")
 
 
 @app.command()
@@ -119,13 +120,13 @@ def schema(
     """Print a family's recipe keys as JSON Schema, for an editor."""
     from ds_train.recipe.json_schema import editor_schema
 
-    print(json.dumps(editor_schema(family), indent=1))
+    say(json.dumps(editor_schema(family), indent=1))
 
 
 @app.command()
 def shards(
     source: Annotated[Path, Argument(help="A folder of images, a list or table, or META.")],
-    out: Annotated[Path, Argument(help="A new folder for the shards.")],
+    out: Annotated[Path, Argument(help="A new or empty folder for the shards.")],
     lines: Annotated[
         Lines, Option(help="A .txt file's caption: all of it, its first line, or each line.")
     ] = Lines.WHOLE,
@@ -157,16 +158,16 @@ def shards(
         workers=workers,
     )
     if report.layout not in (None, "files"):
-        print(f"Read {source} with --layout {report.layout}.")
-    print(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
+        say(f"Read {source} with --layout {report.layout}.")
+    say(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
     if report.skipped:
-        print(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
+        say(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
         for skip in report.skipped[:3]:
-            print(f"  {skip['name']}: {skip['reason']}")
+            say(f"  {skip['name']}: {skip['reason']}")
     if report.num_blank:
-        print(f"{report.num_blank:,} of the packed samples have a blank caption.")
+        say(f"{report.num_blank:,} of the packed samples have a blank caption.")
     if report.num_multiline:
-        print(
+        say(
             f"{report.num_multiline:,} caption files have several lines, each file kept as one "
             "caption. If that is wrong, pack again with --lines first or --lines each."
         )
@@ -218,16 +219,20 @@ def sample(
 @app.command()
 def export(
     run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published model.")],
-    out: Annotated[Path, Argument(help="A new folder.")],
+    out: Annotated[Path, Argument(help="A new or empty folder.")],
     overrides: Overrides = None,
     format: Annotated[str, Option(help="upstream, diffusers or transformers.")] = "upstream",
-    ema: Annotated[bool, Option("--ema/--raw", help="By default the raw weights.")] = False,
+    ema: Annotated[
+        bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
+    ] = None,
     adapter: Annotated[
         bool, Option("--adapter/--merge", help="A LoRA run's adapters alone, or merged.")
     ] = False,
     dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
     push: Annotated[str | None, Option(help="Also upload to this Hub repository.")] = None,
-    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
+    public: Annotated[
+        bool, Option("--public", help="Make a new repository public, or push to one that is.")
+    ] = False,
 ) -> None:
     """Write weights for other tools, on the CPU. It also converts a published model."""
     from ds_train.recipe.option_schema import ExportSection

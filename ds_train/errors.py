@@ -4,11 +4,12 @@ import difflib
 import errno
 import io
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+from ds_train.terminal import say_error, say_traceback
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -42,18 +43,12 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def without_secrets(text: str) -> str:
-    """Drops the credentials and the signatures of the URLs in it."""
-    text = re.sub(r"(https?://)[^/\s]*@|(://)[^/\s:]*:[^/\s]*@", r"\1\2", text)
-    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*[^\s'\".,:]", r"\1", text)
-
-
 def report(message: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         # Most failures reach every rank. The launcher ends this one once its host's first has
         # spoken, so the message is printed here only if that one cannot.
         time.sleep(5)
-    print(f"error: {without_secrets(message)}", file=sys.stderr, flush=True)
+    say_error(f"error: {message}")
 
 
 def ending_of(error: BaseException) -> tuple[int, str] | None:
@@ -67,7 +62,10 @@ def ending_of(error: BaseException) -> tuple[int, str] | None:
 
 @contextmanager
 def without_traceback() -> Iterator[None]:
-    """Turns a user's mistake, or Ctrl-C, into a short message and an exit status."""
+    """Turns a user's mistake, or Ctrl-C, into a short message and an exit status.
+
+    A defect keeps its traceback, but not the secrets in it.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # names and prompts may hold any character
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -76,6 +74,7 @@ def without_traceback() -> Iterator[None]:
         sys.exit(130)
     except Exception as error:
         if (ending := ending_of(error)) is None:
-            raise
+            say_traceback(error)
+            sys.exit(1)
         report(ending[1])
         sys.exit(ending[0])

@@ -233,6 +233,13 @@ class Family(ABC, Generic[RecipeT]):
         """
         return {}
 
+    def encoder_identities(self) -> dict[str, str]:
+        """By recipe key, a text that tells each frozen encoder from any other, wherever it lies.
+
+        A run is not resumed with another.
+        """
+        return {}
+
     def cacher(self) -> Cacher | None:
         """What stores the frozen encoders' outputs, for `ds-train cache`."""
         return None

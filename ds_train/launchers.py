@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS += (signal.SIGHUP,)
 _PER_HOST = "deepspeed.launcher.launch"
 _NAMES = {"ds-train", "ds_train", "deepspeed", "ds", "deepspeed.launcher.runner", _PER_HOST}
 _NAMES |= {"torchrun", "torch.distributed.run"}

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from ds_train.errors import UserError
 from ds_train.launchers import STOP_SIGNALS
+from ds_train.terminal import say_error
 
 GRACE_SECONDS = 30
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -65,7 +66,7 @@ def run_ranks(num_ranks: int, arguments: Sequence[str]) -> int:
         failure = next(filter(None, statuses), 0)
         if failure < 0:
             cause = signal.strsignal(-failure)
-            print(f"Rank {statuses.index(failure)} was ended by a signal: {cause}", file=sys.stderr)
+            say_error(f"Rank {statuses.index(failure)} was ended by a signal: {cause}")
             pass_on(signal.SIGTERM, None)  # for those that still wait to meet it
         # The host's first rank names the cause. If it has died without a word, the next one does.
         speaker = ranks[min(int(statuses[0] is not None and failure < 0), num_ranks - 1)]

@@ -1,8 +1,10 @@
 """One rank: deepspeed --hostfile H --module ds_train.train --recipe RECIPE [key=value ...]"""
 
 import argparse
+import itertools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from ds_train.commands.preflight import preflight
 from ds_train.errors import without_traceback
@@ -13,7 +15,7 @@ from ds_train.recipe.zero import ZeroConfig
 from ds_train.startup import importing, set_default_environment
 
 
-def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
+def run_rank(recipe: Recipe, zero: ZeroConfig, name: str) -> None:
     if not is_launched():
         os.environ.update(local_environments(1)[0])
     launchers = find_launchers()
@@ -30,7 +32,13 @@ def run_rank(recipe: Recipe, zero: ZeroConfig) -> None:
         from ds_train.trainer.session import Session
 
     with Watch(Ranks.from_environment(), recipe.run, launchers) as watch:
-        train(Session(recipe, zero, watch))
+        train(Session(recipe, zero, watch, Path(name).expanduser()))
+
+
+def _overrides_in_environment() -> list[str]:
+    """launch/multinode.sh passes them so, as DeepSpeed's launcher logs its arguments."""
+    names = (f"DS_TRAIN_OVERRIDE_{number}" for number in itertools.count())
+    return [os.environ.pop(name) for name in itertools.takewhile(os.environ.__contains__, names)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,9 +47,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--local_rank", "--local-rank", help="set by the launcher")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args(argv)
+    overrides = [*_overrides_in_environment(), *arguments.overrides]
     set_default_environment()
     with without_traceback():
-        run_rank(*preflight(arguments.recipe, arguments.overrides))
+        run_rank(*preflight(arguments.recipe, overrides), arguments.recipe)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,11 @@ start_here() {
       kill $$
     ) &>/dev/null &
   fi
+  # DeepSpeed logs its arguments, and overrides may hold credentials.
+  local overrides=("${@:3}") place
+  for place in "${!overrides[@]}"; do export "DS_TRAIN_OVERRIDE_$place=${overrides[place]}"; done
   deepspeed --hostfile "$1" --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" \
-    --no_ssh --node_rank "$NODE_RANK" --module ds_train.train --recipe "${@:2}" &
+    --no_ssh --node_rank "$NODE_RANK" --module ds_train.train --recipe "$2" &
   # Straight to the ranks, as DeepSpeed would give them only 30 seconds to save.
   trap 'pkill -TERM -P "$(pgrep -d, -P $!)" 2>/dev/null || kill $!' TERM INT USR1
 }

@@ -125,21 +125,21 @@ def full_disk_at(rank, step):
 def short_of_host_memory(rank):
     """That rank's checkpoints must then be whole as soon as it has saved them."""
     from ds_train.distributed.layout import hardware
-    from ds_train.trainer.callbacks import saving
+    from ds_train.trainer.callbacks.checkpointing import Checkpointer
 
-    def after(saver, *arguments):
-        original(saver, *arguments)
-        assert saver._pending is None
+    def after(checkpointer, *arguments):
+        original(checkpointer, *arguments)
+        assert checkpointer.saver.wait(timeout=0) is None
 
     if os.environ["RANK"] == str(rank):
         hardware.host_memory = lambda: 2**20
-        original, saving.Saver.save = saving.Saver.save, after
+        original, Checkpointer.save = Checkpointer.save, after
 
 
 def kill_while_saving(rank, step):
     from ds_train.trainer.callbacks import saving
 
-    def kill(_, file):
+    def kill(_, file, __):
         is_now = os.environ["RANK"] == str(rank) and f"{step:08d}" in str(file)
         if is_now and "exp_avg_sq" in file.name:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -5,7 +5,12 @@ import json
 
 import pytest
 
-from ds_train.checkpoint.migrate import DEFAULTS_VERSION, former_defaults, with_former_behaviour
+from ds_train.checkpoint.migrate import (
+    DEFAULTS_VERSION,
+    defaults_version,
+    former_defaults,
+    with_former_behaviour,
+)
 from ds_train.commands.preflight import preflight
 from ds_train.recipe.loading import load_recipe
 from tests.helpers import ROOT, train
@@ -14,6 +19,17 @@ from tests.helpers import ROOT, train
 DIGESTS = json.loads((ROOT / "tests/fixtures/v1/recipes.json").read_text())
 NEWER_KEYS = {"encoder_cache_gib", "pooled_buckets", "memory_gib", "revision", "init_config"}
 NEWER_KEYS |= {"ignore_config_keys", "fill_token", "missing_target", "stream", "ignore"}
+
+
+DIGESTS_2 = json.loads((ROOT / "tests/fixtures/v2/recipes.json").read_text())
+
+
+def as_it_was(name, version):
+    recipe = load_recipe(name, ["data.sources=[data/]"], former_defaults(version))
+    values = with_former_behaviour(recipe, version).model_dump(mode="json")
+    assert values["checkpoint"].pop("keep_timed") is None
+    assert not (values["lora"] or {}).pop("allow_random_base", False)
+    return values
 
 
 def without_newer_keys(pairs):
@@ -28,13 +44,30 @@ def begin_with_the_first_defaults(run):
 
 @pytest.mark.parametrize("name", DIGESTS)
 def test_a_bundled_recipe_resolves_as_it_did_for_a_run_that_began_then(tmp_path, name):
-    defaults = former_defaults(begin_with_the_first_defaults(tmp_path))
-    recipe = with_former_behaviour(load_recipe(name, ["data.sources=[data/]"], defaults))
-    values = recipe.model_dump(mode="json")
+    values = as_it_was(name, defaults_version(begin_with_the_first_defaults(tmp_path)))
     assert not values["data"].get("pooled_buckets")
     values = json.loads(json.dumps(values), object_pairs_hook=without_newer_keys)
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
     assert digest.startswith(DIGESTS[name]), "list the former value in checkpoint/migrate.py"
+
+
+@pytest.mark.parametrize("name", DIGESTS_2)
+def test_and_as_it_did_under_the_second_defaults(name):
+    digest = hashlib.sha256(json.dumps(as_it_was(name, 2), sort_keys=True).encode()).hexdigest()
+    assert digest.startswith(DIGESTS_2[name]), "list the former value in checkpoint/migrate.py"
+
+
+def test_todays_defaults_lose_no_work_and_hide_an_answers_length():
+    recipes = {name: load_recipe(name, ["data.sources=[data/]"]) for name in DIGESTS_2}
+    for recipe in recipes.values():
+        assert recipe.checkpoint.every_minutes == 30 and (recipe.checkpoint.keep or 2) >= 2
+    sizes = ("tiny", "smollm2", "lora", "finetune")
+    assert [recipes[f"llada_o/{size}"].completed().text.fill for size in sizes] == [16, 4, 32, 1]
+
+
+def test_an_earlier_run_goes_on_exporting_its_raw_weights():
+    recipe = load_recipe("lumina/tiny", ["export={}"], former_defaults(2))
+    assert recipe.export.ema is None and with_former_behaviour(recipe, 2).export.ema is False
 
 
 def test_what_the_user_states_still_applies(tmp_path, shards):
@@ -72,6 +105,7 @@ def test_later_checkpoints_of_such_a_run_keep_them_too(tmp_path, small):
     del manifest["defaults"]
     manifest["recipe"]["train"] |= {"fp32_reduce": False, "compile": False}
     manifest["recipe"]["data"]["max_skipped"] = 0.5
+    manifest["recipe"]["checkpoint"] = {"every": 0, "every_minutes": None}
     for each in manifest["recipe"]["data"]["sources"]:
         del each["stream"], each["ignore"]
     (run.checkpoint.path / "checksums.json").unlink()

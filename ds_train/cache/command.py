@@ -32,9 +32,12 @@ from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.family import Family
 from ds_train.files import read_text, replacing
+from ds_train.output import is_empty, not_empty
 from ds_train.processes import usable_cores
 from ds_train.recipe.schema import Recipe
-from ds_train.trainer.initial import saved_files
+from ds_train.redaction import hidden_keys, redacted
+from ds_train.terminal import say
+from ds_train.trainer.damage import saved_files
 
 _UNFINISHED = ".unfinished"  # hidden, so that no run trains on half a cache
 _PLAN = "cache.json"
@@ -70,11 +73,11 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
             scratch.write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
         _write(missing, num_left, encoder, out)
     elif dry_run:
-        print(f"All samples are in {out} already.")
+        say(f"All samples are in {out} already.")
         return
     with FileLock(out / ".lock"):
         if not all(_is_written(mirror, out) for mirror in mirrors):
-            print("Another copy of this command has the remaining shards, and will finish.")
+            say("Another copy of this command has the remaining shards, and will finish.")
             return
         _finish(out)
         file, text = out / "recipe.yaml", _cached_recipe(recipe, out)
@@ -82,9 +85,11 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
             with replacing(file) as scratch:
                 scratch.write_text(text, "utf-8")
     size = decimal(sum(file.stat().st_size for file in out.glob("*/*.tar")))
-    print(f"The cache is whole ({size}). To use it: ds-train train {shlex.quote(str(file))}")
+    say(f"The cache is whole ({size}). To use it: ds-train train {shlex.quote(str(file))}")
     if read_text(file) != text:
-        print("That recipe differs from this one, and was kept. To renew it, delete it and repeat.")
+        say("That recipe differs from this one, and was kept. To renew it, rename it and repeat.")
+    elif keys := ", ".join(hidden_keys(yaml.safe_load(text))):
+        say(f"Add {keys} to that command, as the recipe stores no secrets.")
 
 
 def _check_place(recipe: Recipe, out: Path) -> None:
@@ -93,9 +98,9 @@ def _check_place(recipe: Recipe, out: Path) -> None:
         read = Path(source.path).resolve()
         if any(each == read or each.match(str(read)) for each in (out, *out.parents)):
             raise UserError(f"{out} lies in the source {source.path}. Choose a folder outside it.")
-    # The pattern also takes the plan's scratch file, which another copy may be writing.
-    if out.is_file() or (any(out.glob("*")) and not any(out.glob(f"*{_PLAN}"))):
-        raise UserError(f"{out} is not an empty folder. Choose another, or empty it.")
+    # Another copy of the command may be writing the plan to its scratch file.
+    if not (is_empty(out) or any(out.glob(f".{'?' * 32}-{_PLAN}")) or (out / _PLAN).exists()):
+        raise not_empty(out)
 
 
 def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[Mirror]:
@@ -103,7 +108,7 @@ def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[M
     sources = [*recipe.data.sources, *recipe.validation.sources]
     for number, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
         role = "training" if number < len(recipe.data.sources) else "validation"
-        shards = open_shards(source, Builders(usable_cores(), announce=print), family)
+        shards = open_shards(source, Builders(usable_cores(), announce=say), family)
         if any(shard.summary.cache for shard in shards):
             raise UserError(f"data.sources: {source.path} is a cache already. Name its source.")
         refuse_mixed_splits(shards, f"data.sources: {source.path}")
@@ -176,7 +181,7 @@ def _announce(num_left: int, mirrors: Sequence[Mirror], encoder: Encoder, out: P
         estimate += size / len(rows) * sum(shard.num_samples for shard in shards)
     free = shutil.disk_usage(next(path for path in (out, *out.parents) if path.exists())).free
     done = f" {total - num_left:,} are there already." * (num_left < total)
-    print(f"{total:,} samples will take about {decimal(int(estimate))} in {out}.{done}", flush=True)
+    say(f"{total:,} samples will take about {decimal(int(estimate))} in {out}.{done}")
     if estimate * num_left / total > free:
         raise UserError(f"{out}: its disk has only {decimal(free)} free. Choose another.")
 
@@ -190,7 +195,7 @@ def _write(mirrors: Sequence[Mirror], num_left: int, encoder: Encoder, out: Path
                 if not _is_written(mirror, out):
                     mirror.write(encoder, lambda: progress.advance(task))
                     if not console.is_terminal:
-                        print(f"Wrote shard {number:,} of {len(mirrors):,}", flush=True)
+                        say(f"Wrote shard {number:,} of {len(mirrors):,}")
 
 
 def _finish(out: Path) -> None:
@@ -213,4 +218,4 @@ def _cached_recipe(recipe: Recipe, out: Path) -> str:
         for key in (*READING_KEYS, "limit"):
             del source[key]
         source |= {"path": str(out / _folder_name(name)), "name": name}
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(redacted(values), sort_keys=False, allow_unicode=True)

@@ -4,12 +4,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from ds_train.check.data import Data
-from ds_train.check.page import write_page
-from ds_train.check.report import Report, printable
+from ds_train.check.page import check_page_path, write_page
+from ds_train.check.report import Report
 from ds_train.check.samples import first_cards
-from ds_train.check.weights import Comparison, compare_weights
-from ds_train.checkpoint.format import Checkpoint
+from ds_train.check.weights import compare_weights
+from ds_train.checkpoint.format import Checkpoint, Damaged, oldest_first
 from ds_train.checkpoint.pretrained import headers_only
 from ds_train.checkpoint.revisions import resolve
 from ds_train.data.samples import Skipped
@@ -17,14 +19,22 @@ from ds_train.distributed.layout.advice import remedies
 from ds_train.distributed.layout.auto import choose
 from ds_train.distributed.layout.hardware import Hardware
 from ds_train.distributed.layout.memory import Estimator
+from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.ranks import check_traced_ranks
 from ds_train.errors import UserError
 from ds_train.export.command import check_export
 from ds_train.families import load_family
+from ds_train.nn.attention.backend import check_attention
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
-from ds_train.trainer.initial import files_of_export
+from ds_train.terminal import say
+from ds_train.trainer.callbacks.validation import check_metric, first_usable
+from ds_train.trainer.damage import saved_files
+from ds_train.trainer.disk import DiskNeed
+from ds_train.trainer.initial import initial_files
 from ds_train.trainer.run_folder import check_run_folder
+from ds_train.trainer.start import Start
 
 
 def check(
@@ -38,51 +48,82 @@ def check(
 ) -> Report:
     """What training would refuse ends it with an error, after the report."""
     out = out.expanduser() if out else recipe.run.path / "check.html"
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise UserError(f"--out takes the name of an .html file, such as check.html, not {out}.")
+    check_page_path(out)
     hardware = Hardware.described(gpus, gpu_memory)
     check_run_folder(recipe.run.path)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
-    resumed = Checkpoint.find(recipe.run.path / "checkpoints")
+    check_traced_ranks(recipe, hardware.count)
+    resumed = _resumed(recipe)
     recipe = resolve(recipe, resumed).recipe
     zero = replace(zero, recipe=recipe)
     with headers_only():
-        family = load_family(recipe, _saved_files(recipe, resumed))
+        files = saved_files(recipe, resumed) if resumed else initial_files(recipe)
+        family = load_family(recipe, files)
     for prompt in preview_prompts(recipe.sample):
         family.check_prompt(prompt)
-    check_export(family)
+    check_metric(family)
+    check_export(family, resumed)
 
-    data = Data(family, print)
+    data = Data(family, say)
     if not data.plans:
         raise _refusal("every sample is skipped.", data.survey.skipped[0])
+    start = Start(family, data.sources, data.planner, resumed)
+    for source in data.held_out:
+        first_usable(family, source)
     num_read, broken = data.read_in_full(decode)
     cards = first_cards(family, data, samples)
     estimator = Estimator(family, lambda: family, zero, data.workload, hardware)
     choice, reasons = choose(estimator)
     need, sketched = estimator.need(choice), estimator.sketched
     advice = [] if need.fits else remedies(estimator, need)
-    weights = Comparison([f"those of {resumed.path}"]) if resumed else None
-    weights = weights or compare_weights(family, need.sketch.model)
+    weights = compare_weights(start, need.sketch.model)
+    disk = _disk_need(recipe, data, start, need.sketch)
     precision, encoders = estimator.precision, sketched.encoders
     report = Report(
-        data, num_read, broken, need, reasons, precision, encoders, advice, weights.lines
+        data,
+        num_read,
+        broken,
+        need,
+        reasons,
+        precision,
+        encoders,
+        advice,
+        weights.lines,
+        disk.describe(),
     )
     for line in report.lines():
-        print(printable(line))
+        say(line)
     write_page(out, report, cards)
-    print(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
+    say(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
     if refusal := sketched.refusal or weights.refusal:
         raise refusal
     _refuse_too_many_skips(report, recipe.data.max_skipped)
+    if recipe.train.attention == "flash" and precision not in ("bf16", "fp16"):
+        check_attention("flash", torch.device("cpu"), torch.float32)
+    if disk.refusal:
+        raise UserError(disk.refusal)
     return report
 
 
-def _saved_files(recipe: Recipe, resumed: Checkpoint | None) -> Path | None:
-    """As training finds them, but without reading the checkpoint's weights to verify them."""
-    location = recipe.model.init_from
-    if checkpoint := resumed or (location and Checkpoint.find(Path(location))):
-        return checkpoint.files_for(recipe.family, *recipe.kin)
-    return files_of_export(recipe)
+def _resumed(recipe: Recipe) -> Checkpoint | None:
+    """The latest that can be opened. Only training reads the weights, to verify them."""
+    damages = []
+    for path in reversed(oldest_first(recipe.run.path / "checkpoints")):
+        try:
+            return Checkpoint.open(path)
+        except Damaged as damage:
+            damages.append(damage)
+    if damages:
+        raise damages[0]
+    return None
+
+
+def _disk_need(recipe: Recipe, data: Data, start: Start, sketch: Sketch) -> DiskNeed:
+    progress = start.progress
+    has_steps = data.planner.has_steps_left(*progress.place)
+    last_step = max(data.length().count, progress.step + 1) if has_steps else progress.step
+    frozen = sum(each.nbytes for each in sketch.model.parameters() if not each.requires_grad)
+    return DiskNeed.of(recipe, sketch.count(True), frozen, data.planner, progress, last_step)
 
 
 def _refuse_too_many_skips(report: Report, limit: float) -> None:
@@ -100,4 +141,4 @@ def _refuse_too_many_skips(report: Report, limit: float) -> None:
 
 
 def _refusal(problem: str, first: Skipped) -> UserError:
-    return UserError(printable(f"data.sources: {problem} The first is {first}."))
+    return UserError(f"data.sources: {problem} The first is {first}.")

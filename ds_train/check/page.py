@@ -6,11 +6,23 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from ds_train.check.report import Report, in_steps, printable
+from ds_train.check.report import Report, in_steps
 from ds_train.check.samples import Card
 from ds_train.check.template import PAGE, STYLE
 from ds_train.distributed.layout.hardware import in_bytes
+from ds_train.errors import UserError
 from ds_train.files import replacing
+from ds_train.terminal import printable
+
+_MARK = b": ds-train check</title>"
+
+
+def check_page_path(path: Path) -> None:
+    """Only an earlier page is replaced."""
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UserError(f"--out takes the name of an .html file, such as check.html, not {path}.")
+    if path.exists() and _MARK not in path.read_bytes():
+        raise UserError(f"{path} was not written by ds-train check. Give --out another name.")
 
 
 def write_page(path: Path, report: Report, cards: Sequence[Card]) -> None:

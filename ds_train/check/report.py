@@ -13,7 +13,7 @@ from ds_train.data.samples import Skipped
 from ds_train.distributed.layout.advice import Remedy
 from ds_train.distributed.layout.hardware import USABLE, host_memory, in_bytes
 from ds_train.distributed.layout.memory import Need
-from ds_train.errors import without_secrets
+from ds_train.redaction import redacted
 from ds_train.trainer.summary import describe_choice, describe_data, describe_held_out
 
 _LISTED_REASONS = 8
@@ -21,11 +21,6 @@ _LISTED_REASONS = 8
 
 def in_steps(steps: Steps) -> str:
     return f"{'' if steps.is_exact else 'about '}{steps.count:,}"
-
-
-def printable(text: str) -> str:
-    """For names and reasons, which come from the data and may hold a terminal's commands."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))
 
 
 @dataclass(frozen=True)
@@ -42,14 +37,14 @@ class Report:
     remedies: list[Remedy]
     weights: list[str]
     """What the run would start from."""
+    disk: str
 
     @cached_property
     def recipe_text(self) -> str:
-        values = self.need.zero.recipe.model_dump(mode="json")
-        text = yaml.safe_dump(
+        values = redacted(self.need.zero.recipe.model_dump(mode="json"))
+        return yaml.safe_dump(
             values, sort_keys=False, allow_unicode=True, default_flow_style=None, width=96
         )
-        return without_secrets(text)
 
     @cached_property
     def parts(self) -> list[tuple[str, int, int]]:
@@ -186,6 +181,7 @@ class Report:
         for number, (name, size, _) in enumerate(need.host_items):
             yield _row("" if number else "Host", f"{name:{width}} {in_bytes(size):>15}")
         yield _row("", self.host_verdict)
+        yield _row("Disk", self.disk)
 
 
 def _row(label: str, text: str) -> str:

@@ -151,6 +151,7 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 {% endfor %}
 </table>
 <p>{{ report.host_verdict }}</p>
+<p>Disk: {{ report.disk }}.</p>
 </section>
 {% if report.remedies %}
 <section class="box"><h3>{{ report.advice_title }}</h3>

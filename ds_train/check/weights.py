@@ -1,14 +1,13 @@
-"""Compares the weights that a new run would start from with its model, by names and shapes."""
+"""Compares the weights that a run would start from with its model, by names and shapes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
 from ds_train.checkpoint.weights import stored_parameters, stored_tensors
 from ds_train.errors import UserError
-from ds_train.family import Family
-from ds_train.trainer.initial import initial_weights, open_init_from, with_backbones
+from ds_train.trainer.start import Start
 
 
 class Comparison(NamedTuple):
@@ -17,15 +16,17 @@ class Comparison(NamedTuple):
     """With which training would end."""
 
 
-def compare_weights(family: Family[Any], model: nn.Module) -> Comparison:
+def compare_weights(start: Start, model: nn.Module) -> Comparison:
     """`model` may be on the meta device."""
     shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
-    lines: list[str] = []
+    parameters, lines = stored_parameters(model), list[str]()
+    frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
     try:
+        if start.checkpoint:
+            start.check_shapes(shapes)
+            return Comparison([f"those of {start.checkpoint.path}", *start.describe_resuming()[1:]])
         with headers_only():
-            given = open_init_from(family)
-            weights = initial_weights(family, given, shapes, stored_parameters(model), lines.append)
-            with_backbones(weights, family.backbones() if given is None else {}, lines.append)
+            start.initial_weights(shapes, parameters, frozen, lines.append)
     except NeedsDownload as reason:
         return Comparison([f"not compared with the model. {reason}"])
     except UserError as error:

@@ -15,6 +15,7 @@ from ds_train.checkpoint.migrate import with_newer_keys
 from ds_train.checkpoint.weights import Chunk, LazyTensor, map_tensor
 from ds_train.errors import UserError
 from ds_train.recipe.option_schema import LoraSection
+from ds_train.redaction import redacted
 
 CHECKPOINT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -58,6 +59,16 @@ class Progress(BaseModel):
     by_source: list[tuple[int, int]] = []
     """The samples and the tokens of each."""
     best: Best | None = None
+    earlier_bests: list[int] = []
+    """Steps that were the best when a setting changed. Their checkpoints are never removed."""
+    timed: list[int] = []
+    """The latest steps that were saved for `checkpoint.every_minutes` alone."""
+
+    def keep_best(self, is_comparable: bool) -> None:
+        """For good. It stays the one to beat if later results can be compared with it."""
+        if self.best and self.best.step not in self.earlier_bests:
+            self.earlier_bests = [*self.earlier_bests, self.best.step]
+        self.best = self.best if is_comparable else None
 
     @property
     def place(self) -> tuple[tuple[int, ...], int, int]:
@@ -77,6 +88,32 @@ class SourceRecord(BaseModel):
         return self.samples == other.samples and self.fingerprint == other.fingerprint
 
 
+class Origin(BaseModel):
+    """The weights that a run began with. For adapters, those under all runs that trained them."""
+
+    location: str | None
+    """A checkpoint's own folder, or a published model. None for backbones or random weights."""
+    ema: bool
+    published: str | None
+    """The published model that they are, or descend from."""
+    is_complete: bool = True
+    """Whether they had every frozen tensor of a LoRA run."""
+
+
+class Change(BaseModel):
+    """Of a setting, or of the data, when a run resumed."""
+
+    step: int
+    """The first that ran with it."""
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        before, after = ("unset" if each is None else each for each in (self.before, self.after))
+        return f"{self.key}: {before} -> {after}"
+
+
 class _Versioned(BaseModel):
     version: int = 1
     """Only a checkpoint with `base` tensors needs the second."""
@@ -89,6 +126,12 @@ class Manifest(_Versioned):
     """The version of the defaults with which the run began."""
     revisions: dict[str, str | None] = {}
     """The commit that each Hub name, as the user wrote it, stood for when the run first used it."""
+    origin: Origin | None = None
+    encoders: dict[str, str] | None = None
+    """By recipe key, what each frozen encoder is known by."""
+    changes: list[Change] = []
+    owes_validation: bool = False
+    """Whether an error ended the run before this step's validation."""
     sources: list[SourceRecord]
     adam_steps: dict[str, int]
     loss_scaler: dict[str, float]
@@ -114,7 +157,7 @@ class Checkpoint:
             if (version := _Versioned.model_validate_json(text).version) > CHECKPOINT_VERSION:
                 raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
             manifest = Manifest.model_validate_json(text)
-            manifest.recipe = with_newer_keys(manifest.recipe)
+            manifest.recipe = redacted(with_newer_keys(manifest.recipe))
             return cls(path, manifest)
         except (FileNotFoundError, ValidationError):
             raise Damaged(f"{path / MANIFEST} is missing or damaged.") from None

@@ -14,7 +14,7 @@ from ds_train.hub_names import HubName
 from ds_train.recipe.data_schema import HeldOutSource
 from ds_train.recipe.schema import Recipe
 
-DEFAULTS_VERSION = 2
+DEFAULTS_VERSION = 3
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
 _LUMINA = "Alpha-VLLM/Lumina-Image-2.0"
 _MOSAIC = "ds_train.data.scene_modalities:mosaic_colors"
@@ -57,7 +57,18 @@ _DEFAULTS_1 = {
     ],
     "nanovlm/smolvlm": [_recomputing(4096)],
 }
-# Keys whose default is not what happened before they existed: (family or "", section, key).
+_DEFAULTS_2 = {
+    "": ["checkpoint.every_minutes=null"],
+    "llada2/mini": ["checkpoint.keep=1"],
+    "llada2/smollm2": ["checkpoint.keep=1"],
+    "llada_o/smollm2": ["checkpoint.keep=1", "text.fill=4"],
+    "llada_o/tiny": ["text.fill=16"],
+    "nanovlm/smollm2": ["checkpoint.keep=1"],
+}
+_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2}
+# Of sections that only some recipes have, up to version 2: (family or "", section, key).
+_SECTIONS_2 = {("", "export", "ema"): False, ("llada_o", "text", "fill"): 1}
+# Keys whose default is not what happened before they existed, in the same form.
 _BEFORE_THE_KEY = {
     ("", "data", "max_skipped"): 0.5,
     ("", "export", "checkpoint"): "last",
@@ -70,10 +81,18 @@ _FORMER_READING: dict[str, Any] = {"stream": False, "ignore": ("*.heic", "*.heif
 _COPIES = {_GEMMA: f"{_LUMINA}/text_encoder", f"{_FLUX}/vae": f"{_LUMINA}/vae"}
 
 
-def former_defaults(run: Path) -> Mapping[str, Sequence[str]]:
-    """Empty unless the folder holds a run that began with earlier defaults."""
+def defaults_version(run: Path) -> int:
+    """That with which the folder's run began, or today's."""
     manifest = _latest_manifest(run)
-    return _DEFAULTS_1 if manifest and manifest.get("defaults", 1) == 1 else {}
+    return manifest.get("defaults", 1) if manifest else DEFAULTS_VERSION
+
+
+def former_defaults(version: int) -> Mapping[str, Sequence[str]]:
+    defaults: dict[str, list[str]] = {}
+    for later in reversed(range(version, DEFAULTS_VERSION)):
+        for name, overrides in _OVERRIDES[later].items():
+            defaults.setdefault(name, []).extend(overrides)
+    return defaults
 
 
 def stored_paths(run: Path) -> set[str]:
@@ -92,13 +111,14 @@ def _latest_manifest(run: Path) -> dict[str, Any]:
     return {}
 
 
-def with_former_behaviour(recipe: Recipe) -> Recipe:
+def with_former_behaviour(recipe: Recipe, version: int) -> Recipe:
     """For a run that has former defaults. A key that its user has set since then applies."""
-    for (family, name, key), value in _BEFORE_THE_KEY.items():
+    former: dict[tuple[str, str, str], Any] = {**_SECTIONS_2} if version <= 2 else {}
+    for (family, name, key), value in (former | (_BEFORE_THE_KEY if version == 1 else {})).items():
         section = getattr(recipe, name) if family in ("", recipe.family) else None
         if section and key not in section.model_fields_set:
             recipe = recipe.model_copy(update={name: section.model_copy(update={key: value})})
-    for name in _WITH_SOURCES:
+    for name in _WITH_SOURCES if version == 1 else ():
         section = getattr(recipe, name)
         sources = tuple(map(_with_former_reading, section.sources))
         recipe = recipe.model_copy(update={name: section.model_copy(update={"sources": sources})})
@@ -120,6 +140,14 @@ def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
             filled = [_FORMER_READING | each for each in sources]
             stored = stored | {name: stored[name] | {"sources": filled}}
     return stored
+
+
+def as_first_validated(sections: dict[str, Any]) -> dict[str, Any]:
+    """A best checkpoint's basis covers a family's keys that differ from their first defaults."""
+    if sections.get("text", {}).get("fill") != 1:
+        return sections
+    text = {key: value for key, value in sections["text"].items() if key != "fill"}
+    return {k: v for k, v in (sections | {"text": text}).items() if k != "text" or text}
 
 
 def as_first_listed(row: dict[str, Any]) -> dict[str, Any]:

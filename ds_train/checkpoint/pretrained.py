@@ -126,8 +126,40 @@ def fingerprint(location: str) -> str:
     if not (path := Path(location)).exists():
         return location
     files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
+    return _sampled_hash([file for file in files if file.suffix in _MODEL_FILES])
+
+
+def identity(location: str, subfolder: str = "") -> str:
+    """Like a fingerprint, but of a model's config and weights alone."""
+    if name := HubName.of(location):
+        return f"{name}/{subfolder}".removesuffix("/")
+    if (path := Path(location)).is_file():
+        return _sampled_hash([path])
+    if not path.exists():
+        raise FileNotFoundError(location)
+    folder = path / subfolder
+    weights = sorted(folder.glob("[!.]*.safetensors")) or sorted(folder.glob("[!.]*.bin"))
+    return _sampled_hash([*folder.glob("config.json"), *weights])
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """By their identities. A Hub name is also known by its files, if they have been downloaded."""
+    return first == second or _by_its_files(first) == _by_its_files(second)
+
+
+def _by_its_files(known_as: str) -> str:
+    if (name := HubName.of(known_as)) is None:
+        return known_as
+    try:
+        folder = fetch("", str(name._replace(file=None)), "config.json", local_files_only=True)
+        return identity(str(folder / (name.file or "")))
+    except (UserError, FileNotFoundError):
+        return known_as
+
+
+def _sampled_hash(files: list[Path]) -> str:
     digest = hashlib.sha256()
-    for file in (file for file in files if file.suffix in _MODEL_FILES):
+    for file in files:
         with file.open("rb") as stream:
             size = file.stat().st_size
             for start in range(0, size, max(size // _NUM_PROBES, _PROBE_BYTES)):

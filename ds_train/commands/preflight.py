@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from ds_train.checkpoint.migrate import former_defaults, stored_paths, with_former_behaviour
+from ds_train.checkpoint.migrate import (
+    DEFAULTS_VERSION,
+    defaults_version,
+    former_defaults,
+    stored_paths,
+    with_former_behaviour,
+)
 from ds_train.data.sources.checks import check_source
 from ds_train.data.sources.locate import may_be_on_hub
 from ds_train.errors import UserError
@@ -13,19 +19,30 @@ from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.option_schema import PLACEHOLDER
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig, load_zero_config
+from ds_train.redaction import hidden_keys, without_secrets
 
 
 def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     recipe = load_recipe(name, overrides)
-    if defaults := former_defaults(recipe.run.path):
-        recipe = with_former_behaviour(load_recipe(name, overrides, defaults))
+    if (version := defaults_version(recipe.run.path)) < DEFAULTS_VERSION:
+        recipe = load_recipe(name, overrides, former_defaults(version))
+        recipe = with_former_behaviour(recipe, version)
+    if key := next(hidden_keys(recipe.model_dump(mode="json")), None):
+        raise UserError(
+            f"{name}: a stored recipe holds no secrets, so {key} is incomplete. Start the run with "
+            f"its original command, or add {key}=... to this one."
+        )
     zero = load_zero_config(recipe, name)
-    stored = stored_paths(recipe.run.path)
+    stored = set(map(without_secrets, stored_paths(recipe.run.path)))
+
+    def is_new(path: str) -> bool:
+        return without_secrets(path) not in stored
+
     for source in recipe.data.sources:
-        check_source(source, is_new=source.path not in stored)
+        check_source(source, is_new=is_new(source.path))
     for held_out in recipe.validation.sources:
         try:
-            check_source(held_out, is_new=held_out.path not in stored)
+            check_source(held_out, is_new=is_new(held_out.path))
         except UserError as error:
             raise UserError(str(error).replace("data.sources", "validation.sources", 1)) from None
     location = recipe.model.init_from
@@ -47,6 +64,7 @@ def _check_program(program: str) -> None:
         fix = "Give a path to it, such as ./NAME, and make it executable"
         fix += ", or put its interpreter before it."
     elif " " in program:
+        program = f"{program.split()[0]} ..."
         fix = "No shell reads the command, so give each word as an item: [python, score.py]."
     else:
         fix = f"It is neither on the PATH nor a file (looking from {Path.cwd()})."

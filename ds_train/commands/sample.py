@@ -20,6 +20,10 @@ from ds_train.family import Family, Output, Prompt
 from ds_train.nn.attention.backend import choose_kernels
 from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.sheets import captioned, parts_of, save_sheet
+from ds_train.terminal import say
+from ds_train.trainer.resume import check_encoders
+
+_LISTING = "prompts.jsonl"
 
 
 def sample(
@@ -30,10 +34,9 @@ def sample(
     ema: bool | None,
     overrides: Sequence[str],
 ) -> None:
-    """With `ema` None, the EMA is used if there is one, and of an export what was exported."""
     trained = Trained.open(run, overrides, wants_ema=bool(ema))
     recipe, checkpoint = trained.recipe, trained.checkpoint
-    use_ema = trained.has_ema and not trained.is_export if ema is None else ema
+    use_ema = trained.uses_ema(ema)
     if unwritable := [text for text in texts if re.search("[\ud800-\udfff]", text)]:
         raise UserError(f"--prompt: {unwritable[0]!a} is not UTF-8 text.")
     if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
@@ -41,6 +44,8 @@ def sample(
     if image:
         picture = prompt_picture(str(image), "--image")
         prompts = [replace(prompt, image=picture) for prompt in prompts]
+    if (listing := out / _LISTING).exists() and not _is_listing(listing):
+        raise UserError(f"{listing} was not written by ds-train sample. Give --out another folder.")
     out.mkdir(parents=True, exist_ok=True)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -48,6 +53,8 @@ def sample(
     devices.use_precision(precision)
     choose_kernels("auto", device, devices.DTYPES[precision], allows_flex=False)  # it compiles
     family = load_family(recipe, trained.files, is_training=False)
+    if checkpoint and not any(each.startswith("encoders") for each in overrides):
+        check_encoders(checkpoint, family)
     for prompt in prompts:
         family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))
@@ -58,7 +65,7 @@ def sample(
     )
     model = load_model(family, weights, device, devices.DTYPES[precision])
     kind = "EMA" if use_ema else "exported" if trained.is_export else "raw"
-    print(f"Sampling from the {kind} weights of {trained.path}")
+    say(f"Sampling from the {kind} weights of {trained.path}")
     with torch.no_grad():
         outputs = family.generate(model, prompts)
     _write(out, prompts, outputs)
@@ -78,11 +85,15 @@ def load_model(
     return model.eval()
 
 
+def _is_listing(file: Path) -> bool:
+    return bool(re.match(rb'\Z|\{"file": "[0-9]{4}', file.read_bytes()))
+
+
 def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> None:
     """Numbers go on from what the folder holds, so that nothing is overwritten."""
-    taken = (re.fullmatch(r"([0-9]+)(-[a-z].*)?", path.stem) for path in out.iterdir())
+    taken = (re.fullmatch(r"(?:grid-)?([0-9]+)(-.*)?", path.stem) for path in out.iterdir())
     first = max((int(stem[1]) for stem in taken if stem), default=-1) + 1
-    with (out / "prompts.jsonl").open("a") as listing:
+    with (out / _LISTING).open("a") as listing:
         for number, (prompt, output) in enumerate(zip(prompts, outputs, strict=True), start=first):
             for name, part in parts_of(output).items():
                 stem = f"{number:04d}-{name}".removesuffix("-")
@@ -92,8 +103,8 @@ def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> N
                 else:
                     part.save(path)
                 listing.write(json.dumps({"file": path.name, "prompt": prompt.text}) + "\n")
-                print(f"{path}  {prompt.text}")
+                say(f"{path}  {prompt.text}")
                 if isinstance(part, str):
-                    print(textwrap.indent(part, "    "))
+                    say(textwrap.indent(part, "    "))
     if sum(len(parts_of(output)) for output in outputs) > 1:
         save_sheet(out / f"grid-{first:04d}", captioned(prompts, outputs))

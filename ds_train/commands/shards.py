@@ -16,9 +16,11 @@ from rich.console import Console
 from rich.progress import track
 
 from ds_train.errors import UserError
+from ds_train.output import new_folder
 from ds_train.processes import usable_cores
 from ds_train.recipe.data_schema import HeldOutSource
 from ds_train.recipe.validation import validate
+from ds_train.redaction import without_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,7 +65,7 @@ def pack(
     from ds_train.data.index import index_job
     from ds_train.data.records.captions import DEFAULT_FIELDS
     from ds_train.data.records.entries import CaptionOptions
-    from ds_train.data.shard_writer import new_folder, write_shards
+    from ds_train.data.shard_writer import write_shards
     from ds_train.data.sources.tar import TarReader
 
     keys = {"path": str(source), "root": root and str(root), "lines": str(lines)}
@@ -99,7 +101,8 @@ def pack(
         closing(_in_order(found.read, found.visits, workers)) as results,
     ):
         write_shards(samples(results), scratch, shard_samples)
-        report.skipped.sort(key=lambda skip: skip["name"])
+        hidden = ({k: without_secrets(v) for k, v in skip.items()} for skip in report.skipped)
+        report.skipped = sorted(hidden, key=lambda skip: skip["name"])
         if not report.num_packed:
             name, reason = report.skipped[0].values()
             raise UserError(

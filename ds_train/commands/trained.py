@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.format import Checkpoint, Origin
+from ds_train.checkpoint.origin import origin_of
 from ds_train.checkpoint.pretrained import find_files, read_config
 from ds_train.checkpoint.revisions import commit_of, resolve
 from ds_train.data.sources.locate import may_be_on_hub
-from ds_train.distributed.integrity import check_weights
 from ds_train.errors import UserError
 from ds_train.export.description import Description, read_description
 from ds_train.families import FAMILIES, recipe_type
@@ -17,6 +17,7 @@ from ds_train.hub_names import HubName
 from ds_train.recipe.loading import restore_recipe, values_of_overrides
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import dotted_keys
+from ds_train.trainer.damage import check_weights
 from ds_train.trainer.initial import files_of_export
 
 # The files that describe a published model, and the key under which a recipe's `opens` gets each.
@@ -35,17 +36,25 @@ class Trained:
     recipe: Recipe
     checkpoint: Checkpoint | None
     has_ema: bool
+    origin: Origin
     is_export: bool = False
+    has_sound_base: bool = True
 
     @classmethod
-    def open(cls, path: Path, overrides: Sequence[str], wants_ema: bool) -> "Trained":
+    def open(
+        cls, path: Path, overrides: Sequence[str], wants_ema: bool, needs_base: bool = True
+    ) -> "Trained":
         if checkpoint := Checkpoint.find(path):
-            trained = cls._of_checkpoint(checkpoint, overrides)
+            trained = cls._of_checkpoint(checkpoint, overrides, needs_base)
         else:
             trained = cls._of_published(path, overrides)
         if wants_ema and not trained.has_ema:
             raise UserError(f"--ema: {trained.path} has no EMA. Leave the flag out.")
         return trained
+
+    def uses_ema(self, wish: bool | None) -> bool:
+        """By default the EMA if there is one, and of an export what was exported."""
+        return self.has_ema and not self.is_export if wish is None else wish
 
     @property
     def files(self) -> Path | None:
@@ -55,14 +64,22 @@ class Trained:
         return files_of_export(self.recipe)
 
     @classmethod
-    def _of_checkpoint(cls, checkpoint: Checkpoint, overrides: Sequence[str]) -> "Trained":
-        check_weights(checkpoint)
-        recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
-        if any(each.startswith(("model", "family", "lora")) for each in overrides):
+    def _of_checkpoint(
+        cls, checkpoint: Checkpoint, overrides: Sequence[str], needs_base: bool
+    ) -> "Trained":
+        fixed = [each for each in overrides if each.startswith(("model", "family", "lora"))]
+        if any(not each.startswith("model.init_from=") for each in fixed):
             raise UserError(
                 "the checkpoint decides the model. Drop the overrides of model, family and lora."
             )
-        return cls(checkpoint.path, recipe, checkpoint, checkpoint.has_ema)
+        recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
+        origin, moved_to = origin_of(recipe, checkpoint), recipe.model.init_from if fixed else None
+        if moved_to:  # whoever relies on its weights compares them
+            moved = origin_of(recipe, None)
+            origin = moved.model_copy(update={"ema": origin.ema, "is_complete": False})
+        is_sound = check_weights(checkpoint, needs_base=needs_base, moved_to=moved_to)
+        has_ema = checkpoint.has_ema
+        return cls(checkpoint.path, recipe, checkpoint, has_ema, origin, has_sound_base=is_sound)
 
     @classmethod
     def _of_published(cls, path: Path, overrides: Sequence[str]) -> "Trained":
@@ -86,7 +103,7 @@ class Trained:
         values["data"] = values.get("data", {}) | {"sources": ["builtin:none"]}
         recipe = resolve(restore_recipe(values | _UNUSED, str(path), overrides)).recipe
         has_ema = bool(find_files(key, location, *_EMA_FILES))
-        return cls(path, recipe, None, has_ema, description is not None)
+        return cls(path, recipe, None, has_ema, origin_of(recipe, None), description is not None)
 
 
 def _pinned(location: str, revision: Any) -> str:

@@ -12,10 +12,11 @@ import numpy as np
 from ds_train.data.caching import Builders
 from ds_train.data.samples import Visit
 from ds_train.data.shards import Consumer, OpenShard, Shard, open_shards
-from ds_train.errors import UserError, without_secrets
+from ds_train.errors import UserError
 from ds_train.hub_names import split_revision
 from ds_train.recipe.data_schema import DataSection, HeldOutSource, Source
 from ds_train.recipe.schema import Recipe
+from ds_train.redaction import without_secrets
 
 _VALIDATION_DRAWS = 4  # beside the uses of a seed in `shuffle`
 _ALONE = Builders()

@@ -15,6 +15,7 @@ from ds_train.data.binpack import bin_pack
 from ds_train.data.handover import AsArray, Handover, allow_many_files
 from ds_train.data.planner import Cursors, StepPlan
 from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.data.workers import LoaderProcesses
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
 from ds_train.launchers import end_with_parent
@@ -109,9 +110,11 @@ def load_steps(
         return _Share(jobs, plan.skipped if rank == 0 else [], plan.cursors, plan.mandatory_draws)
 
     planning = _Planning(map(share_of, plans))
-    shares = _in_the_background(planning) if plans_ahead else iter(planning)
-    if (first := next(shares, None)) is None:
-        return iter(())
+    processes = LoaderProcesses()
+    shares = processes.start(_in_the_background(planning)) if plans_ahead else iter(planning)
+    with processes.watched():
+        if (first := next(shares, None)) is None:
+            return iter(())
     if isinstance(first, UserError):
         raise first
     for_workers, for_training = itertools.tee(itertools.chain([first], shares))
@@ -128,15 +131,15 @@ def load_steps(
         prefetch_factor=math.ceil(len(first.jobs) / workers) + 1 if workers else None,
         pin_memory=pin_memory,
     )
-    return _in_steps(iter(loader), for_training)
+    return processes.watching(_in_steps(processes.start(loader), for_training))
 
 
 def _for_the_rank(result: Any) -> Handover:
     return Handover(_map_tensors(AsArray, result))
 
 
-def _in_the_background(planning: _Planning) -> Iterator[_Share | UserError]:
-    loader = DataLoader(
+def _in_the_background(planning: _Planning) -> DataLoader[Any]:
+    return DataLoader(
         planning,
         batch_size=None,
         collate_fn=_as_it_is,
@@ -145,7 +148,6 @@ def _in_the_background(planning: _Planning) -> Iterator[_Share | UserError]:
         prefetch_factor=_STEPS_PLANNED_AHEAD,
         generator=torch.Generator(),  # or it would draw from the global one
     )
-    return iter(loader)
 
 
 def _as_it_is(share: Any) -> Any:

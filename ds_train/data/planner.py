@@ -119,6 +119,11 @@ class Planner:
             left, step = left - self._warmed_up(batch_size, step), step + 1
         return step + math.ceil(max(left, 0) / batch_size)
 
+    def has_steps_left(self, cursors: Cursors, step: int, mandatory_draws: int) -> bool:
+        if self._train.steps is not None:
+            return step < self._train.steps
+        return sum(cursors) - mandatory_draws < self._max_draws
+
     def survey(self, max_samples: int) -> Survey:
         """Where the first epoch's samples go, or the first `max_samples` of them."""
         count = min(self.epoch_size, max_samples, self.preview_size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ds_train.data.sources.remote import Url
 from ds_train.errors import FilteredOut
+from ds_train.redaction import without_secrets
 
 if TYPE_CHECKING:
     from ds_train.data.sources.reader import Reader
@@ -99,4 +100,8 @@ class Skipped(NamedTuple):
 
     def as_line(self) -> dict[str, str]:
         """For `skipped.jsonl`."""
-        return {"shard": self.shard, "key": self.key, "reason": self.reason}
+        return {
+            "shard": self.shard,
+            "key": without_secrets(self.key),
+            "reason": without_secrets(self.reason),
+        }

@@ -1,34 +1,12 @@
 """Writes samples as WebDataset shards."""
 
 import itertools
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import webdataset
 
-from ds_train.errors import UserError
-
 MAX_SHARD_BYTES = 1_000_000_000
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder that becomes `path` when whole, so no run trains on half of it."""
-    path = path.resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} is not an empty folder. Choose another, or empty it.")
-    if path == Path.cwd():
-        raise UserError(f"{path} is the working folder. Name a new folder inside it.")
-    scratch = path.with_name(f".{path.name}-{uuid.uuid4().hex}")
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_shards(
@@ -38,9 +16,9 @@ def write_shards(
     remaining = iter(samples)
     for number in itertools.count():
         if (first := next(remaining, None)) is None:
-            return
+            break
         with (
-            (folder / f"{number:06d}.tar").open("wb") as file,
+            (folder / f"{number:06d}.part").open("wb") as file,
             webdataset.TarWriter(
                 file, encoder=False, compress=False, mtime=0, format="PAX_FORMAT"
             ) as shard,
@@ -50,3 +28,5 @@ def write_shards(
                 num_bytes += shard.write({"__key__": key, **files})
                 if num_bytes >= MAX_SHARD_BYTES:
                     break
+    for part in folder.glob("*.part"):  # only now, so that no run trains on some of them
+        part.rename(part.with_suffix(".tar"))

@@ -1,8 +1,9 @@
 """What each rank tells the first about itself, and what the first concludes from it."""
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ds_train.recipe.schema import RunSection
 
@@ -27,6 +28,10 @@ class Status(NamedTuple):
     has_lost_a_peer: bool = False
     failure: tuple[int, str] | None = None
     """Its exit status and its message."""
+    writes: int = 0
+    """Pieces of checkpoints written. They count as an advance."""
+    rescue: Literal["", "wanted", "done", "failed"] = ""
+    """Of the save that precedes the end of a job whose ranks all live."""
 
 
 class Verdict(NamedTuple):
@@ -50,6 +55,8 @@ class Judge:
         self._last: Sequence[Status] = ()
         self._silences: dict[int, float] = {}
         self._standstill = 0.0
+        self._stuck: Verdict | None = None
+        self.rescue: Literal["", "begun", "over"] = ""
 
     def consider(self, statuses: Sequence[Status]) -> Verdict | None:
         """Once for every beat."""
@@ -68,11 +75,24 @@ class Judge:
             return lost(statuses[rank], f"has been silent for {limit:g} s")
 
         is_still = all(
-            a.marks == b.marks and b.is_timed for a, b in zip(last, statuses, strict=True)
+            (a.marks, a.writes) == (b.marks, b.writes) and (b.is_timed or self.rescue == "begun")
+            for a, b in zip(last, statuses, strict=True)
         )
         self._standstill = self._standstill + BEAT_SECONDS if is_still else 0
-        minutes = self._settings.stuck_minutes
-        return _stuck(statuses, minutes) if minutes and self._standstill >= 60 * minutes else None
+        self._follow_rescue(statuses)
+        return self._stuck if self.rescue == "over" else None
+
+    def _follow_rescue(self, statuses: Sequence[Status]) -> None:
+        minutes = self._settings.stuck_minutes or math.inf
+        # After a standstill, it may be the disk that hangs, so a second one is not waited out.
+        limit = min(60 * minutes, self._settings.silent_seconds if self._stuck else math.inf)
+        has_stood_still, states = self._standstill >= limit, {each.rescue for each in statuses}
+        if self.rescue == "begun":
+            if has_stood_still or "failed" in states or states == {"done"}:
+                self.rescue = "over"
+        elif not self.rescue and (has_stood_still or "wanted" in states):
+            self._stuck = _stuck(statuses, minutes) if has_stood_still else None
+            self.rescue, self._standstill = "begun", 0
 
 
 def _stuck(statuses: Sequence[Status], minutes: float) -> Verdict:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_train.errors import UserError
 from ds_train.launchers import has_chosen_threads
 from ds_train.processes import usable_cores
+from ds_train.recipe.schema import Recipe
 
 T = TypeVar("T")
 
@@ -89,6 +90,13 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
+
+
+def check_traced_ranks(recipe: Recipe, num_ranks: int) -> None:
+    if recipe.profile and (rank := max(recipe.profile.ranks)) >= num_ranks:
+        raise UserError(
+            f"profile.ranks: there is no rank {rank} among {num_ranks}. They count from 0."
+        )
 
 
 def _interface_toward(host: str) -> str | None:

@@ -4,18 +4,19 @@ Everything is a view into DeepSpeed's own buffers: nothing is gathered to load o
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ds_train.checkpoint.format import Kind, Piece
+from ds_train.checkpoint.format import Checkpoint, Kind, Piece
 from ds_train.checkpoint.weights import Weights, stored_parameters, stored_tensors
 from ds_train.distributed import internals
 from ds_train.distributed.internals import Engine
 from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.update_lock import UpdateLock
 
 MOMENTS: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
 
@@ -42,6 +43,9 @@ class ShardedState:
         self._ema = {}
         if ema_decay is not None:
             self._ema = {master: torch.zeros_like(master) for master in self._parts}
+        self._is_swapped = False
+        self.updates = UpdateLock(ranks.device)
+        optimizer.register_step_pre_hook(self.updates.begin_update)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -56,6 +60,22 @@ class ShardedState:
             internals.publish_masters(self._engine)
             for master, average in self._ema.items():
                 average.copy_(master.data)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for kind in self.kinds:
+            self.load(kind, checkpoint.read(kind))
+        for master, part in self._parts.items():
+            self._adam[master]["step"].fill_(checkpoint.manifest.adam_steps.get(part, 0))
+        internals.restore_loss_scaler(self._engine, checkpoint.manifest.loss_scaler)
+
+    def slices(self) -> dict[str, list[tuple[int, int, int]]]:
+        """For each tensor, the rank, start and length of its pieces to save. Collective."""
+        mine = {n: (p.start, len(p.values)) for n, p in self.pieces_to_save("weights").items()}
+        slices: dict[str, list[tuple[int, int, int]]] = {}
+        for rank, of_rank in enumerate(self._ranks.gather(mine)):
+            for name, (start, length) in of_rank.items():
+                slices.setdefault(name, []).append((rank, start, length))
+        return slices
 
     def pieces_to_save(self, kind: Kind) -> dict[str, Piece]:
         """Over all ranks, these cover each element once."""
@@ -73,9 +93,8 @@ class ShardedState:
     def adam_steps(self) -> dict[str, int]:
         return {part: int(self._adam[master]["step"]) for master, part in self._parts.items()}
 
-    def restore_adam_steps(self, steps: Mapping[str, int]) -> None:
-        for master, part in self._parts.items():
-            self._adam[master]["step"].fill_(steps.get(part, 0))
+    def loss_scaler(self) -> dict[str, float]:
+        return internals.loss_scaler_state(self._engine)
 
     def update_ema(self) -> None:
         if self._ema_decay is not None:
@@ -92,12 +111,15 @@ class ShardedState:
     def _swap_ema(self) -> None:
         if not self._ema:
             return
-        for master, average in self._ema.items():
-            # In slices, so that the swap never needs a third copy of the partition.
-            for first, second in zip(master.data.split(2**24), average.split(2**24), strict=True):
-                held = first.clone()
-                first.copy_(second)
-                second.copy_(held)
+        with self.updates.updating():
+            for master, average in self._ema.items():
+                # In slices, so that the swap never needs a third copy of the partition.
+                slices = master.data.split(2**24), average.split(2**24)
+                for first, second in zip(*slices, strict=True):
+                    held = first.clone()
+                    first.copy_(second)
+                    second.copy_(held)
+            self._is_swapped = not self._is_swapped
         internals.publish_masters(self._engine)
 
     def _pieces(self, kind: Kind) -> Iterator[tuple[str, Piece]]:
@@ -112,6 +134,6 @@ class ShardedState:
                 yield name, Piece(tensor.data.view(-1), 0)
 
     def _buffer(self, kind: Kind, master: Tensor) -> Tensor:
-        if kind == "weights":
-            return master.data
-        return self._ema[master] if kind == "ema" else self._adam[master][kind]
+        if kind in MOMENTS:
+            return self._adam[master][kind]
+        return self._ema[master] if (kind == "ema") != self._is_swapped else master.data

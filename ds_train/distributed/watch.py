@@ -12,10 +12,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import psutil
 import torch.distributed as dist
@@ -25,6 +25,7 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError, ending_of, first_line, report
 from ds_train.launchers import has_ended, siblings
 from ds_train.recipe.schema import RunSection
+from ds_train.terminal import say, say_error, say_traceback
 
 _MEETING_MINUTES = 20
 _SECONDS_FOR_A_VERDICT = 10
@@ -46,6 +47,12 @@ class Watch:
         self._is_over = threading.Event()
         self._talker = threading.Thread(target=self._talk, daemon=True)
         self._has_lost_a_peer = False
+        self._writes = 0
+        self.on_rescue: Callable[[], None] | None = None
+        """Saves what it can, without collectives. Every rank calls it, from another thread."""
+        self._rescue: Literal["", "wanted", "done", "failed"] = ""
+        self._rescuer = threading.Thread(target=self._run_rescue, daemon=True)
+        self._rescue_is_over = threading.Event()
         host = socket.gethostname()
         self._neighbours = siblings(
             pid for at, pid in self.gather([host, os.getpid()]) if at == host
@@ -75,10 +82,22 @@ class Watch:
     def mark(self, *_: Any) -> None:
         self._status = self._status._replace(marks=self._status.marks + 1)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, through JSON. Unlike a collective, it waits for any time."""
-        number = next(self._exchanges)
-        keys = [f"exchange/{number}/{rank}" for rank in range(self.ranks.count)]
+    def mark_write(self) -> None:
+        self._writes += 1
+
+    def rescue(self) -> None:
+        """For a rank that has failed: all save before it tells them, wherever they are stuck."""
+        self._rescue = self._rescue or "wanted"
+        while self._talker.is_alive() and not self._rescue_is_over.wait(BEAT_SECONDS):
+            pass
+
+    def gather(self, value: Any, name: str = "") -> list[Any]:
+        """Every rank's value, through JSON. Unlike a collective, it waits for any time.
+
+        An exchange outside the ranks' common order needs a `name`.
+        """
+        name = name or str(next(self._exchanges))
+        keys = [f"exchange/{name}/{rank}" for rank in range(self.ranks.count)]
         self._store.set(keys[self.ranks.rank], json.dumps(value))
         for pause in itertools.count():
             if self._store.check(keys):
@@ -97,7 +116,7 @@ class Watch:
             time.sleep(_SECONDS_FOR_A_VERDICT)  # which names the cause, and ends this process
         failure = ending_of(error)
         if failure is None:
-            traceback.print_exception(error)  # now, as the launcher may soon kill this rank
+            say_traceback(error)  # now, as the launcher may soon kill this rank
         own = failure or (1, f"{type(error).__name__}: {first_line(error)}")
         self._status = self._status._replace(failure=own)
         time.sleep(3 * BEAT_SECONDS)  # for the others to hear of it
@@ -111,24 +130,43 @@ class Watch:
             # NCCL does not notice a dead rank on the same host.
             is_bereft = self._has_lost_a_peer or any(map(has_ended, self._neighbours))
             own = self._status._replace(
-                beat=next(self._beats), has_lost_a_peer=is_bereft, **_whereabouts()
+                beat=next(self._beats),
+                has_lost_a_peer=is_bereft,
+                writes=self._writes,
+                rescue=self._rescue,
+                **_whereabouts(),
             )
             try:
                 self._store.set(keys[self.ranks.rank], json.dumps(own))
                 if self.ranks.is_first:
                     statuses = [Status(*json.loads(each)) for each in self._store.multi_get(keys)]
                     verdict = verdict or judge.consider(statuses)
-                    self._store.set("news", json.dumps([own, verdict]))
-                first, found = json.loads(self._store.get("news"))
+                    self._store.set("news", json.dumps([own, verdict, judge.rescue]))
+                first, found, rescue = json.loads(self._store.get("news"))
             except dist.DistError:
                 self._end(lost(self._first_rank, "can no longer be reached"))
                 return
             if Status(*first).beat != self._first_rank.beat:
                 self._first_rank, self._unheard_seconds = Status(*first), 0
+            if rescue == "begun" and self._rescuer.ident is None:
+                self._rescuer.start()
+            if rescue == "over":
+                self._rescue_is_over.set()
             if found:
                 self._end(Verdict(*found))
             if self._is_over.wait(BEAT_SECONDS):
                 return
+
+    def _run_rescue(self) -> None:
+        try:
+            if self.on_rescue:
+                self.on_rescue()
+        except Exception as error:
+            self._rescue = "failed"
+            with suppress(OSError):
+                say_error(f"{self._status.name} could not save: {first_line(error)}")
+        else:
+            self._rescue = "done" if self.on_rescue else "failed"
 
     def _guard(self) -> None:
         """Apart from `_talk`, which blocks when the network is down."""
@@ -170,7 +208,7 @@ def _exit(verdict: Verdict) -> NoReturn:
 def _meet(ranks: Ranks) -> dist.Store:
     address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     if ranks.count > ranks.per_host and os.environ["LOCAL_RANK"] == "0":
-        print(f"Meeting the other hosts at {address}", flush=True)
+        say(f"Meeting the other hosts at {address}")
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's cannot end this wait
     try:
         store, *_ = next(dist.rendezvous("env://", timeout=timedelta(minutes=_MEETING_MINUTES)))

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic
 from ds_train.checkpoint.lora import Adapter, stored_adapters
 from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
-from ds_train.export.description import Description, for_sampling
+from ds_train.export.description import DESCRIPTION, Description, for_sampling
 from ds_train.export.folder import Folder
 from ds_train.export.layout import Layout
 from ds_train.families import load_family
@@ -49,6 +49,11 @@ class Exporter(Generic[RecipeT]):
 
     def layout(self) -> Layout:
         return Layout()
+
+    def write_model(self, weights: Weights, out: Folder) -> None:
+        self.write(weights, out)
+        if description := self.description(out):
+            out.json(DESCRIPTION, description.model_dump())
 
     def write(self, weights: Weights, out: Folder) -> None:
         if self.files:

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ds_train.checkpoint.pretrained import read_json
-from ds_train.checkpoint.weights import Weights
+from ds_train.checkpoint.tensor_file import Entry, safetensors_bytes
+from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
 from ds_train.recipe.option_schema import ExportType
 
 MAX_SHARD_BYTES = 5_000_000_000
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 # Frequencies and a router's bias, whose small differences half precision would lose.
 _ALWAYS_FP32 = ("inv_freq", "expert_bias", "e_score_correction_bias")
 _ELEMENTS_AT_ONCE = 2**24
@@ -34,6 +34,8 @@ class Folder:
     precision: ExportType
     notes: list[str] = field(default_factory=list)
     """What its user should know, such as what it lacks."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """For the header of each safetensors file."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,28 +91,19 @@ class Folder:
         self.json(f"{name}.index.json", index)
 
     def safetensors(self, name: str, weights: Weights) -> None:
-        """The library's own writer needs all tensors in memory at once."""
-        keys = sorted(weights, key=lambda key: -self._dtype_of(key).itemsize)  # keeps all aligned
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        for key in keys:
-            start, end = end, end + self._num_bytes(key, weights)
-            code, shape = _CODES[self._dtype_of(key)], weights[key].shape
-            header[key] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
+        entries = {
+            key: Entry(self._dtype_of(key), tensor.shape, self._values(key, tensor))
+            for key, tensor in weights.items()
+        }
         with self._file(name).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for key in keys:
-                for chunk in weights[key].chunks:
-                    for values in chunk.load().reshape(-1).split(_ELEMENTS_AT_ONCE):
-                        file.write(self._converted(key, values).view(torch.uint8).numpy().data)
+            file.writelines(safetensors_bytes(entries, {"format": "pt", **self.metadata}))
 
-    def _converted(self, key: str, values: torch.Tensor) -> torch.Tensor:
-        converted = values.to(self._dtype_of(key)).contiguous()
-        if converted.dtype == torch.float16 and converted.isinf().any():
-            raise UserError(f"{key} has values too large for fp16. Export in bf16 or fp32.")
-        return converted
+    def _values(self, key: str, tensor: LazyTensor) -> Iterator[torch.Tensor]:
+        for chunk in tensor.chunks:
+            for values in chunk.load().reshape(-1).split(_ELEMENTS_AT_ONCE):
+                if self._dtype_of(key) == torch.float16 and values.half().isinf().any():
+                    raise UserError(f"{key} has values too large for fp16. Export in bf16 or fp32.")
+                yield values
 
     def _dtype_of(self, key: str) -> torch.dtype:
         return torch.float32 if key.endswith(_ALWAYS_FP32) else self.dtype

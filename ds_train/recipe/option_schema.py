@@ -32,6 +32,15 @@ class LoraSection(Section):
     """Linear layers, each by the end of its name or a pattern. By default, all in the blocks."""
     full_parts: tuple[Name, ...] = ()
     """Parts of the model that are trained whole, without adapters."""
+    allow_random_base: bool = False
+    """Train even if frozen tensors keep their random initial values, as a test may."""
+
+    def continues(self, other: "LoraSection | None") -> bool:
+        """Whether these are the same adapters."""
+        shape = {"rank", "alpha", "targets", "full_parts"}
+        return other is not None and self.model_dump(include=shape) == other.model_dump(
+            include=shape
+        )
 
     @property
     def scale(self) -> float:
@@ -41,8 +50,8 @@ class LoraSection(Section):
 class ExportSection(Section):
     format: ExportFormat = "upstream"
     """The published code's layout, or that of a library."""
-    ema: bool = False
-    """Write the EMA instead of the raw weights."""
+    ema: bool | None = None
+    """Whether to write the EMA or the raw weights. By default, the EMA if there is one."""
     adapter: bool = False
     """Write a LoRA run's adapters alone, instead of merging them."""
     dtype: ExportType = "fp32"
@@ -50,7 +59,7 @@ class ExportSection(Section):
     push: Annotated[str, Field(pattern=r"^\w[\w.-]*/[\w.-]+$")] | None = None
     """A repository on the Hugging Face Hub to upload to, as `owner/name`."""
     public: bool = False
-    """Whether a repository that has to be made is public."""
+    """Make a new repository public, and allow a push to one that is."""
 
 
 class FinalExportSection(ExportSection):
@@ -72,7 +81,7 @@ class EvaluationSection(Section):
     """A program and its arguments, with `{checkpoint}`, `{step}`, `{results}` and `{run}`."""
     every: Count | None = None
     """Steps between evaluations, each of which saves a checkpoint. The last step is evaluated too.
-    By default, every checkpoint is."""
+    By default, every checkpoint is, but for the timed ones that `checkpoint.keep_timed` removes."""
     at_once: Count = 4
     """The most commands that run at the same time. Later checkpoints wait their turn."""
     wait_minutes: NonNegative = 30

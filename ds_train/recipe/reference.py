@@ -144,4 +144,4 @@ def _table(keys: dict[str, Key]) -> list[str]:
 
 
 if __name__ == "__main__":
-    print(reference(), end="")
+    print(reference(), end="")  # noqa: T201

@@ -75,12 +75,21 @@ class CheckpointSection(Section):
     """Steps between checkpoints. One is always written at the end; with 0, only then."""
     every_epochs: Positive | None = None
     """Also save each time that so many more epochs have passed. It may be a fraction."""
-    every_minutes: Positive | None = None
+    every_minutes: Positive | None = 30
     """Also save when the last checkpoint is so old."""
     background: bool = True
     """Write while training goes on, from a copy in the host's memory."""
     keep: Count | None = None
     """How many of the latest checkpoints to keep, beside the best. By default, all."""
+    keep_timed: Count | None = 2
+    """A checkpoint that only `every_minutes` asked for is removed once there are so many later
+    ones. With null, the default if you set `every_minutes`, it is kept like any other."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stated_minutes_are_kept(cls, values: Any) -> Any:
+        is_stated = isinstance(values, dict) and "every_minutes" in values
+        return {"keep_timed": None} | values if is_stated else values
 
 
 class LogSection(Section):

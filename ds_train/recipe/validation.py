@@ -20,6 +20,7 @@ from pydantic_core import ErrorDetails
 
 from ds_train.errors import UserError, closest, suggest
 from ds_train.hub_names import HubName
+from ds_train.redaction import HIDDEN
 
 KeyPath = tuple[str, ...]
 
@@ -150,6 +151,8 @@ def dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
 
 def _describe(schema: type[Section], path: KeyPath, detail: ErrorDetails) -> str:
     key, value = ".".join(path), detail["input"]
+    if key.startswith("evaluation") and detail["type"] != "too_short":
+        value = HIDDEN if "command" in path or path == ("evaluation",) else value
     match detail["type"]:
         case "extra_forbidden":
             return f"unknown key '{key}'. {_suggest_key(schema, path)}"

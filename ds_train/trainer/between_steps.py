@@ -33,6 +33,7 @@ def validate(session: Session, is_save_due: bool = False) -> bool:
     # Or tidying up after that checkpoint could remove the best before the next is there.
     session.saver.finish()
     is_best = step > 0 and session.retention.consider(result)
+    session.validated_step = step
     skips = f", {len(skipped):,} skipped" if skipped else ""
     session.display.say(
         f"Validation at step {step:,}: {metric} {value:.4f} on {line['samples']:,} samples"

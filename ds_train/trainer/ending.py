@@ -1,9 +1,14 @@
 """What follows the last step: the summary, the export, and the wait for evaluations."""
 
+import shlex
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
+from ds_train.checkpoint.format import Checkpoint, checkpoint_path
+from ds_train.family import Family
 from ds_train.trainer.callbacks.stops import Requests
 from ds_train.trainer.session import Session
 
@@ -19,9 +24,10 @@ def end_run(session: Session) -> None:
     is_finished = progress.step >= session.last_step
     skips = f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
     if is_finished:
+        resumed = session.start.checkpoint
+        if resumed and resumed.manifest.progress.step == progress.step:
+            say("No step was left to train.")
         say(f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}.")
-    else:
-        say("Start the same command again to resume.")
     if idle := progress.step - progress.updates:
         say(f"{idle:,} step(s) changed no weights: no data, or gradients not finite.")
     if is_finished and recipe.export:
@@ -30,7 +36,31 @@ def end_run(session: Session) -> None:
         _wait_for_evaluations(session, recipe.evaluation.wait_minutes)
     if session.evaluation:
         session.evaluation.close()
-        session.tidy()
+    session.tidy()
+    for line in _what_next(session, is_finished):
+        say(line)
+
+
+def _result(session: Session, wants_best: bool = True) -> Path:
+    best = session.progress.best if wants_best else None
+    step = best.step if best else session.progress.step
+    return checkpoint_path(session.recipe.run.path / "checkpoints", step)
+
+
+def _what_next(session: Session, is_finished: bool) -> Iterator[str]:
+    recipe, path = session.recipe, _result(session)
+    if best := session.progress.best:
+        yield f"Best checkpoint: {path} (validation {recipe.validation.metric} {best.value:.4f})"
+    elif session.progress.step:
+        yield f"Last checkpoint: {path}"
+    if not is_finished:
+        yield "Start the same command again to resume."
+        return
+    if type(session.family).generate is not Family.generate:
+        prompt = [] if session.prompts else ["--prompt", "YOUR PROMPT"]
+        yield f"To try it: {shlex.join(['ds-train', 'sample', str(path), *prompt])}"
+    if not (recipe.export or (out := recipe.run.path / "exports" / path.name).exists()):
+        yield f"To export it: {shlex.join(['ds-train', 'export', str(path), str(out)])}"
 
 
 def _export(session: Session) -> None:
@@ -38,7 +68,9 @@ def _export(session: Session) -> None:
     if session.ranks.is_first:
         from ds_train.export.command import export_finished_run
 
-        export_finished_run(session.recipe, session.display.say)
+        settings = session.recipe.export
+        path = _result(session, wants_best=bool(settings and settings.checkpoint == "best"))
+        export_finished_run(session.recipe, Checkpoint.open(path), session.display.say)
     session.watch.gather(None)
 
 

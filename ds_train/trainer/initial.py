@@ -15,8 +15,6 @@ from ds_train.checkpoint import lora
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.checkpoint.pretrained import fetch
 from ds_train.checkpoint.weights import LazyTensor, Weights
-from ds_train.distributed.integrity import check_weights
-from ds_train.distributed.watch import Watch
 from ds_train.errors import UserError
 from ds_train.export.description import read_description
 from ds_train.families import FAMILIES
@@ -28,16 +26,12 @@ _KEY = "model.init_from"
 _MAX_LISTED = 12
 
 
-def saved_files(
-    recipe: Recipe, checkpoint: Checkpoint | None = None, watch: Watch | None = None
-) -> Path | None:
-    """The family's files in the checkpoint that the run resumes, or else starts from."""
+def initial_files(recipe: Recipe) -> Path | None:
+    """The family's files in the checkpoint, or the export, that a new run starts from."""
     location = recipe.model.init_from
-    if checkpoint is None and location and (checkpoint := Checkpoint.find(Path(location))):
-        check_weights(checkpoint, watch)
-    return (
-        checkpoint.files_for(recipe.family, *recipe.kin) if checkpoint else files_of_export(recipe)
-    )
+    if location and (checkpoint := Checkpoint.find(Path(location))):
+        return checkpoint.files_for(recipe.family, *recipe.kin)
+    return files_of_export(recipe)
 
 
 def files_of_export(recipe: Recipe) -> Path | None:
@@ -49,18 +43,24 @@ def files_of_export(recipe: Recipe) -> Path | None:
 
 
 def open_init_from(family: Family[Any]) -> Weights | None:
+    source = open_source(family)
+    return None if source is None else family.adapted(source)
+
+
+def open_source(family: Family[Any]) -> Weights | None:
+    """The weights of `model.init_from`, before the family has fitted them to its model."""
     settings = family.recipe.model
     if settings.init_from is None:
         return None
     checkpoint = Checkpoint.find(Path(settings.init_from))
     if checkpoint is None:
-        return family.adapted(family.published_weights(settings.init_from, settings.init_ema))
+        return family.published_weights(settings.init_from, settings.init_ema)
     if settings.init_ema and not checkpoint.has_ema:
         raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
-    weights = checkpoint.model_weights(settings.init_ema)
     # The same adapters go on learning. Any others become a part of the frozen weights.
-    is_continued = checkpoint.lora == family.recipe.lora
-    return family.adapted(weights if is_continued else checkpoint.merged_weights(settings.init_ema))
+    if family.recipe.lora and family.recipe.lora.continues(checkpoint.lora):
+        return checkpoint.model_weights(settings.init_ema)
+    return checkpoint.merged_weights(settings.init_ema)
 
 
 def initial_weights(

@@ -22,6 +22,10 @@ def take_steps(session: Session) -> None:
     recipe, progress = session.recipe, session.progress
     if recipe.validation.at_start and progress.step == 0:
         validate(session)
+    if progress.step > 0 and session.owes_validation():
+        validate(session, is_save_due=True)
+    if session.owes_preview:
+        preview(session)
     for step in session.steps():
         with session.meter.stage(WAIT):
             totals = StepTotals.of(step, session.stops.requests(), session.ranks)
@@ -32,16 +36,18 @@ def take_steps(session: Session) -> None:
         was_applied = take_step(session, step, totals, factor)
 
         epoch_before = session.feed.epoch(progress)
-        totals.add_to(progress)
-        progress.step += 1
-        progress.updates += was_applied
-        progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
+        with session.state.updates.updating():
+            totals.add_to(progress)
+            progress.step += 1
+            progress.updates += was_applied
+            progress.cursors, progress.mandatory_draws = step.cursors, step.mandatory_draws
         session.review(totals, factor, was_applied)
 
-        is_save_due = totals.requests.timed_save > 0 or session.is_save_due(epoch_before)
+        is_scheduled = session.is_save_due(epoch_before)
+        is_save_due = is_scheduled or totals.requests.timed_save > 0
         is_best = session.is_due(recipe.validation.every) and validate(session, is_save_due)
         if is_best or is_save_due:
-            session.save()
+            session.save(is_timed=is_save_due and not is_scheduled)
         elif session.is_due(recipe.log.every):
             session.log()
         if recipe.sample.prompts and session.is_due(recipe.sample.every):

@@ -1,13 +1,13 @@
 """The files of a run, which the first rank alone writes. docs/formats.md describes them."""
 
-import fcntl
+import itertools
 import json
 import math
 import os
 import re
+import shutil
 import socket
 import time
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,22 +16,28 @@ from typing import Any
 import yaml
 from PIL import ImageOps
 
-from ds_train.checkpoint.format import remove_partial_checkpoints
+from ds_train.checkpoint.format import oldest_first, remove_partial_checkpoints
 from ds_train.data.samples import Skipped
 from ds_train.distributed.watch import Watch
 from ds_train.errors import UserError
 from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing
 from ds_train.recipe.schema import Recipe
+from ds_train.redaction import redacted
 from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
 from ds_train.trainer.callbacks.boards import Boards
+from ds_train.trainer.lease import JOB, Lease
+from ds_train.trainer.start import Start, preview_stem
 
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
 _LOGS = ("metrics.jsonl", "skipped.jsonl")
 _VALIDATION, _EVALUATION, BAD_STEPS = "validation.jsonl", "evaluation.jsonl", "bad_steps.jsonl"
 _EVALUATED = "lmms_eval/"
-_JOB = ".job"
+_RECIPE, _CHANGES = "recipe.yaml", "changes.jsonl"
+_UNTRIED = "# No step has run with this recipe yet.\n"
+_OPTIONAL_LOGS = (_VALIDATION, _EVALUATION, BAD_STEPS)
+_FOLDERS = ("tensorboard", "samples", "exports", "eval_results", "profile", "wandb")
 _SECONDS_TO_APPEAR = 30
 _PROGRESS = ("epoch", "samples", "tokens", "skipped", "updates")
 _THUMBNAIL = 192
@@ -40,27 +46,31 @@ _SPEED = ("_seconds", "_per_second", "mfu", "_gib")
 
 def check_run_folder(path: Path) -> None:
     """Refuses a folder in which a run would overwrite files that it did not write."""
-    recipe = path / "recipe.yaml"
+    if path.exists() and not path.is_dir():
+        raise UserError(f"run.dir: {path} is a file. Set run.dir to a folder.")
+    recipe = path / _RECIPE
     version = re.match(rf"{_HEADER} (\d+)", read_text(recipe)) if recipe.is_file() else None
     if version and int(version[1]) > RUN_FOLDER_VERSION:
         raise UserError(f"run.dir: {path} has run folder format {version[1]}. Upgrade ds_train.")
-    names = (recipe.name, *_LOGS, _VALIDATION, _EVALUATION)
-    taken = [name for name in names if (path / name).exists()]
+    patterns = (_RECIPE, _CHANGES, *_LOGS, *_OPTIONAL_LOGS, "samples/step-*", "exports/step-*")
+    taken = [file for pattern in patterns for file in path.glob(pattern)]
     if taken and not version and not any(path.glob("checkpoints/step-*/manifest.json")):
         raise UserError(
-            f"run.dir: {path / taken[0]} was not written by ds_train, and would be overwritten. "
+            f"run.dir: {taken[0]} was not written by ds_train, and would be overwritten. "
             "Set run.dir to another folder."
         )
 
 
-def claim_run_folder(path: Path, watch: Watch) -> None:
-    """Locks the folder, and checks that every rank sees the same one. Collective."""
-    token, file = uuid.uuid4().hex, path / _JOB
+def claim_run_folder(recipe: Recipe, watch: Watch) -> Lease | None:
+    """For the first rank, after checking that every rank sees the same folder. Collective."""
+    path, lease = recipe.run.path, None
     if watch.ranks.is_first:
-        _lock(path)
-        with replacing(file) as scratch:
-            scratch.write_text(token)
-    token = watch.gather(token)[0]
+        lease = Lease(path)
+        remove_partial_checkpoints(path / "checkpoints")
+        if not ((path / _RECIPE).exists() or oldest_first(path / "checkpoints")):
+            _write_recipe(path, redacted(recipe.model_dump(mode="json")), _UNTRIED)
+    file = path / JOB
+    token = watch.gather(lease and lease.text)[0]
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not (is_shared := file.is_file() and file.read_text() == token):
         if time.monotonic() > deadline:
@@ -75,50 +85,88 @@ def claim_run_folder(path: Path, watch: Watch) -> None:
             f"run.dir: {apart[0]} does not share {path.absolute()} with rank 0. Put it on a disk "
             "that every host sees."
         )
+    return lease
 
 
-def _lock(path: Path) -> None:
-    """Holds the folder until this process ends, however it ends. Forked workers do not hold it."""
-    path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise UserError(
-            f"run.dir: another job is training in {path}. Stop it, or choose another folder."
-        ) from None
-    except OSError:
-        pass  # some cluster file systems are mounted without locks
+def _write_recipe(folder: Path, values: Mapping[str, Any], remark: str = "") -> None:
+    with replacing(folder / _RECIPE) as scratch:
+        text = f"{_HEADER} {RUN_FOLDER_VERSION}\n{remark}{_as_yaml(values)}"
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _as_yaml(values: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _set_aside_earlier_run(path: Path, say: Callable[[str], None]) -> None:
+    """One that has no checkpoint to resume from. Its files would pass for the new run's."""
+    metrics = path / "metrics.jsonl"
+    if not ((metrics.exists() and metrics.stat().st_size) or any(path.glob("exports/step-*"))):
+        return
+    aside = next(p for n in itertools.count(1) if not (p := path / f"earlier-{n}").exists())
+    aside.mkdir()
+    shutil.copyfile(path / _RECIPE, aside / _RECIPE)
+    for name in (*_FOLDERS, _CHANGES, *_OPTIONAL_LOGS, *reversed(_LOGS)):
+        with suppress(FileNotFoundError):
+            (path / name).rename(aside / name)
+    say(f"{path} had no checkpoint to resume from. The earlier run's files are now in {aside}.")
 
 
 class RunFolder:
-    def __init__(self, recipe: Recipe, resumed_step: int, say: Callable[[str], None]) -> None:
-        self.path = recipe.run.path
-        self._token = (self.path / _JOB).read_text()
-        resolved = yaml.safe_dump(
-            recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True
+    def __init__(
+        self,
+        recipe: Recipe,
+        start: Start,
+        lease: Lease,
+        given_recipe: Path,
+        say: Callable[[str], None],
+    ) -> None:
+        self.path, self._start, self._lease = recipe.run.path, start, lease
+        own = self.path / _RECIPE
+        # Writing it would then remove the secrets that the same command needs to resume.
+        self._spares_recipe = (
+            own.resolve() == given_recipe.resolve()
+            and redacted(values := recipe.model_dump(mode="json")) != values
         )
-        with replacing(self.path / "recipe.yaml") as scratch:
-            scratch.write_text(f"{_HEADER} {RUN_FOLDER_VERSION}\n{resolved}", encoding="utf-8")
-        remove_partial_checkpoints(self.path / "checkpoints")
-        first_step = resumed_step + 1 if resumed_step else 0  # validation may log a step 0
-        for name in (*_LOGS, _VALIDATION, _EVALUATION, BAD_STEPS):
+        if start.checkpoint is None:
+            _set_aside_earlier_run(self.path, say)
+            if not self._spares_recipe:
+                _write_recipe(self.path, start.recipe, _UNTRIED)
+        resumed_step = start.progress.step
+        self._first_step = first_step = resumed_step + 1 if resumed_step else 0  # validation's 0
+        for name in (*_LOGS, *_OPTIONAL_LOGS, _CHANGES):
             if name in _LOGS or (self.path / name).exists():
-                _rewind(self.path / name, first_step)
+                is_owed = name == _VALIDATION and start.owes_validation
+                _rewind(self.path / name, resumed_step if is_owed else first_step)
         self._evaluated: dict[int, dict[str, float]] = {}
         if (self.path / _EVALUATION).exists():
             for row in map(json.loads, read_text(self.path / _EVALUATION).splitlines()):
                 self._evaluated.setdefault(row.pop("step"), {}).update(row)
-        self._boards = Boards(recipe, first_step, say)
+        self._boards = Boards(recipe, start.recipe, first_step, say)
+
+    def record_settings(self) -> None:
+        """Once a step has run with them, or none is left to run."""
+        start = self._start
+        if not self._spares_recipe:
+            _write_recipe(self.path, start.recipe)
+        self._boards.add_text("recipe", self._first_step, _as_yaml(start.recipe))
+        if start.changes:
+            with replacing(self.path / _CHANGES) as scratch:
+                lines = (f"{change.model_dump_json()}\n" for change in start.changes)
+                scratch.write_text("".join(lines), encoding="utf-8")
+            listing = "".join(f"step {change.step}: {change}\n" for change in start.changes)
+            self._boards.add_text("changes", self._first_step, listing)
 
     def log(
         self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
     ) -> None:
-        if (self.path / _JOB).read_text() != self._token:  # the file system has no working locks
-            raise UserError(f"run.dir: another job has taken over {self.path}, so this one ends.")
+        self._lease.check()
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
-        self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
+        self.log_skipped(skipped)
         self._boards.add_figures(step, {_board_tag(name): value for name, value in line.items()})
+
+    def log_skipped(self, skipped: Sequence[tuple[int, Skipped]]) -> None:
+        self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
 
     def log_bad_step(self, step: int, record: Mapping[str, Any]) -> None:
         self._append(BAD_STEPS, [{"step": step, **record}])
@@ -127,7 +175,7 @@ class RunFolder:
         self, step: int, line: Mapping[str, float], skipped: Sequence[Skipped]
     ) -> None:
         self._append(_VALIDATION, [{"step": step} | _finite(line)])
-        self._append("skipped.jsonl", [{"step": step} | skip.as_line() for skip in skipped])
+        self.log_skipped([(step, skip) for skip in skipped])
         self._boards.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
 
     def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:
@@ -172,7 +220,7 @@ class RunFolder:
         self._boards.show(f"validation/generated/{source}", step, sheet, text)
 
     def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
-        path = self.path / "samples" / f"step-{step:08d}"
+        path = preview_stem(self.path, step)
         sheet, text = save_sheet(path, captioned(prompts, outputs))
         self._boards.show("samples", step, sheet, text)
         return path.with_suffix(".png" if sheet else ".txt")

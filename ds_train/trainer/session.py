@@ -8,15 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.format import Manifest, oldest_first
-from ds_train.checkpoint.revisions import resolve
+from ds_train.checkpoint.format import Checkpoint, oldest_first
+from ds_train.checkpoint.revisions import Resolved, resolve, starting_from
+from ds_train.checkpoint.weights import stored_parameters
 from ds_train.data.loader import Step
-from ds_train.distributed import devices, internals
+from ds_train.data.samples import Skipped
+from ds_train.distributed import devices
 from ds_train.distributed.build import build_engine
-from ds_train.distributed.integrity import latest_whole
 from ds_train.distributed.layout.hardware import GIB
 from ds_train.distributed.layout.tuner import Tuner
 from ds_train.distributed.layout.workload import Workload
+from ds_train.distributed.ranks import check_traced_ranks
 from ds_train.distributed.state import ShardedState
 from ds_train.distributed.watch import Watch, is_lost_connection
 from ds_train.errors import UserError
@@ -30,24 +32,24 @@ from ds_train.recipe.train_schema import Precision
 from ds_train.recipe.zero import ZeroConfig
 from ds_train.trainer.bad_steps import BadSteps
 from ds_train.trainer.callbacks.by_source import SourceLosses
+from ds_train.trainer.callbacks.checkpointing import Checkpointer
 from ds_train.trainer.callbacks.evaluation import Evaluation
 from ds_train.trainer.callbacks.meter import Meter, StepTotals
 from ds_train.trainer.callbacks.progress import Display
 from ds_train.trainer.callbacks.retention import Retention
-from ds_train.trainer.callbacks.saving import Saver
 from ds_train.trainer.callbacks.stops import Stops
-from ds_train.trainer.callbacks.tracing import Tracer, check_traced_ranks
-from ds_train.trainer.callbacks.validation import Validator
+from ds_train.trainer.callbacks.tracing import Tracer
+from ds_train.trainer.callbacks.validation import Validator, check_metric
+from ds_train.trainer.damage import latest_whole, saved_files
+from ds_train.trainer.disk import DiskNeed
 from ds_train.trainer.feed import Feed
-from ds_train.trainer.initial import saved_files
-from ds_train.trainer.resume import source_records
 from ds_train.trainer.run_folder import BAD_STEPS, RunFolder, check_run_folder, claim_run_folder
 from ds_train.trainer.start import Start
 from ds_train.trainer.summary import describe_choice, describe_training
 
 
 class Session:
-    def __init__(self, recipe: Recipe, zero: ZeroConfig, watch: Watch) -> None:
+    def __init__(self, recipe: Recipe, zero: ZeroConfig, watch: Watch, given_recipe: Path) -> None:
         self.recipe, self.watch = recipe, watch
         self.ranks = ranks = watch.ranks
         self.display = Display(ranks.is_first)
@@ -62,34 +64,36 @@ class Session:
         # A new run's folder is made only once its model and its prompts have been accepted.
         watch.enter("checking the checkpoint and the model's files", is_timed=False)
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
-        if is_resuming := any(watch.gather(bool(oldest_first(checkpoints)))):
-            claim_run_folder(recipe.run.path, watch)
-        checkpoint = latest_whole(checkpoints, watch, say)
-        # Only one rank asks the Hub, or a push at this moment could give the ranks two models.
-        found = resolve(recipe, checkpoint).revisions if ranks.is_first else None
-        recipe, self._revisions = resolve(recipe, checkpoint, watch.gather(found)[0])
+        is_resuming = any(watch.gather(bool(oldest_first(checkpoints))))
+        lease = claim_run_folder(recipe, watch) if is_resuming else None
+        checkpoint = latest_whole(recipe, watch, say)
+        recipe, revisions = _resolved_alike(recipe, checkpoint, watch)
         self.recipe, zero = recipe, replace(zero, recipe=recipe)
         files = saved_files(recipe, checkpoint, watch)
         self.family = load_family(recipe, files)
         self.prompts = preview_prompts(recipe.sample)
         for prompt in self.prompts:
             self.family.check_prompt(prompt)
-        if recipe.export:
+        check_metric(self.family)
+        if recipe.export and ranks.is_first:
             from ds_train.export.command import check_export
 
-            check_export(self.family)
+            check_export(self.family, checkpoint)
         if not is_resuming:
-            claim_run_folder(recipe.run.path, watch)
+            lease = claim_run_folder(recipe, watch)
 
         watch.enter("indexing the data", is_timed=False)
         self.feed = feed = Feed(self.family, watch, say, checkpoint is not None)
+        self.start = start = Start(self.family, feed.sources, feed.planner, checkpoint)
         self.validator = Validator(self.family, feed.held_out, ranks) if feed.held_out else None
-        start = Start(self.family, feed, checkpoint)
+        start.fetch()
         self.progress = progress = start.progress
-        self.retention = Retention(checkpoints, recipe.checkpoint.keep, progress)
+        self.retention = Retention(checkpoints, recipe.checkpoint, progress)
+        self.retention.use_basis(self.validator.basis if self.validator else None)
         cursors, step, mandatory_draws = progress.place
         self.last_step = feed.planner.last_step(step, cursors, mandatory_draws)
-        self._defaults = start.defaults
+        self.validated_step = step - 1 if start.owes_validation else step
+        self.owes_preview = watch.gather(start.owes_preview)[0]
 
         def spare_family() -> Family[Any]:
             spare = load_family(recipe, files)
@@ -103,7 +107,9 @@ class Session:
         for line in describe_choice(self._tuner.reasons):
             say(line)
         with self._tuner.advising():
-            self._build(zero.named(self.choice.deepspeed), precision, start)
+            self._build(zero.named(self.choice.deepspeed), precision)
+            self._check_disk(precision)
+            self._load()
         if checkpoint and ranks.is_first:
             self.retention.link_best()
 
@@ -112,20 +118,23 @@ class Session:
         self._to_run = range(progress.step + 1, self.last_step + 1)
         self.tracer = Tracer(recipe, self._to_run, watch, self.meter, say)
         self.bad_steps = BadSteps(self.engine, ranks, recipe.train)
-        self.folder = RunFolder(recipe, progress.step, say) if ranks.is_first else None
+        self.folder = RunFolder(recipe, start, lease, given_recipe, say) if lease else None
+        if self.folder and not self._to_run:
+            self.folder.record_settings()
         self.evaluation = None
         if self.folder and recipe.evaluation:
             self.evaluation = Evaluation(
                 recipe.evaluation, self.folder, progress.step, self.last_step, say
             )
-        watch.gather(None)  # a logger may take long to connect
-        self.saver = Saver(
-            checkpoints, ranks, recipe.checkpoint.background, self.family.save_files, self._saved
-        )
-        self._logged_step = self._saved_step = progress.step
+        self._logged_step = progress.step
         self._rate_factor, self._was_applied = 0.0, False
+        watch.gather(None)  # a logger may take long to connect
+        self.checkpointer = Checkpointer(
+            self.family, start, revisions, feed.sources, self.state, watch, lease, self._saved
+        )
+        self.saver, watch.on_rescue = self.checkpointer.saver, self._rescue
 
-    def _build(self, zero: ZeroConfig, precision: Precision, start: Start) -> None:
+    def _build(self, zero: ZeroConfig, precision: Precision) -> None:
         """Everything that takes a device's memory."""
         recipe, ranks, watch, choice = self.recipe, self.ranks, self.watch, self.choice
         watch.enter("loading the encoders", is_timed=False)
@@ -154,21 +163,49 @@ class Session:
         layout = f"ZeRO-{zero.stage_on(ranks.count)} ({zero.path.name}) on {hardware}, {precision}"
         for line in describe_training(recipe, self.state, layout, self.last_step):
             self.display.say(line)
-        watch.enter("reading the weights", is_timed=False)
-        start.load(self.engine, self.state, self.display.say)
-        if ranks.device.type == "cpu":  # only now, so that what building took is given back
+
+    def _check_disk(self, precision: Precision) -> None:
+        state, progress = self.state, self.progress
+        trained, frozen = (
+            sum(math.prod(state.shapes[name]) for name in names)
+            for names in (state.trained, state.frozen)
+        )
+        frozen_bytes = frozen * devices.DTYPES[precision].itemsize
+        need = DiskNeed.of(
+            self.recipe, trained, frozen_bytes, self.feed.planner, progress, self.last_step
+        )
+        refusal, self.stops.saves_on_time = self.watch.gather([need.refusal, need.has_timed])[0]
+        if refusal:
+            raise UserError(refusal)
+        if need.remaining:
+            self.display.say(f"Disk     {need.describe()}")
+
+    def _load(self) -> None:
+        state, start, say = self.state, self.start, self.display.say
+        self.watch.enter("reading the weights", is_timed=False)
+        if start.checkpoint:
+            start.check_shapes(state.shapes)
+            for line in start.describe_resuming():
+                say(line)
+            state.restore(start.checkpoint)
+        else:
+            parameters = stored_parameters(self.engine.module)
+            state.load(
+                "weights", start.initial_weights(state.shapes, parameters, state.frozen, say)
+            )
+        if self.ranks.device.type == "cpu":  # only now, so that what building took is given back
             devices.reuse_freed_memory()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Inside it, signals ask for a stop. Even a failure lets a checkpoint finish."""
+        """Inside it, signals ask for a stop, and a failure saves the last step that was taken."""
         with self.stops.listening():
             try:
                 with self._tuner.advising():
                     yield
             except Exception as error:
                 if not is_lost_connection(error):
-                    self.saver.wait_until_shown(self.recipe.run.silent_seconds)
+                    self.checkpointer.after_failure()
                 raise
             self.close()
 
@@ -187,6 +224,10 @@ class Session:
         step = self.progress.step
         return step == self.last_step or (every > 0 and step % every == 0)
 
+    def owes_validation(self) -> bool:
+        is_due = self.validator is not None and self.is_due(self.recipe.validation.every)
+        return is_due and self.validated_step < self.progress.step
+
     def is_save_due(self, epoch_before: float) -> bool:
         settings, epochs = self.recipe.checkpoint, (epoch_before, self.feed.epoch(self.progress))
         # Rounded first, because 0.3 / 0.1 falls just short of 3.
@@ -199,6 +240,8 @@ class Session:
         """After each step. A run that is going wrong is saved, its weights sound, and ends."""
         step, limit = self.progress.step, self.recipe.train.max_bad_steps
         self._rate_factor, self._was_applied = rate_factor, was_applied
+        if self.folder and step == self._to_run[0]:
+            self.folder.record_settings()
         self.display.advance(step)
         self.saver.finish(timeout=0)
         if self.evaluation:
@@ -235,7 +278,7 @@ class Session:
         } | self.feed.figures(progress)
         if self.recipe.optimizer.part_lr:
             line |= {f"lr/{g['part']}": g["lr"] for g in engine.basic_optimizer.param_groups}
-        if scaler := internals.loss_scaler_state(engine):
+        if scaler := self.state.loss_scaler():
             line["loss_scale"] = scaler["cur_scale"]
         if self.folder:
             self.folder.log(progress.step, line | measured, skipped)
@@ -243,30 +286,15 @@ class Session:
         if skipped:
             self.feed.report_skip(skipped[0][1], progress, self.last_step)
 
-    def save(self) -> None:
-        """A checkpoint's step is always logged first, as a resumed run will not repeat it."""
-        state, self._saved_step = self.state, self.progress.step
+    def save(self, is_timed: bool = False) -> None:
+        """A checkpoint's step is logged first, as a resumed run will not repeat it."""
         self.watch.enter(f"saving step {self.progress.step:,}")
         if self._logged_step < self.progress.step:
             self.log()
-        base = sorted(state.frozen) if self.recipe.lora else []
-        manifest = Manifest(
-            version=2 if base else 1,
-            base=base,
-            defaults=self._defaults,
-            revisions=self._revisions,
-            progress=self.progress,
-            recipe=self.recipe.model_dump(mode="json"),
-            sources=source_records(self.feed.sources),
-            adam_steps=state.adam_steps(),
-            loss_scaler=internals.loss_scaler_state(self.engine),
-            shapes=state.shapes,
-            trained=state.trained,
-            kinds=list(state.kinds),
-        )
-        pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
+        if is_timed and self.recipe.checkpoint.keep_timed:
+            self.retention.note_timed()
         with self.meter.paused("checkpoint"):
-            self.saver.save(manifest, pieces, state.frozen)
+            self.checkpointer.save(self.owes_validation())
         self.stops.note_save()
 
     def tidy(self) -> None:
@@ -284,13 +312,32 @@ class Session:
         self.ranks.disconnect()
 
     def _save_now(self) -> None:
-        if self._saved_step < self.progress.step:
+        if self.checkpointer.saved_step < self.progress.step:
             self.save()
         self.saver.finish()
         self.ranks.barrier()  # no rank ends the job before the first has shown the checkpoint
 
+    def _rescue(self) -> None:
+        """In a thread, while the main one has failed or is stuck."""
+        is_new = self.checkpointer.rescue(self.owes_validation)
+        everyone = self.watch.gather(self.meter.unlogged_skips, "unlogged skips")
+        if is_new and self.folder:
+            skips = sorted((at, Skipped(*skip)) for of_rank in everyone for at, skip in of_rank)
+            self.folder.log_skipped([each for each in skips if each[0] <= self.progress.step])
+            self.display.say(f"Saved {self.checkpointer.path}")
+
     def _saved(self, path: Path) -> None:
         self.display.say(f"Saved {path}")
-        if self.evaluation:
-            self.evaluation.add(int(path.name.removeprefix("step-")))
+        step = int(path.name.removeprefix("step-"))
+        if self.evaluation and step not in self.progress.timed:
+            self.evaluation.add(step)
         self.tidy()
+
+
+def _resolved_alike(recipe: Recipe, checkpoint: Checkpoint | None, watch: Watch) -> Resolved:
+    """One rank asks, or a push or a checkpoint at this moment could give the ranks two models."""
+    first = resolve(recipe, checkpoint) if watch.ranks.is_first else None
+    revisions, location = watch.gather(first and [first.revisions, first.recipe.model.init_from])[0]
+    if location and Path(location).is_dir():
+        recipe = starting_from(recipe, location)
+    return resolve(recipe, checkpoint, revisions)

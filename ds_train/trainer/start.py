@@ -1,74 +1,147 @@
-"""Where a run begins: at its checkpoint, or at its initial weights."""
+"""Where a run begins: at its checkpoint, or at its initial weights. `ds-train check` shares it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.format import Checkpoint, Progress
+from ds_train.checkpoint.format import Change, Checkpoint, Progress
 from ds_train.checkpoint.migrate import DEFAULTS_VERSION
-from ds_train.checkpoint.weights import stored_parameters
-from ds_train.distributed import internals
-from ds_train.distributed.internals import Engine
-from ds_train.distributed.state import ShardedState
+from ds_train.checkpoint.origin import origin_of
+from ds_train.checkpoint.weights import Weights
+from ds_train.data.dataset import IndexedSource
+from ds_train.data.planner import Planner
+from ds_train.distributed.trainable import part_of
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.trainer.feed import Feed
-from ds_train.trainer.initial import initial_weights, open_init_from, with_backbones
-from ds_train.trainer.resume import check_resume
+from ds_train.recipe.data_schema import DataSection
+from ds_train.redaction import redacted
+from ds_train.trainer.initial import Shapes, initial_weights, open_source, with_backbones
+from ds_train.trainer.resume import Resumption
 
 Say = Callable[[str], None]
 
 
+def preview_stem(run: Path, step: int) -> Path:
+    return run / "samples" / f"step-{step:08d}"
+
+
 class Start:
-    """It refuses what it can, and fetches what it needs, before the model is built."""
+    """It refuses what it can before the model is built."""
 
-    def __init__(self, family: Family[Any], feed: Feed, checkpoint: Checkpoint | None) -> None:
-        self._family, self._checkpoint = family, checkpoint
-        self.defaults = checkpoint.manifest.defaults if checkpoint else DEFAULTS_VERSION
-        if checkpoint is None:
-            self.progress = Progress(cursors=feed.planner.start)
-            self._given = open_init_from(family)
-            self._backbones = family.backbones() if self._given is None else {}
-            return
-        self._changes = check_resume(checkpoint, family.recipe, feed.sources)
-        self.progress = checkpoint.manifest.progress
-        if self._changes.restarts_data:
-            self.progress.cursors, self.progress.mandatory_draws = feed.planner.start, 0
-            self.progress.by_source = [(0, 0)] * len(feed.sources)
-
-    def load(self, engine: Engine, state: ShardedState, say: Say) -> None:
-        if self._checkpoint:
-            self._restore(self._checkpoint, engine, state, say)
-            return
-        parameters = stored_parameters(engine.module)
-        weights = initial_weights(self._family, self._given, state.shapes, parameters, say)
-        state.load("weights", with_backbones(weights, self._backbones, say))
-        if self._family.recipe.lora and self._given is None:
-            untrained = [n for n in state.frozen if not n.startswith(tuple(self._backbones))]
-            if untrained:
-                say(
-                    f"Warning: {len(untrained)} frozen tensor(s), such as {min(untrained)}, keep "
-                    "their first values. Set model.init_from, or lora.full_parts."
-                )
-
-    def _restore(
-        self, checkpoint: Checkpoint, engine: Engine, state: ShardedState, say: Say
+    def __init__(
+        self,
+        family: Family[Any],
+        sources: Sequence[IndexedSource],
+        planner: Planner,
+        checkpoint: Checkpoint | None,
     ) -> None:
-        manifest = checkpoint.manifest
-        if manifest.shapes != state.shapes:
-            name, _ = min(manifest.shapes.items() ^ state.shapes.items())
-            then, now = (shapes.get(name, "absent") for shapes in (manifest.shapes, state.shapes))
+        self._family, self.checkpoint, recipe = family, checkpoint, family.recipe
+        self.origin = origin_of(recipe, checkpoint)
+        self.encoders = family.encoder_identities()
+        self.recipe = redacted(recipe.model_dump(mode="json"))
+        """As the run's files state it."""
+        self.changes: list[Change] = []
+        """Those of every start, this one's too."""
+        self.defaults, self.progress = DEFAULTS_VERSION, Progress(cursors=planner.start)
+        self.owes_validation = self.owes_preview = False
+        if checkpoint:
+            self._resume(checkpoint, sources, planner)
+
+    def fetch(self) -> None:
+        """Downloads what a new run starts from, which may take any time."""
+        if self.checkpoint is None:
+            _ = self._source, self._backbones
+
+    def initial_weights(
+        self, shapes: Shapes, parameters: Collection[str], frozen: Collection[str], say: Say
+    ) -> Weights:
+        family, source = self._family, self._source
+        given = None if source is None else family.adapted(source)
+        weights = initial_weights(family, given, shapes, parameters, say)
+        weights = with_backbones(weights, self._backbones, say)
+        if settings := family.recipe.lora:
+            drawn = [n for n in frozen if not _has(given, n, shapes)]
+            drawn = [name for name in drawn if not name.startswith(tuple(self._backbones))]
+            if drawn and not settings.allow_random_base:
+                raise self._random_base(drawn)
+            self.origin.is_complete &= all(_has(source, name, shapes) for name in frozen)
+        return weights
+
+    def check_shapes(self, shapes: Shapes) -> None:
+        assert self.checkpoint
+        if (stored := self.checkpoint.manifest.shapes) != shapes:
+            name, _ = min(stored.items() ^ shapes.items())
+            then, now = (each.get(name, "absent") for each in (stored, shapes))
             raise UserError(
-                f"{checkpoint.path} is of another model: {name} differs ({then} there, {now} now). "
-                "Restore the recipe, or set run.dir to another folder."
+                f"{self.checkpoint.path} is of another model: {name} differs ({then} there, {now} "
+                "now). Restore the recipe, or set run.dir to another folder."
             )
-        say(f"Resuming from {checkpoint.path}")
-        if self._family.recipe.model.init_from:
-            say("  model.init_from is not read again; it applies to a new run.dir")
-        for change in self._changes.lines:
-            say(f"  changed {change}")
-        if self._changes.restarts_data:
-            say("  the data starts again from its beginning")
-        for kind in state.kinds:
-            state.load(kind, checkpoint.read(kind))
-        state.restore_adam_steps(manifest.adam_steps)
-        internals.restore_loss_scaler(engine, manifest.loss_scaler)
+
+    def describe_resuming(self) -> list[str]:
+        assert self.checkpoint
+        resumption, lines = self._resumption, [f"Resuming from {self.checkpoint.path}"]
+        lines += [f"  changed {change}" for change in resumption.changes]
+        lines += [f"  not applied, as it is for a new run: {each}" for each in resumption.ignored]
+        if resumption.restarts_data:
+            lines.append("  the data starts again from its beginning")
+        return lines
+
+    @cached_property
+    def _source(self) -> Weights | None:
+        return open_source(self._family)
+
+    @cached_property
+    def _backbones(self) -> Any:
+        return self._family.backbones() if self._source is None else {}
+
+    def _resume(
+        self, checkpoint: Checkpoint, sources: Sequence[IndexedSource], planner: Planner
+    ) -> None:
+        manifest, recipe = checkpoint.manifest, self._family.recipe
+        self._resumption = resumption = Resumption(checkpoint, self._family, sources)
+        self.defaults, self.changes = manifest.defaults, list(manifest.changes)
+        self.owes_validation = manifest.owes_validation
+        self.progress = progress = manifest.progress.model_copy(deep=True)
+        if resumption.restarts_data:
+            progress.cursors, progress.mandatory_draws = planner.start, 0
+            progress.by_source = [(0, 0)] * len(sources)
+
+        if planner.has_steps_left(*progress.place):
+            self.changes += resumption.changes
+            for change in resumption.ignored:
+                section, key = change.key.split(".")
+                self.recipe[section][key] = change.before
+            if progress.best and resumption.changes_training:
+                progress.keep_best(is_comparable=not any(map(_changes_losses, resumption.changes)))
+            return
+        stem = preview_stem(recipe.run.path, progress.step)
+        has_preview = any(stem.parent.glob(f"{stem.name}.*"))
+        self.owes_preview = bool(recipe.sample.prompts) and not has_preview
+        owed = {"validation": self.owes_validation, "sample": not has_preview}
+        sections = [name for name, is_owed in owed.items() if is_owed]
+        resumption.check_that_nothing_is_left_undone(sections)
+        sections += ["run", "export", "evaluation"]
+        self.recipe = resumption.before | {name: self.recipe[name] for name in sections}
+
+    def _random_base(self, drawn: Sequence[str]) -> UserError:
+        recipe = self._family.recipe
+        parts = sorted({part_of(self._family, name) for name in drawn})
+        fix = "Name trained weights in model.init_from"
+        if recipe.lora and (recipe.model.init_from or self._backbones):
+            whole = ", ".join([*recipe.lora.full_parts, *parts])
+            fix = f"Train them with 'lora.full_parts=[{whole}]' and a learning rate above 0"
+        return UserError(
+            f"lora: {len(drawn):,} frozen tensor(s), such as {min(drawn)}, would keep their random "
+            f"initial values. {fix}, or for a test set lora.allow_random_base=true."
+        )
+
+
+def _has(weights: Weights | None, name: str, shapes: Shapes) -> bool:
+    return weights is not None and name in weights and weights[name].shape == shapes[name]
+
+
+def _changes_losses(change: Change) -> bool:
+    """A family's own keys of `data`, such as its resolutions, decide what a validation loss is."""
+    section, key, *_ = *change.key.split("."), ""
+    return section == "data" and key not in DataSection.model_fields

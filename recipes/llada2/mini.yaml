@@ -37,7 +37,7 @@ schedule:
 
 checkpoint:
   every: 500
-  keep: 1  # of 195 GB each, beside the best
+  keep: 2  # of 195 GB each, beside the best
 
 validation:
   sources:

@@ -31,7 +31,7 @@ schedule:
   floor: 0.1
 
 checkpoint:
-  keep: 1
+  keep: 2
 
 validation:
   sources:

@@ -7,6 +7,7 @@ model:
 text:
   weight: 0.25
   layout: ada_len
+  fill: 1  # as published. For answers shorter than a block, set it to null
 
 flow:
   shift: 4

@@ -23,7 +23,6 @@ alignment:
 
 text:
   weight: 0.25
-  fill: 4
 
 data:
   sources:
@@ -47,7 +46,7 @@ schedule:
   floor: 0.1
 
 checkpoint:
-  keep: 1
+  keep: 2
 
 log:
   every: 5

@@ -2,8 +2,5 @@
 extends: bagel/tiny
 family: llada_o
 
-text:
-  fill: 16  # or the number of masks would give these short answers away
-
 sample:
   block_size: 16

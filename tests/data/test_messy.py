@@ -160,4 +160,5 @@ def test_a_compressed_shard_is_refused_with_a_command_that_repacks_it(tmp_path, 
     with pytest.raises(UserError, match="is compressed") as refused:
         open_sources(preflight("lumina/tiny", [source(folder, allow_damaged=True)])[0].data)
     subprocess.run(["sh", "-c", re.search("run: (.*)", str(refused.value))[1]], check=True)
-    assert [path.read_bytes() for path in folder.iterdir()] == [plain]
+    assert sorted(path.read_bytes() for path in folder.glob("*.tar")) == [plain]
+    assert (folder / f"{name}.bak").exists()

@@ -22,6 +22,8 @@ def open_download(identity: str, download: Callable[[IO[bytes]], None]) -> IO[by
         with suppress(FileNotFoundError):
             os.utime(path)
             return path.open("rb")
+        for abandoned in path.parent.glob(f".*-{path.name}"):  # by a process that was killed
+            abandoned.unlink()
         with replacing(path) as scratch:
             with scratch.open("wb") as file:
                 download(file)

@@ -151,9 +151,14 @@ def refuse_compressed(shard: object, tool: str) -> UserError:
         return UserError(f"{name} {problem}. Download it, and repack it with {tool} -d.")
     plain = re.sub(r"(\.tar\.\w+|\.tgz)$", ".tar", name, flags=re.IGNORECASE)
     plain = name.removesuffix(".tar") + "-plain.tar" if plain == name else plain
-    return UserError(
+    if Path(plain).exists():
+        return UserError(
+            f"{name} {problem}. If {plain} is its repacked copy, move it out of the source."
+        )
+    packed, plain, kept = map(shlex.quote, (name, plain, f"{name}.bak"))
+    return UserError(  # neither command replaces a file
         f"{name} {problem}. To repack it, run: "
-        f"{tool} -dc {shlex.quote(name)} > {shlex.quote(plain)} && rm {shlex.quote(name)}"
+        f"(set -C; {tool} -dc {packed} > {plain}) && mv -n {packed} {kept}"
     )
 
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from ds_train.data.sources.downloads import open_download
-from ds_train.errors import UserError, first_line, without_secrets
+from ds_train.errors import UserError, first_line
+from ds_train.redaction import secrets_of, without_secrets
 
 T = TypeVar("T")
 PAUSES = (0.0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)  # before each retry, in seconds
@@ -38,9 +38,18 @@ class Url:
         """Without credentials or a signature, which logs should not hold, and which expire."""
         return without_secrets(self.address)
 
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    def reason(self, error: Exception) -> str:
+        text = first_line(error)
+        for secret in secrets_of(self.address):
+            text = text.replace(secret, "...")
+        return text
+
     @property
     def is_http(self) -> bool:
-        return self.address.startswith(("http://", "https://"))
+        return self.address.lower().startswith(("http://", "https://"))
 
     def size(self) -> int:
         if (facts := _facts(self)).size >= 0:
@@ -51,7 +60,7 @@ class Url:
     def identity(self) -> str:
         """A query may choose the shard, so only its signature is left out."""
         size, stamp, _ = _facts(self)
-        pairs = urlsplit(self.address).query.split("&")
+        pairs = self.address.partition("?")[2].split("&")
         query = [pair for pair in pairs if pair and not _SIGNATURE.match(pair)]
         return "\n".join([str(self), *query, str(size), stamp])
 
@@ -150,9 +159,8 @@ def _retrying(url: Url, attempt: Callable[..., T], *arguments: Any) -> T:
             raise UserError(f"{url} {problem}. Check its address and your credentials.") from None
         except Exception as error:  # each client library has errors of its own
             if pause is None:
-                reason = first_line(error).replace(urlsplit(url.address).query or "\0", "...")
                 raise UserError(
-                    f"{url} cannot be read, after {len(PAUSES)} retries: {reason}"
+                    f"{url} cannot be read, after {len(PAUSES)} retries: {url.reason(error)}"
                 ) from None
             time.sleep(pause)
     raise AssertionError
@@ -229,4 +237,4 @@ def _file_system(url: Url) -> tuple[Any, str]:
     try:
         return url_to_fs(url.address)
     except (ImportError, ValueError) as error:
-        raise UserError(f"data.sources: {url}: {first_line(error)}") from None
+        raise UserError(f"data.sources: {url}: {url.reason(error)}") from None

@@ -22,7 +22,7 @@ from ds_train.families.lumina.sampler import draw_pictures, sampling_texts
 from ds_train.families.lumina.text import open_text_encoder
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn.encoders.encoder_cache import picked
-from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, vae_identity
 from ds_train.nn.patches import patchify
 from ds_train.objectives import flow
 
@@ -104,6 +104,10 @@ class Lumina(Family[LuminaRecipe]):
             self.text_encoder.keep_only([*map(self.batches.tokenize, (*positives, negative))])
         if (settings := recipe.encoders.vae) is not None:
             self.codec = Vae.load(settings, device, dtype)
+
+    def encoder_identities(self) -> dict[str, str]:
+        vae = vae_identity(self.recipe.encoders.vae)
+        return self.text_encoder.identities() | {"encoders.vae": vae}
 
     def cacher(self) -> LuminaCacher:
         return LuminaCacher(self)

@@ -1,6 +1,7 @@
 """Frozen text encoders. Loader processes tokenize; the training process encodes."""
 
 import hashlib
+import json
 import os
 import re
 import sys
@@ -11,17 +12,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ds_train.checkpoint.pretrained import from_pretrained
+from ds_train.checkpoint.pretrained import from_pretrained, identity
 from ds_train.families.lumina.encoders import Subfolders
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, TextEncoderSection
 
 Tokens = tuple[int, ...]
-_KEY = "encoders.text.path"
+_MODEL, _KEY = "encoders.text", "encoders.text.path"
+_PROBE = "A Café's  12 RED chairs,\n外で。"
 _MOST_CHARACTERS = 256  # of a token. A tokenizer would work through all of a text that it cuts
 
 
 class TextEncoder(Protocol):
     width: int
+
+    def identities(self) -> dict[str, str]:
+        """Of the model, and of its tokenizer."""
 
     def tokenize(self, text: str) -> Tokens: ...
 
@@ -48,6 +53,9 @@ class HashedWords:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.device = torch.device("cpu")
+
+    def identities(self) -> dict[str, str]:
+        return {_MODEL: "the built-in encoder"}
 
     def tokenize(self, text: str) -> Tokens:
         words = ["<start>", *re.findall(r"\w+", text.casefold())][: self.max_tokens]
@@ -82,6 +90,15 @@ class PretrainedEncoder:
         self.model: Any = None
         self.device = torch.device("cpu")
         self._remembered: Callable[[Tokens], Tensor]
+
+    def identities(self) -> dict[str, str]:
+        # By what it does, as its files change with the library that saved them.
+        behaviour = sorted(self.tokenizer.get_vocab().items()), self.tokenizer(_PROBE)["input_ids"]
+        digest = hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()
+        return {
+            _MODEL: identity(self.settings.path, self.subfolders.model),
+            f"the tokenizer of {_MODEL}": f"tokens with the hash {digest[:12]}",
+        }
 
     def tokenize(self, text: str) -> Tokens:
         limit = self.settings.max_tokens

@@ -12,6 +12,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.checkpoint.pretrained import identity
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.measures import Measurer
 from ds_train.data.records.images import decode_image
@@ -42,7 +43,7 @@ from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, Unif
 from ds_train.family import Family, Losses, Output, Prompt, Shown
 from ds_train.nn.attention.visibility import count_pairs
 from ds_train.nn.decoder import DecoderShape
-from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_pictures
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_pictures, vae_identity
 from ds_train.nn.patches import unpatchify
 from ds_train.objectives import flow
 from ds_train.objectives.tokens import sums_by_sample
@@ -196,6 +197,12 @@ class Unified(Family[RecipeT]):
         if (vae := self.recipe.encoders.vae) and self.recipe.model.generation:
             return vae.model_copy(update={"path": self.architecture.vae})
         return None
+
+    def encoder_identities(self) -> dict[str, str]:
+        identities = {"encoders.vae": vae_identity(self.vae_settings)}
+        if self.is_training and (alignment := self.recipe.alignment_settings()):
+            identities["alignment.teacher"] = identity(alignment.teacher)
+        return identities
 
     def cacher(self) -> UnifiedCacher | None:
         return UnifiedCacher(self) if self.vae_settings else None

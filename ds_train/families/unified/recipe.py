@@ -151,8 +151,9 @@ class MaskedTextSection(Section):
     root of the length (`square`). With `none`, all weigh the same."""
     layout: Literal["plain", "sft", "ada_len", "ada_len_split"] = "plain"
     """How answers are padded, cut and shown to later turns."""
-    fill: Count = 1
-    """First, end tokens fill each answer, with its start token, to a multiple of this."""
+    fill: Count | None = None
+    """First, end tokens pad each answer, with its start token, to a multiple of this. By default
+    `sample.block_size`, so that the number of masks does not give a short answer's length away."""
     mask_last: bool = False
     """Always mask an answer's last token."""
     merge_segments: bool = False
@@ -329,6 +330,12 @@ class LladaORecipe(UnifiedRecipe):
 
     def alignment_settings(self) -> AlignmentSection | None:
         return self.alignment
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        if self.text.fill:
+            return self
+        text = self.text.model_copy(update={"fill": self.sample.block_size})
+        return self.model_copy(update={"text": text})
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:

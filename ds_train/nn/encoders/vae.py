@@ -8,7 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ds_train.checkpoint.pretrained import fetch_file, fingerprint, from_pretrained, loading
+from ds_train.checkpoint.pretrained import (
+    fetch_file,
+    fingerprint,
+    from_pretrained,
+    identity,
+    loading,
+)
 from ds_train.checkpoint.weights import open_weight_file
 from ds_train.errors import UserError
 from ds_train.nn.encoders.flux_autoencoder import load_flux_autoencoder
@@ -31,6 +37,14 @@ def vae_fingerprint(settings: VaeSection | None) -> str:
     if settings.path.endswith(".safetensors"):
         return fingerprint(settings.path)
     return fingerprint(str(Path(settings.path, vae_subfolder(settings))))
+
+
+def vae_identity(settings: VaeSection | None) -> str:
+    if settings is None:
+        return "no VAE"
+    is_file = settings.path.endswith(".safetensors")
+    with loading(_KEY, settings.path):
+        return identity(settings.path, "" if is_file else vae_subfolder(settings))
 
 
 def vae_subfolder(settings: VaeSection) -> str:

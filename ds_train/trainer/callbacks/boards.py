@@ -2,6 +2,7 @@
 
 import html
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from PIL.Image import Image
 from torch.utils.tensorboard import SummaryWriter
 
-from ds_train.errors import first_line, without_secrets
+from ds_train.errors import first_line
 from ds_train.files import read_text, replacing
 from ds_train.recipe.option_schema import WandbSection
 from ds_train.recipe.schema import Recipe
@@ -23,16 +23,17 @@ _SECONDS_TO_LOG_IN = 60
 
 
 class Boards:
-    def __init__(self, recipe: Recipe, first_step: int, say: Say) -> None:
+    def __init__(self, recipe: Recipe, values: dict[str, Any], first_step: int, say: Say) -> None:
         """What TensorBoard holds from `first_step` on is dropped, as those steps run again."""
-        settings, path = _shareable(recipe.model_dump(mode="json")), recipe.run.path
-        self._writer = SummaryWriter(path / "tensorboard", purge_step=first_step)
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        self._writer.add_text("recipe", _verbatim(text), first_step)
-        self._writer.flush()
+        self._writer = SummaryWriter(recipe.run.path / "tensorboard", purge_step=first_step)
         self._wandb = None
         if recipe.log.wandb:
-            self._wandb = WandbRun(recipe.log.wandb, path, settings, first_step > 0, say)
+            self._wandb = WandbRun(recipe.log.wandb, recipe.run.path, values, first_step > 0, say)
+
+    def add_text(self, tag: str, step: int, text: str) -> None:
+        """For TensorBoard alone."""
+        self._writer.add_text(tag, _verbatim(text), step)
+        self._writer.flush()
 
     def add_figures(self, step: int, figures: Mapping[str, float]) -> None:
         self.restore_figures(step, figures)
@@ -83,7 +84,7 @@ class WandbRun:
             # Capturing the console would take the terminal from the progress bar.
             "settings": {"console": "off", "quiet": True, "login_timeout": _SECONDS_TO_LOG_IN},
         }
-        with self._surviving():
+        with self._surviving(), _without_arguments():
             self._run = None if settings.offline else self._connect(arguments)
             self._run = self._run or wandb.init(mode="offline", **arguments)
             # Its own step may only rise, which a resumed run's and a late result's do not.
@@ -130,20 +131,21 @@ class WandbRun:
             self._say(f"Training goes on without Weights & Biases: {first_line(error)}")
 
 
+@contextmanager
+def _without_arguments() -> Iterator[None]:
+    """Weights & Biases would upload the command line, whose overrides may hold secrets."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
 def _run_id(file: Path, is_resuming: bool) -> str:
     if not (is_resuming and file.is_file()):
         with replacing(file) as scratch:
             scratch.write_text(f"{uuid.uuid4().hex[:12]}\n")
     return read_text(file).strip()
-
-
-def _shareable(value: Any) -> Any:
-    """More people see a board than the run folder, so URLs lose their credentials."""
-    if isinstance(value, dict):
-        return {key: _shareable(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_shareable, value))
-    return without_secrets(value) if isinstance(value, str) else value
 
 
 def _verbatim(text: str) -> str:

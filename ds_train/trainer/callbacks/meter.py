@@ -141,6 +141,11 @@ class Meter:
         self._window.own_flops.append(sum(micro.flops for micro in step.micro_batches))
         self._window.skipped += [(number, skip) for skip in step.skipped]
 
+    @property
+    def unlogged_skips(self) -> list[tuple[int, Skipped]]:
+        """This rank's, with their steps."""
+        return list(self._window.skipped)
+
     def add(self, losses: Losses, sources: Sequence[int]) -> None:
         self._by_source.add(losses.per_sample, sources)
         for held, new in ((self._sums, losses.sums), (self._window.binned, losses.binned)):

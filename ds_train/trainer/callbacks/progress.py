@@ -11,7 +11,7 @@ from datetime import timedelta
 from rich import progress
 from rich.console import Console
 
-from ds_train.errors import without_secrets
+from ds_train.terminal import printable
 
 
 class Display:
@@ -38,7 +38,7 @@ class Display:
         self._started = self._drawn = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(without_secrets(message))
+        self._console.print(printable(message))
 
     @contextmanager
     def bar(self, step: int, last_step: int) -> Iterator[None]:

@@ -36,6 +36,7 @@ class Stops:
     def __init__(self, recipe: Recipe, is_first_rank: bool) -> None:
         self._recipe, self._is_first_rank = recipe, is_first_rank
         self._file = recipe.run.path / STOP_FILE
+        self.saves_on_time = True
         self._signalled: float | None = None
         self._saved = time.monotonic()
         self._started = self._saved - (time.time() - psutil.Process().create_time())
@@ -59,7 +60,7 @@ class Stops:
             self._signalled is not None,
             self._is_first_rank and self._file.exists(),
             have_passed(self._recipe.run.max_minutes, self._started),
-            have_passed(self._recipe.checkpoint.every_minutes, self._saved),
+            self.saves_on_time and have_passed(self._recipe.checkpoint.every_minutes, self._saved),
         )
 
     def note_save(self) -> None:

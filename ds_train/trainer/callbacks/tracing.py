@@ -7,17 +7,9 @@ from contextlib import ExitStack
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ds_train.distributed.watch import Watch
-from ds_train.errors import UserError
 from ds_train.files import replacing
 from ds_train.recipe.schema import Recipe
 from ds_train.trainer.callbacks.meter import Meter
-
-
-def check_traced_ranks(recipe: Recipe, num_ranks: int) -> None:
-    if recipe.profile and (rank := max(recipe.profile.ranks)) >= num_ranks:
-        raise UserError(
-            f"profile.ranks: there is no rank {rank} among {num_ranks}. They count from 0."
-        )
 
 
 class Tracer:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.migrate import as_first_validated
 from ds_train.data.dataset import IndexedSource, visits_in_order
 from ds_train.data.loader import load_steps, to_device
 from ds_train.data.planner import plan_in_order
@@ -19,6 +20,7 @@ from ds_train.data.samples import Skipped, Visit
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import SkipSample, UserError, suggest
 from ds_train.family import Family, Prompt, Recipe
+from ds_train.redaction import redacted
 from ds_train.sheets import Captioned
 from ds_train.trainer.callbacks.by_source import SourceLosses, weighted_means
 
@@ -31,28 +33,40 @@ class Result(NamedTuple):
     skipped: list[Skipped]
 
 
+def check_metric(family: Family[Any]) -> None:
+    metric = family.recipe.validation.metric
+    metrics = ["loss", *(f"loss/{term}" for term in family.counts(family.collate([])))]
+    if metric not in metrics:
+        raise UserError(f"validation.metric: there is no '{metric}'. {suggest(metric, metrics)}")
+
+
+def first_usable(family: Family[Any], source: IndexedSource, wanted: int = 0) -> list[Visit]:
+    plan = next(plan_in_order(visits_in_order([source]), family.cost, _SAMPLES_SEARCHED + wanted))
+    if not plan.visits:
+        raise UserError(
+            f"validation: every held-out sample of {source.path} is skipped, such as "
+            f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
+        )
+    return list(plan.visits)
+
+
 class Validator:
     def __init__(self, family: Family[Any], sources: Sequence[IndexedSource], ranks: Ranks) -> None:
         self._family, self._sources, self._ranks = family, sources, ranks
         self._terms = list(family.counts(family.collate([])))
         recipe, settings = family.recipe, family.recipe.validation
-        metrics = ["loss", *(f"loss/{term}" for term in self._terms)]
-        if settings.metric not in metrics:
-            raise UserError(
-                f"validation.metric: there is no '{settings.metric}'. "
-                + suggest(settings.metric, metrics)
-            )
         self.uses_ema = settings.weights != "raw" and recipe.ema.decay is not None
-        own_sections = recipe.model_dump(
+        stated = recipe.model_dump(
             mode="json", exclude=set(Recipe.model_fields), exclude_defaults=True
         )
+        own_sections = as_first_validated(redacted(stated))
         columns = [source.columns for source in (*recipe.data.sources, *settings.sources)]
         task = json.dumps([[source.fingerprint for source in sources], columns, own_sections])
         digest = hashlib.sha256(task.encode()).hexdigest()[:16]
         self.basis = f"{settings.metric} {'ema' if self.uses_ema else 'raw'} {digest}"
         """Two results can be compared only if this is the same."""
         num_assessed = family.start_assessing()
-        usable = [self._first_usable(source, num_assessed) for source in sources]
+        usable = [first_usable(family, source, num_assessed) for source in sources]
         self.examples = self._find_examples(usable)
         self._assessed = [visits[:num_assessed] for visits in usable]
 
@@ -100,16 +114,6 @@ class Validator:
 
     def _over_ranks(self, values: Tensor) -> list[float]:
         return self._ranks.sum(values).tolist()
-
-    def _first_usable(self, source: IndexedSource, wanted: int) -> list[Visit]:
-        visits = visits_in_order([source])
-        plan = next(plan_in_order(visits, self._family.cost, _SAMPLES_SEARCHED + wanted))
-        if not plan.visits:
-            raise UserError(
-                f"validation: every held-out sample of {source.path} is skipped, such as "
-                f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
-            )
-        return list(plan.visits)
 
     def _find_examples(self, of_sources: Sequence[list[Visit]]) -> list[tuple[Prompt, str]]:
         """The first held-out questions that the family can put, from each source in turn."""

@@ -20,7 +20,7 @@ from ds_train.families.unified.model.experts import rotate_halves
 from ds_train.nn.encoders.vae import Vae
 from ds_train.recipe.image_schema import VaeSection
 from ds_train.recipe.loading import load_recipe
-from ds_train.trainer.initial import saved_files
+from ds_train.trainer.damage import saved_files
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import (
     SMALL,

@@ -13,8 +13,9 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from ds_train.data.shard_writer import new_folder, write_shards
+from ds_train.data.shard_writer import write_shards
 from ds_train.files import cache_dir
+from ds_train.output import new_folder
 
 SCENES_VERSION = 1
 NUM_SCENES = 1024

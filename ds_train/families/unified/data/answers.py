@@ -77,6 +77,7 @@ class MaskedAnswers:
 
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         layout, chance = self.settings.layout, rng.random()
+        assert self.settings.fill, "the recipe has been completed"
         clean_length, length = length + 1, length + -(length + 1) % self.settings.fill
         if layout == "sft":
             padding = int(rng.integers(length + 1)) if chance < (0.1 if turns > 1 else 0.15) else 0
