@@ -1,6 +1,7 @@
 """Starts and watches the ranks of `ds-train train --nproc N` on this machine."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -37,12 +38,18 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def _free_port() -> int:
+    """Below those that the kernel hands out, as a connection could take one before the ranks do."""
+    for port in random.SystemRandom().sample(range(10_000, 32_768), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise UserError("no port is free for the ranks to meet at.")
+
+
 def local_environments(num_ranks: int) -> list[dict[str, str]]:
     """The variables that the deepspeed launcher would give each rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
     shared |= {"WORLD_SIZE": str(num_ranks), "LOCAL_SIZE": str(num_ranks)}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(num_ranks)]
 

@@ -62,4 +62,6 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=600)
     arguments = parser.parse_args()
+    if arguments.out.exists():
+        parser.error(f"{arguments.out} exists. Name a new folder.")
     train(read_pictures(arguments.pictures), arguments.steps).save_pretrained(arguments.out)

@@ -93,6 +93,55 @@ def defect_at(rank, step):
     _during_steps(rank, [step], lambda _: {}["no such key"])
 
 
+def error_in(rank, step, stage):
+    """On that rank alone, so that the others wait for it in a collective."""
+
+    def fail(*_):
+        raise OSError("a passing fault")
+
+    def arm(session):
+        owner, name = {
+            "forward": (session.family, "losses"),
+            "backward": (session.engine, "backward"),
+            "update": (session.state, "update_ema"),
+            "validation": (session.validator, "measure"),
+            "preview": (session.family, "generate"),
+        }[stage]
+        _before(owner, name, fail)
+
+    _during_steps(rank, [step], arm)
+
+
+def kill_workers_at(rank, step):
+    """After they have filled their pipes, so that one dies in the middle of a message."""
+
+    def kill(_):
+        import psutil
+
+        time.sleep(1)
+        for worker in psutil.Process().children():
+            worker.kill()
+
+    _during_steps(rank, [step], kill)
+
+
+def move_at(step, path, elsewhere):
+    _during_steps(0, [step], lambda _: path.rename(elsewhere))
+
+
+def slow_disk(rank, seconds):
+    """Each piece of a checkpoint takes so long."""
+    from ds_train.checkpoint import tensor_file
+
+    def slowly(*arguments, original=tensor_file.safetensors_bytes):
+        for piece in original(*arguments):
+            time.sleep(seconds)
+            yield piece
+
+    if os.environ["RANK"] == str(rank):
+        tensor_file.safetensors_bytes = slowly
+
+
 def kill_while_indexing(rank):
     from ds_train.trainer.feed import Feed
 
@@ -101,7 +150,7 @@ def kill_while_indexing(rank):
 
 
 def second_job_at(step):
-    """As it starts where locks do nothing."""
+    """As when this one was suspended for long, where locks do nothing."""
     _during_steps(0, [step], lambda session: (session.recipe.run.path / ".job").write_text("new"))
 
 

@@ -1,5 +1,6 @@
 """What holds for every family's export. Each one's stock loaders are tried beside its own tests."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -7,11 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.checkpoint.lora import Adapter
+from ds_train.checkpoint.tensor_file import Entry, save_file
 from ds_train.checkpoint.weights import LazyTensor, open_model_weights
+from ds_train.distributed.integrity import checksum
 from ds_train.errors import UserError
 from ds_train.export import folder as export_folder
 from ds_train.export.folder import Folder
@@ -57,7 +60,7 @@ def test_a_new_run_starts_from_an_export_as_from_its_checkpoint(tmp_path, family
     if family == "modus":
         values["model"]["registry"] = str(out / "modalities.json")
     onward = load_family(restore_recipe(values, "", [f"model.init_from={out}"]))
-    found, expected = read(open_init_from(onward)), read(checkpoint.merged_weights(False))
+    found, expected = read(open_init_from(onward)), read(checkpoint.merged_weights(True))
     if family == "nanovlm":  # its code gives pixels in [0, 1], and this run had them in [-1, 1]
         kernel, bias = (f"vision.embeddings.patch_embedding.{kind}" for kind in ("weight", "bias"))
         expected[bias] -= expected[kernel].sum((1, 2, 3))
@@ -72,13 +75,33 @@ def test_converting_a_unified_model_keeps_its_other_files(tmp_path):
     assert json.loads((second / "llm_config.json").read_text())["dtype"] == "bfloat16"
 
 
-def test_the_ema_and_half_precision(tmp_path):
-    out = export(RUNS["lumina"], tmp_path / "out", ema=True, dtype="bf16")
+def test_the_ema_by_default_and_half_precision(tmp_path):
+    out = export(RUNS["lumina"], tmp_path / "out", dtype="bf16")
     checkpoint = Checkpoint.find(RUNS["lumina"])
     expected = {n: t.bfloat16() for n, t in read(checkpoint.model_weights(True)).items()}
     pickled = torch.load(out / "consolidated.00-of-01.pth", weights_only=True)
     for found in (weight_files(out), pickled):
         torch.testing.assert_close({name: found[name] for name in expected}, expected)
+
+
+def test_the_raw_weights_on_request(tmp_path):
+    out = export(RUNS["lumina"], tmp_path / "out", ema=False)
+    expected = read(Checkpoint.find(RUNS["lumina"]).model_weights(False))
+    found = load_file(out / "consolidated.00-of-01.safetensors")
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+def test_tensor_files_are_those_of_the_library_byte_for_byte(tmp_path):
+    rng, types = torch.Generator().manual_seed(0), [torch.bool, torch.uint8, torch.int8]
+    types += [torch.int16, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float]
+    tensors = {
+        f"{name}.{number}": (100 * torch.rand(size, generator=rng)).to(dtype)
+        for number, dtype in enumerate([*types, torch.double, torch.complex64])
+        for name, size in (("z", 3), ("é", 0), ("B", 2**20 + 1), ("a", 1))
+    }
+    entries = {name: Entry(t.dtype, tuple(t.shape), [t]) for name, t in tensors.items()}
+    digest = save_file(entries, tmp_path / "ours")
+    assert digest == hashlib.sha256(save(tensors)).hexdigest() == checksum(tmp_path / "ours")
 
 
 def test_large_models_are_cut_into_shards(tmp_path, monkeypatch):
@@ -151,9 +174,20 @@ def test_the_export_at_the_end_is_the_best_in_validation(tmp_path, small, which)
 @pytest.fixture
 def uploads(monkeypatch):
     """Enough of the Hub to take a commit. It keeps each request's path and body."""
-    requests = {}
+    requests = {"repository": {"id": "me/mine", "private": True, "files": []}}
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = repository = requests["repository"]
+            repository["siblings"] = [{"rfilename": name} for name in repository["files"]]
+            if "/tree/" in self.path:
+                answer = [
+                    {"type": "file", "path": n, "size": 1, "oid": ""} for n in answer["files"]
+                ]
+            self.send_response(404 if "theirs" in self.path else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
         def do_POST(self):
             requests[self.path] = body = self.rfile.read(int(self.headers["Content-Length"]))
             answer = {"url": f"{url}/me/mine", "commitOid": "0" * 40}
@@ -189,3 +223,22 @@ def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, uploads)
     with pytest.raises(UserError, match="is whole"):
         export(RUNS["lumina"], out, push="theirs/model")
     assert weight_files(out)
+
+
+def test_a_public_repository_is_pushed_to_only_on_purpose(tmp_path, uploads):
+    uploads["repository"]["private"] = False
+    with pytest.raises(UserError, match="is public"):
+        export(RUNS["lumina"], tmp_path / "out", push="me/mine")
+    assert list(uploads) == ["repository"] and not any(tmp_path.iterdir())
+    export(RUNS["lumina"], tmp_path / "out", push="me/mine", public=True)
+    assert "/api/models/me/mine/commit/main" in uploads
+
+
+def test_a_push_removes_earlier_weights_and_nothing_else(tmp_path, uploads):
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    stale += ["pytorch_model.bin", "adapter_config.json"]
+    others = ["README.md", "model.safetensors", "my_lora.safetensors", "old/model.safetensors"]
+    uploads["repository"]["files"] = stale + others
+    export(RUNS["nanovlm"], tmp_path / "out", push="me/mine")
+    lines = map(json.loads, uploads["/api/models/me/mine/commit/main"].splitlines())
+    assert {line["value"]["path"] for line in lines if line["key"] == "deletedFile"} == set(stale)

@@ -118,16 +118,14 @@ class RunFolder:
         recipe: Recipe,
         start: Start,
         lease: Lease,
-        given_recipe: Path,
+        given_recipe: Path | None,
         say: Callable[[str], None],
     ) -> None:
         self.path, self._start, self._lease = recipe.run.path, start, lease
-        own = self.path / _RECIPE
+        values = recipe.model_dump(mode="json")
+        is_given = given_recipe and given_recipe.resolve() == (self.path / _RECIPE).resolve()
         # Writing it would then remove the secrets that the same command needs to resume.
-        self._spares_recipe = (
-            own.resolve() == given_recipe.resolve()
-            and redacted(values := recipe.model_dump(mode="json")) != values
-        )
+        self._spares_recipe = is_given and redacted(values) != values
         if start.checkpoint is None:
             _set_aside_earlier_run(self.path, say)
             if not self._spares_recipe:

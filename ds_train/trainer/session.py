@@ -49,7 +49,9 @@ from ds_train.trainer.summary import describe_choice, describe_training
 
 
 class Session:
-    def __init__(self, recipe: Recipe, zero: ZeroConfig, watch: Watch, given_recipe: Path) -> None:
+    def __init__(
+        self, recipe: Recipe, zero: ZeroConfig, watch: Watch, given_recipe: Path | None = None
+    ) -> None:
         self.recipe, self.watch = recipe, watch
         self.ranks = ranks = watch.ranks
         self.display = Display(ranks.is_first)

@@ -162,7 +162,9 @@ def count_collectives(file):
     faults._before(loop, "take_step", note)
 
 
-@pytest.mark.parametrize("lora", [[], ["lora.rank=2", "optimizer.part_lr={text: 0}"]])
+@pytest.mark.parametrize(
+    "lora", [[], ["lora={rank: 2, allow_random_base: true}", "optimizer.part_lr={text: 0}"]]
+)
 def test_weights_are_gathered_once_a_step_where_they_fit(tmp_path, small, lora):
     settings = [*small, *lora, "train={steps: 5, micro_batch_tokens: 1}"]
     status, run = train_with((count_collectives, tmp_path / "log"), tmp_path / "run", *settings)

@@ -82,7 +82,9 @@ def test_changed_data_is_refused_with_the_difference_or_restarted(tmp_path, smal
     train(path, *small, "train.steps=3")
     settings = [*small, f"data.sources=[{other}]", "train.steps=5"]
     message = refusal(path, *settings)
-    assert "50 samples then, 10 now" in message and "data.on_change=restart" in message
+    assert (
+        "50 samples -> other data, of 10 samples" in message and "data.on_change=restart" in message
+    )
     assert "starts again" in train(path, *settings, "data.on_change=restart").output
     run = train(path, *settings, "data.on_change=restart", "train.steps=6")
     assert list(run.curve("epoch")) == [0.1, 0.2, 0.3, 0.5, 1, 1.5]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,9 +14,11 @@ from ds_train.checkpoint.format import Best, Progress, checkpoint_path, oldest_f
 from ds_train.commands.preflight import preflight
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
+from ds_train.recipe.schema import CheckpointSection
 from ds_train.trainer.callbacks.eval_results import ResultFiles, read_results
 from ds_train.trainer.callbacks.evaluation import Evaluation
 from ds_train.trainer.callbacks.retention import Retention
+from ds_train.trainer.lease import Lease
 from ds_train.trainer.run_folder import RunFolder
 from tests import faults
 from tests.helpers import ROOT, read_lines, train
@@ -50,9 +53,10 @@ def write(folder, name, content):
 def start(path, step, *overrides):
     """The first rank's part in a start of the run from that step."""
     recipe, said = load_recipe("lumina/tiny", [f"run.dir={path}", *overrides]), []
-    (path / ".job").write_text("token")
-    checkpoint_path(path / "checkpoints", step).mkdir(parents=True, exist_ok=True)
-    folder = RunFolder(recipe, step, said.append)
+    (checkpoint := checkpoint_path(path / "checkpoints", step)).mkdir(parents=True, exist_ok=True)
+    progress = Progress(cursors=(), step=step)
+    begun = SimpleNamespace(checkpoint=checkpoint, progress=progress, recipe={}, owes_validation=0)
+    folder = RunFolder(recipe, begun, Lease(path), None, said.append)
     return Evaluation(recipe.evaluation, folder, step, recipe.train.steps, said.append), said
 
 
@@ -185,7 +189,7 @@ def test_result_files(tmp_path, content, expected):
 
 
 def test_a_beaten_best_goes_once_its_evaluation_has_ended(tmp_path):
-    retention = Retention(tmp_path, 2, Progress(cursors=()))
+    retention = Retention(tmp_path, CheckpointSection(keep=2), Progress(cursors=()))
     for step, is_extra in [(1, False), (2, True), (3, True), (4, False)]:
         retention.consider(Best(step=step, value=-step, basis="", is_extra=is_extra))
         checkpoint_path(tmp_path, step).mkdir()

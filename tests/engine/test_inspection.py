@@ -15,11 +15,11 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from ds_train import errors
 from ds_train.commands import preflight
+from ds_train.distributed.ranks import check_traced_ranks
 from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from ds_train.trainer.callbacks.boards import Boards
 from ds_train.trainer.callbacks.stages import Load, StageClock, load_figures
-from ds_train.trainer.callbacks.tracing import check_traced_ranks
 from tests import faults
 from tests.helpers import train
 

@@ -1,12 +1,17 @@
 """Adapters under the real engine."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ds_train.checkpoint.lora import is_adapter
+from ds_train.errors import UserError
+from tests.check.helpers import checked
+from tests.engine.test_damage import flip_a_bit
 from tests.engine.test_survival import settings_of
 from tests.helpers import assert_same_state, export, refusal, train, zero_config
 
@@ -82,7 +87,62 @@ def test_continued_adapters_belong_on_the_first_model(tmp_path, small, base):
         settings = [*small, *LORA, "train.steps=1", f"model.init_from={start}"]
         start = train(tmp_path / name, *settings).path
     config = export(start, tmp_path / "out", adapter=True) / "adapter_config.json"
-    assert json.loads(config.read_text())["base_model_name_or_path"] == str(base.path)
+    assert json.loads(config.read_text())["base_model_name_or_path"] == str(base.checkpoint.path)
+
+
+def base_named(run, out, *overrides):
+    config = export(run, out, *overrides, adapter=True) / "adapter_config.json"
+    return json.loads(config.read_text())["base_model_name_or_path"]
+
+
+def test_adapters_name_their_base_whatever_becomes_of_init_from(tmp_path, small, base):
+    first, path = shutil.copytree(base.path, tmp_path / "first"), tmp_path / "run"
+    trained_on, other = first / "checkpoints/step-00000004", tmp_path / "other"
+    train(path, *small, *LORA, "train.steps=1", f"model.init_from={first}")
+    train(first, *small, "train.steps=5")
+    train(other, *small, "train.steps=4", "run.seed=1")
+    run = train(path, *small, *LORA, "train.steps=2", f"model.init_from={other}")
+    assert run.checkpoint.manifest.recipe["model"]["init_from"] == str(trained_on)
+    assert base_named(path, tmp_path / "a") == str(trained_on)
+
+    moved = trained_on.rename(tmp_path / "moved")
+    assert base_named(path, tmp_path / "b", f"model.init_from={moved}") == str(moved)
+    (other / "checkpoints/step-00000004").rename(trained_on)
+    assert base_named(path, tmp_path / "c") == str(tmp_path / "c/base")
+    written = load_file(tmp_path / "c/base/consolidated.00-of-01.safetensors")
+    assert all(written[name].equal(tensor) for name, tensor in base.tensors().items())
+
+
+@pytest.mark.parametrize(("precision", "ranks"), [("fp32", 2), ("bf16", 1)])
+def test_a_damaged_base_is_restored_for_every_checkpoint(tmp_path, settings, precision, ranks):
+    own = [*settings, f"train.precision={precision}", "checkpoint.every=1"]
+    train(tmp_path, *own, "train.steps=2", ranks=ranks)
+    files = sorted(tmp_path.glob(f"checkpoints/step-*/base-0000{ranks - 1}.safetensors"))
+    sound = files[0].read_bytes()
+    flip_a_bit(files[0])
+    assert "has been restored" in train(tmp_path, *own, "train.steps=3", ranks=ranks).output
+    assert [file.read_bytes() for file in files] == [sound, sound]
+    assert not list(tmp_path.glob("checkpoints/damaged-*"))
+
+
+def test_adapters_outlive_a_base_that_cannot_be_restored(tmp_path, small, base):
+    source, path = shutil.copytree(base.path, tmp_path / "source"), tmp_path / "run"
+    own = [*small, *LORA, "train.steps=1", f"model.init_from={source}"]
+    before = export(train(path, *own).path, tmp_path / "before", adapter=True)
+    (path / "checkpoints/step-00000001/base-00000.safetensors").unlink()
+    moved = source.rename(tmp_path / "moved")
+    after = export(path, tmp_path / "after", adapter=True)
+    name = "adapter_model.safetensors"
+    assert (after / name).read_bytes() == (before / name).read_bytes()
+    assert "Name a copy of that in model.init_from" in refusal(path, *own, "train.steps=2")
+    assert "restored" in train(path, *own, "train.steps=2", f"model.init_from={moved}").output
+
+
+def test_random_frozen_weights_are_refused(tmp_path, small, base):
+    assert "model.init_from" in refusal(tmp_path, *small, *LORA)
+    wider = [f"model.init_from={base.path}", "model={layers: 3, init_allow: ['layers.2.*']}"]
+    with pytest.raises(UserError, match=r"layers\.2.*random.*full_parts=\[blocks\]"):
+        checked(tmp_path, *small, *LORA, *wider)
 
 
 def test_mistakes_are_named(tmp_path, small, base):
@@ -100,6 +160,7 @@ def test_mistakes_are_named(tmp_path, small, base):
 )
 def test_every_family_adapts_alike_on_any_ranks(tmp_path, shards, family):
     settings = [*settings_of(family, tmp_path, shards), *LORA, "train.steps=3"]
+    settings.append("lora.allow_random_base=true")
     recipe = f"{family}/tiny"
     alone = train(
         tmp_path / "alone", *settings, "train.activation_checkpointing=false", recipe=recipe

@@ -20,10 +20,11 @@ pytestmark = pytest.mark.timeout(200)
 def test_each_request_finishes_the_step_saves_and_resumes_exactly(tmp_path, baseline, small):
     requests = [
         (faults.signal_at, 0, 3, signal.SIGTERM),
+        (faults.signal_at, 0, 5, signal.SIGHUP),
         (faults.signal_at, 0, 7, signal.SIGINT),
         (faults.stop_file_at, 11),
     ]
-    for fault, step in zip(requests, (3, 7, 11), strict=True):
+    for fault, step in zip(requests, (3, 5, 7, 11), strict=True):
         status, run = train_with(fault, tmp_path, *small, "data.workers=1", ranks=1)
         assert (status, run.checkpoint.manifest.progress.step) == (0, step), run.output
         assert "Start the same command again" in run.output and "Traceback" not in run.output
@@ -59,6 +60,8 @@ def test_a_dead_or_stuck_rank_is_named(tmp_path, small, fault, message):
         fault, tmp_path, *small, "run={silent_seconds: 4, stuck_minutes: 0.15}"
     )
     assert status and re.search(f"error: {message}", run.output), run.output
+    if fault[0] is faults.hang_at:  # all ranks live, so they save
+        assert run.checkpoint.manifest.progress.step == 2
     assert "Traceback" not in run.output and time.monotonic() - started < 60
 
 
@@ -74,9 +77,10 @@ def test_a_defect_on_one_rank_keeps_its_traceback_and_the_checkpoint_under_way(t
     assert run.checkpoint.manifest.progress.step == 2
 
 
-def test_without_locks_the_earlier_of_two_jobs_gives_way(tmp_path, small):
+def test_a_job_that_was_taken_for_dead_writes_no_more(tmp_path, small):
     status, run = train_with((faults.second_job_at, 3), tmp_path, *small, ranks=1)
     assert status == 2 and "taken over" in run.output and list(run.curve("step")) == [1, 2]
+    assert run.checkpoint is None
 
 
 def test_slow_indexing_is_not_stuck(tmp_path, small):
@@ -92,13 +96,15 @@ def test_the_rank_that_is_behind_and_not_waiting_is_the_stuck_one():
         judge.consider([Status(n, beat, marks, "busy", True, "", w) for n, marks, w in ranks])
         for beat in range(int(60 / BEAT_SECONDS))
     ]
-    assert not any(verdicts[:-1]) and verdicts[-1].message.startswith("c: stuck for 1 minutes")
+    assert not any(verdicts) and judge.rescue == "begun"
+    verdict = judge.consider([Status(name, rescue="done") for name, *_ in ranks])
+    assert verdict.message.startswith("c: stuck for 1 minutes")
 
 
 def test_under_nccl_the_rank_that_has_begun_the_fewest_collectives_is_named():
     """The others wait in a read from their GPU, which no frame shows to be a collective."""
     judge, begun = Judge(RunSection(dir="a", stuck_minutes=1)), {"ahead": 9, "stuck": 8, "too": 9}
-    for beat in range(int(60 / BEAT_SECONDS) + 1):
+    for beat in range(int(2 * 60 / BEAT_SECONDS) + 1):
         verdict = judge.consider(
             [Status(n, beat, 5, "busy", True, collectives=begun[n]) for n in begun]
         )

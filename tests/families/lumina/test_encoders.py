@@ -11,7 +11,8 @@ from PIL import Image
 
 from ds_train.errors import UserError
 from ds_train.nn.patches import patchify
-from tests.helpers import assert_same_state, build_family, build_planner, train
+from tests.check.helpers import checked
+from tests.helpers import assert_same_state, build_family, build_planner, refusal, train
 
 CPU = torch.device("cpu")
 
@@ -74,3 +75,33 @@ def test_training_with_both_encoders_on_two_ranks_resumes_exactly(tmp_path, smal
     train(tmp_path / "resumed", *overrides, "train.steps=2", ranks=2)
     assert_same_state(train(tmp_path / "resumed", *overrides, ranks=2), two)
     assert Image.open(two.path / "samples/step-00000004.png").height > 240
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_run_resumes_with_moved_encoders_but_not_with_others(
+    tmp_path, small, encoders, gemma, vae, is_recorded
+):
+    settings, path = [*small, *encoders, "train.steps=2"], tmp_path / "run"
+    checkpoint = train(path, *settings, "train.steps=1").checkpoint.path
+    if not is_recorded:
+        manifest = json.loads((checkpoint / "manifest.json").read_text())
+        (checkpoint / "manifest.json").write_text(json.dumps(manifest | {"encoders": None}))
+        (checkpoint / "checksums.json").unlink()
+    text, codec = shutil.copytree(gemma, tmp_path / "a"), shutil.copytree(vae, tmp_path / "b")
+    settings += [f"encoders.text.path={text}", f"encoders.vae.path={codec}"]
+    (text / "notes.txt").write_text("mine")
+    checked(path, *settings)
+    for file, key in [
+        (codec / "vae/diffusion_pytorch_model.safetensors", "  encoders.vae: "),
+        (text / "model.safetensors", "  encoders.text: "),
+        (text / "tokenizer.json", "  the tokenizer of encoders.text: "),
+    ]:
+        sound = file.read_bytes()
+        other = sound.replace(b'"red"', b'"blue"') if file.suffix == ".json" else sound[:-1] + b"1"
+        file.write_bytes(other)
+        with pytest.raises(UserError, match=key):
+            checked(path, *settings)
+        if file.suffix == ".json":
+            assert key in refusal(path, *settings)
+        file.write_bytes(sound)
