@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from ds_train.redaction import without_secrets
 from ds_train.terminal import say_error, say_traceback
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -16,6 +17,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 class UserError(Exception):
     """Ends the command with status 2. The message names the file, key or sample, and the fix."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class SkipSample(Exception):
@@ -53,8 +57,10 @@ def report(message: str) -> None:
 
 def ending_of(error: BaseException) -> tuple[int, str] | None:
     """The exit status and the message, unless it is a defect that needs its traceback."""
-    if isinstance(error, OSError) and (error.filename or error.errno in _NO_ROOM):
-        return 2, f"{error.filename or 'cannot write'}: {error.strerror}."
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return 2, f"{error.filename or 'cannot write'}: {error.strerror}. Make room, and try again."
+    if isinstance(error, OSError) and error.filename:
+        return 2, f"{error.filename}: {error.strerror}."
     if isinstance(error, KeyboardInterrupt):
         return 130, "it was interrupted."
     return (2, str(error)) if isinstance(error, UserError) else None
