@@ -16,7 +16,7 @@ from fashion_names import NAMES, NUM_TESTED, name_pictures, save_dataset
 from PIL import Image
 
 TARGET_DRAWN, TARGET_NAMED, TARGET_SECONDS = 0.6, 0.7, 1200
-SETTINGS = {"bagel": [], "llada_o": ["text={fill: 16, layout: ada_len}", "sample.block_size=16"]}
+SETTINGS = {"bagel": [], "llada_o": ["text.layout=ada_len", "sample.block_size=16"]}
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ PRECISIONS = {
     "bf16": ["train.precision=bf16"],
     "bf16 gradients": ["train={precision: bf16, fp32_reduce: false}"],
 }
-TRAINED = {"all": [], "LoRA": ["lora.rank=16"]}
+TRAINED = {"all": [], "LoRA": ["lora={rank: 16, allow_random_base: true}"]}
 # The estimate lists these buffers apart, and they would dwarf a small model.
 NO_BUFFERS = {"reduce_bucket_size": 1000}
 NOTHING_GATHERED = {

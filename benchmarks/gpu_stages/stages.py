@@ -15,6 +15,7 @@ from gpu_stages.deadline import Job
 
 # Their tests compare each fast path with the plain one. The others marked gpu make stage 1b.
 MODELS = ("tests/families/test_fast_paths.py",)
+ON_RANDOM = "lora.allow_random_base=true"
 KERNELS = ("tests/nn/", "tests/families/unified/test_segments.py")
 TIMED = {
     "2a": ["lumina-lora"],
@@ -45,8 +46,8 @@ def jobs_of(stage: str, host: Host, figures: Path) -> list[Job]:
         families = [_first_steps(f"{family}/tiny") for family in FAMILIES]
         # A new Lumina's output layer is zero, and would pass no gradient to the adapters.
         lora = [
-            _first_steps("lumina/tiny", "lora={rank: 16, full_parts: [output]}"),
-            _first_steps("bagel/tiny", "lora.rank=16"),
+            _first_steps("lumina/tiny", "lora={rank: 16, full_parts: [output]}", ON_RANDOM),
+            _first_steps("bagel/tiny", "lora.rank=16", ON_RANDOM),
         ]
         # With so many workers, xdist gives each compiling test its own.
         models = _tests("fast paths of models", _gpu_tests(MODELS), host.cores // 2)

@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 
 from ds_train.checkpoint.format import Checkpoint, checkpoint_path
+from ds_train.errors import UserError
 from ds_train.family import Family
 from ds_train.trainer.callbacks.stops import Requests
+from ds_train.trainer.run_folder import BAD_STEPS
 from ds_train.trainer.session import Session
 
 _POLL_SECONDS = 0.25
@@ -23,6 +25,11 @@ def end_run(session: Session) -> None:
     session.saver.finish()
     is_finished = progress.step >= session.last_step
     skips = f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
+    if is_finished and not progress.updates:
+        raise UserError(
+            f"none of the {progress.step:,} step(s) changed the weights: they had no usable "
+            f"sample, or NaN or Inf. See skipped.jsonl and {BAD_STEPS} in {recipe.run.dir}."
+        )
     if is_finished:
         resumed = session.start.checkpoint
         if resumed and resumed.manifest.progress.step == progress.step:

@@ -7,7 +7,15 @@ import pytest
 from tests import faults
 from tests.engine.test_damage import steps_in
 from tests.faults import train_with
-from tests.helpers import assert_same_state, image_bytes, read_lines, train, write_tar, zero_config
+from tests.helpers import (
+    assert_same_state,
+    image_bytes,
+    read_lines,
+    train,
+    write_files,
+    write_tar,
+    zero_config,
+)
 
 pytestmark = pytest.mark.timeout(250)
 
@@ -60,3 +68,14 @@ def test_a_slow_write_is_not_stuck_but_one_that_hangs_is(tmp_path, small):
     assert max(files) - min(files) > 6, "the write should outlast the limit"
     status, run = train_with((faults.slow_disk, 1, 1000), tmp_path / "hung", *settings)
     assert (status, steps_in(run)) == (1, []) and "stuck for 0.1 minutes" in run.output
+
+
+def test_a_vanished_folder_is_not_skipped_but_a_deleted_image_is(tmp_path, small):
+    files = {f"{n}.png": image_bytes() for n in range(20)} | {f"{n}.txt": "a" for n in range(20)}
+    folder, away = write_files(tmp_path / "images", files), tmp_path / "away"
+    settings = [*small, f"data.sources=[{folder}]", "train.steps=8"]
+    status, run = train_with((faults.move_at, 2, folder, away), tmp_path / "a", *settings, ranks=1)
+    assert (status, steps_in(run), run.metrics[-1]["skipped"]) == (2, [2], 0), run.output
+    one = away.rename(folder) / "7.png"
+    status, run = train_with((faults.move_at, 3, one, away), tmp_path / "a", *settings, ranks=1)
+    assert status == 0 and "7.png" in read_lines(run.path / "skipped.jsonl")[0]["reason"]

@@ -14,6 +14,7 @@ from ds_train.errors import UserError
 from ds_train.recipe.loading import load_recipe
 from ds_train.trainer import disk
 from ds_train.trainer.callbacks.retention import Retention
+from tests import faults
 from tests.check.helpers import checked
 from tests.engine.test_damage import steps_in
 from tests.helpers import export, read_lines, refusal, train, write_picture_shards
@@ -139,3 +140,9 @@ def test_the_disk_is_totalled_and_too_little_of_it_is_refused(tmp_path, small, m
 def test_check_refuses_what_training_would(tmp_path, small, override, words):
     with pytest.raises(UserError, match=words):
         checked(tmp_path, *small, override)
+
+
+def test_a_run_that_learned_nothing_is_no_success(tmp_path, small):
+    fault = (faults.bad_numbers_at, 0, [1, 2], "loss")
+    status, run = faults.train_with(fault, tmp_path, *small, "train.steps=2", ranks=1)
+    assert status == 2 and "none of the 2 step(s) changed" in run.output

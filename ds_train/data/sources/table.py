@@ -151,7 +151,11 @@ def _read(field: str, held: ImageRef, member: Member) -> bytes:
     try:
         content = held if isinstance(held, bytes) else held.read_bytes()
     except OSError as error:
-        raise SkipSample(f"its image {held!s} cannot be read: {error.strerror}") from None
+        assert isinstance(held, Path)
+        # One that was deleted from among others is skipped. If all are gone, the source is.
+        if isinstance(error, FileNotFoundError) and any(held.parent.glob(f"*{held.suffix}")):
+            raise SkipSample(f"its image {held} cannot be read: {error.strerror}") from None
+        raise UserError(f"{held} can no longer be read: {error.strerror}.") from None
     if not is_unchanged(field, content, member):
         which = f"image {held}" if isinstance(held, Path) else f".{field} file"
         raise SkipSample(f"its {which} has changed during the run")
