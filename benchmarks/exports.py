@@ -56,7 +56,7 @@ def lumina(work: Path, run: Path) -> None:
         ("base", family.recipe.model.init_from),
         ("adapters", run, "--adapter"),
     ]:
-        timed(*DS_TRAIN, "export", source, work / name, "--format=diffusers", *flags)
+        timed(*DS_TRAIN, "export", source, work / name, "--format=diffusers", "--raw", *flags)
     text = family.text_encoder.encode([family.text_encoder.tokenize("A banana.")])
     patch, t = family.shape.patch_size, torch.tensor([0.3])
     latents = torch.randn(1, family.recipe.latent_channels, 6 * patch, 8 * patch)
@@ -89,7 +89,7 @@ def smolvlm(work: Path, _: Path) -> None:
     settings = ["data.sources=[talk.jsonl]", "data.workers=0", "run.dir=run", "images.max_side=512"]
     settings += ["train={steps: 8, batch_size: 1, precision: fp32}", "schedule.warmup_steps=0"]
     timed(*DS_TRAIN, "train", "nanovlm/lora", *settings, "--nproc=1", cwd=work)
-    timed(*DS_TRAIN, "export", "run", "model", "--format=transformers", cwd=work)
+    timed(*DS_TRAIN, "export", "run", "model", "--format=transformers", "--raw", cwd=work)
     asking = ("--image", ZEBRA, "--prompt", QUESTION, "--raw", "--out", "answers")
     timed(*DS_TRAIN, "sample", "run", *asking, "sample={max_tokens: 30, temperature: 0}", cwd=work)
     theirs = without_ds_train(stock_answer, work / "model", decode_image(ZEBRA.read_bytes()))

@@ -39,20 +39,11 @@ def resolve(
     recipe = _with_names(recipe, pin)  # first, as what completes it may lie in model.init_from
     location = recipe.model.init_from
     run = resumed or (Checkpoint.find(Path(location)) if location else None)
-    if run and not resumed:  # a run that is still training has another latest checkpoint soon
-        recipe = starting_from(recipe, str(run.path.resolve()))
     recipe = recipe.completed(run.manifest.recipe if run else None)
     if not resumed:
         recipe = _with_names(recipe, pin)
     moving = {name: sha for name, sha in revisions.items() if not name.endswith(f"@{sha}")}
     return Resolved(recipe, moving)
-
-
-def starting_from(recipe: Recipe, location: str | None) -> Recipe:
-    if location == recipe.model.init_from:
-        return recipe
-    model = recipe.model.model_copy(update={"init_from": location})
-    return recipe.model_copy(update={"model": model})
 
 
 def commit_of(name: HubName, repo_type: str = "model") -> str | None:

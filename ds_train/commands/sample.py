@@ -21,7 +21,6 @@ from ds_train.nn.attention.backend import choose_kernels
 from ds_train.prompts import preview_prompts, prompt_picture
 from ds_train.sheets import captioned, parts_of, save_sheet
 from ds_train.terminal import say
-from ds_train.trainer.resume import check_encoders
 
 _LISTING = "prompts.jsonl"
 
@@ -53,8 +52,7 @@ def sample(
     devices.use_precision(precision)
     choose_kernels("auto", device, devices.DTYPES[precision], allows_flex=False)  # it compiles
     family = load_family(recipe, trained.files, is_training=False)
-    if checkpoint and not any(each.startswith("encoders") for each in overrides):
-        check_encoders(checkpoint, family)
+    trained.check_encoders(overrides, lambda: family)
     for prompt in prompts:
         family.check_prompt(prompt)
     family.load_encoders(device, devices.encoder_dtype(precision))

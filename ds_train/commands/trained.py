@@ -1,18 +1,20 @@
 """Weights that a command is pointed at: a run, a checkpoint, or a published model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.format import Checkpoint, Origin
 from ds_train.checkpoint.origin import origin_of
-from ds_train.checkpoint.pretrained import find_files, read_config
+from ds_train.checkpoint.pretrained import find_files, is_same_model, read_config
 from ds_train.checkpoint.revisions import commit_of, resolve
 from ds_train.data.sources.locate import may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.export.description import Description, read_description
 from ds_train.families import FAMILIES, recipe_type
+from ds_train.family import Family
 from ds_train.hub_names import HubName
 from ds_train.recipe.loading import restore_recipe, values_of_overrides
 from ds_train.recipe.schema import Recipe
@@ -55,6 +57,20 @@ class Trained:
     def uses_ema(self, wish: bool | None) -> bool:
         """By default the EMA if there is one, and of an export what was exported."""
         return self.has_ema and not self.is_export if wish is None else wish
+
+    def check_encoders(self, overrides: Sequence[str], family: Callable[[], Family[Any]]) -> None:
+        """Files may have been replaced at the run's paths. An override names others by choice."""
+        then = self.checkpoint.manifest.encoders if self.checkpoint else None
+        if not then or any(each.startswith("encoders") for each in overrides):
+            return
+        now = {}
+        with suppress(UserError):  # whoever needs a missing encoder reports it
+            now = family().encoder_identities()
+        if other := [key for key in now if not is_same_model(then.get(key, now[key]), now[key])]:
+            raise UserError(
+                f"{other[0]} is not the one that {self.path} was trained with. Name that, or on "
+                "purpose another, with encoders.text.path=... or encoders.vae.path=..."
+            )
 
     @property
     def files(self) -> Path | None:

@@ -87,6 +87,8 @@ def _write(
     origin, is_published = trained.origin, checkpoint is None
     exporter = _checked_exporter(recipe, origin, settings, trained.files, is_published)
     ema = ema and (exporter.publishes_ema or not is_published)
+    if not settings.adapter:
+        trained.check_encoders(overrides, exporter.family)
     with new_folder(out) as scratch:
         folder = Folder(scratch, settings.push or str(out.resolve()), settings.dtype)
         if checkpoint and settings.adapter:

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from ds_train.errors import UserError
 from ds_train.files import replacing
 from ds_train.launchers import has_ended
+from ds_train.terminal import say
 
 JOB = ".job"
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 30.0
@@ -102,6 +103,7 @@ class Lease:
         if own.machine and holder.machine == own.machine:
             is_other = holder.folder == own.folder and holder.pid != own.pid
             return holder if is_other and holder.is_running() else None
+        say(f"Checking whether the job on {holder.host} still has {self._folder}.")
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.time() - renewed < _MOST_CLOCK_SKEW and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)

@@ -142,14 +142,6 @@ def _changed_sources(checkpoint: Checkpoint, sources: Sequence[IndexedSource]) -
             yield Change(step=step, key=f"data.sources.{number}", before=before, after=after)
 
 
-def check_encoders(checkpoint: Checkpoint, family: Family[Any]) -> None:
-    for change in _changed_encoders(checkpoint, family, ()):
-        raise UserError(
-            f"{change.key} is not the one that {checkpoint.path} was trained with. Name that, or "
-            "on purpose another, with encoders.text.path=... or encoders.vae.path=..."
-        )
-
-
 def _changed_encoders(
     checkpoint: Checkpoint, family: Family[Any], changes: Sequence[Change]
 ) -> Iterator[Change]:

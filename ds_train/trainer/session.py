@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.format import Checkpoint, oldest_first
-from ds_train.checkpoint.revisions import Resolved, resolve, starting_from
+from ds_train.checkpoint.format import oldest_first
 from ds_train.checkpoint.weights import stored_parameters
 from ds_train.data.loader import Step
 from ds_train.data.samples import Skipped
@@ -44,7 +43,7 @@ from ds_train.trainer.damage import latest_whole, saved_files
 from ds_train.trainer.disk import DiskNeed
 from ds_train.trainer.feed import Feed
 from ds_train.trainer.run_folder import BAD_STEPS, RunFolder, check_run_folder, claim_run_folder
-from ds_train.trainer.start import Start
+from ds_train.trainer.start import Start, resolve_alike
 from ds_train.trainer.summary import describe_choice, describe_training
 
 
@@ -69,7 +68,7 @@ class Session:
         is_resuming = any(watch.gather(bool(oldest_first(checkpoints))))
         lease = claim_run_folder(recipe, watch) if is_resuming else None
         checkpoint = latest_whole(recipe, watch, say)
-        recipe, revisions = _resolved_alike(recipe, checkpoint, watch)
+        recipe, revisions = resolve_alike(recipe, checkpoint, watch)
         self.recipe, zero = recipe, replace(zero, recipe=recipe)
         files = saved_files(recipe, checkpoint, watch)
         self.family = load_family(recipe, files)
@@ -334,12 +333,3 @@ class Session:
         if self.evaluation and step not in self.progress.timed:
             self.evaluation.add(step)
         self.tidy()
-
-
-def _resolved_alike(recipe: Recipe, checkpoint: Checkpoint | None, watch: Watch) -> Resolved:
-    """One rank asks, or a push or a checkpoint at this moment could give the ranks two models."""
-    first = resolve(recipe, checkpoint) if watch.ranks.is_first else None
-    revisions, location = watch.gather(first and [first.revisions, first.recipe.model.init_from])[0]
-    if location and Path(location).is_dir():
-        recipe = starting_from(recipe, location)
-    return resolve(recipe, checkpoint, revisions)

@@ -8,18 +8,35 @@ from typing import Any
 from ds_train.checkpoint.format import Change, Checkpoint, Progress
 from ds_train.checkpoint.migrate import DEFAULTS_VERSION
 from ds_train.checkpoint.origin import origin_of
+from ds_train.checkpoint.revisions import Resolved, resolve
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.dataset import IndexedSource
 from ds_train.data.planner import Planner
 from ds_train.distributed.trainable import part_of
+from ds_train.distributed.watch import Watch
 from ds_train.errors import UserError
 from ds_train.family import Family
 from ds_train.recipe.data_schema import DataSection
+from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
 from ds_train.trainer.initial import Shapes, initial_weights, open_source, with_backbones
 from ds_train.trainer.resume import Resumption
 
 Say = Callable[[str], None]
+
+
+def resolve_alike(recipe: Recipe, resumed: Checkpoint | None, watch: Watch) -> Resolved:
+    """One rank asks, or a push or a checkpoint at this moment could give the ranks two models."""
+    location, revisions = recipe.model.init_from, None
+    if watch.ranks.is_first:
+        revisions = resolve(recipe, resumed).revisions
+        if location and not resumed and (source := Checkpoint.find(Path(location))):
+            location = str(source.path.resolve())
+    location, revisions = watch.gather([location, revisions])[0]
+    if location != recipe.model.init_from:
+        model = recipe.model.model_copy(update={"init_from": location})
+        recipe = recipe.model_copy(update={"model": model})
+    return resolve(recipe, resumed, revisions)
 
 
 def preview_stem(run: Path, step: int) -> Path:

@@ -12,7 +12,7 @@ from PIL import Image
 from ds_train.errors import UserError
 from ds_train.nn.patches import patchify
 from tests.check.helpers import checked
-from tests.helpers import assert_same_state, build_family, build_planner, refusal, train
+from tests.helpers import assert_same_state, build_family, build_planner, export, refusal, train
 
 CPU = torch.device("cpu")
 
@@ -105,3 +105,8 @@ def test_a_run_resumes_with_moved_encoders_but_not_with_others(
         if file.suffix == ".json":
             assert key in refusal(path, *settings)
         file.write_bytes(sound)
+    if is_recorded:
+        train(path, *settings)
+        (codec / "vae/config.json").write_bytes((codec / "vae/config.json").read_bytes() + b" ")
+        with pytest.raises(UserError, match=r"encoders\.vae is not the one"):
+            export(path, tmp_path / "out")
