@@ -47,7 +47,7 @@ def test_from_a_folder_of_pictures_to_samples(tmp_path):
     assert "Packed 3 samples" in succeed([*DS_TRAIN, "shards", "my pictures", "shards"], tmp_path)
 
     overrides = ["data.sources=[{path: shards/}]", "train.steps=2", "sample.prompts=[]"]
-    overrides.append("lora.rank=2")
+    overrides.append("lora={rank: 2, allow_random_base: true}")
     output = succeed([*DS_TRAIN, "train", "lumina/tiny", *overrides, "--nproc", 2], tmp_path)
     assert output.count("ZeRO-3 (zero3.json) on 2 x CPU, fp32") == 1
 

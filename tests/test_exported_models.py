@@ -24,8 +24,7 @@ def generated(model, family, folder):
     folder.mkdir()
     (image := folder / "given").write_bytes(image_bytes((12, 12)))
     given = image if family in ("nanovlm", "modus") else None
-    ema = False if Path(model) in RUNS.values() else None
-    sample(Path(model), ["a red circle"], given, folder, ema, BRIEFLY.get(family, []))
+    sample(Path(model), ["a red circle"], given, folder, None, BRIEFLY.get(family, []))
     return {file.name: file.read_bytes() for file in folder.glob("0*")}
 
 

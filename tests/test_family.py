@@ -37,7 +37,7 @@ def test_a_users_family_keeps_the_promises(tmp_path, shards, config):
     sample(many.path, ["again"], None, tmp_path / "out", None, [])
     assert (tmp_path / "out/0000.txt").read_text() == "AGAIN"
 
-    exported = export(one.path, tmp_path / "export")
+    exported = export(one.path, tmp_path / "export", ema=False)
     sample(exported, ["more"], None, tmp_path / "out", None, ["family=tests.own_family:Bytes"])
     assert (tmp_path / "out/0001.txt").read_text() == "MORE"
     still = [f"model.init_from={exported}", "train.steps=1", "optimizer.lr=1e-12"]

@@ -15,7 +15,11 @@ from tests.text_helpers import numbered_tokenizer, source
 
 
 def test_training_takes_the_folder_and_agrees(tmp_path, small, capsys):
-    settings = [*small, "train={steps: null, epochs: 0.5}", "lora.rank=2"]
+    settings = [
+        *small,
+        "train={steps: null, epochs: 0.5}",
+        "lora={rank: 2, allow_random_base: true}",
+    ]
     report = checked(tmp_path, *settings)
     printed, sketch = capsys.readouterr().out, report.need.sketch
     assert "rank: 2" in printed and "5 steps of 5 samples; 10 per epoch" in printed

@@ -284,4 +284,6 @@ def test_a_folder_that_changed_during_a_stop_is_noticed(tmp_path, small):
     train(tmp_path / "run", *settings, "train.steps=1")
     assert list((tmp_path / "run/samples").glob("*.png"))
     write_files(tmp_path, {"0.txt": "another"})
-    assert "6 samples then, 6 now" in refusal(tmp_path / "run", *settings, "train.steps=2")
+    assert "6 samples -> other data, of 6 samples" in refusal(
+        tmp_path / "run", *settings, "train.steps=2"
+    )

@@ -14,26 +14,37 @@ from tests.helpers import (
     train,
     write_files,
     write_tar,
-    zero_config,
 )
 
 pytestmark = pytest.mark.timeout(250)
 
 
-def test_errors_on_one_rank_lose_no_step_and_change_no_result(tmp_path, small, shards):
+ERRORS = [  # the rank, the step, where it fails, and the step that is saved
+    (1, 3, "forward", 2),
+    (0, 5, "backward", 4),
+    (1, 6, "validation", 6),  # in which the EMA is in the weights' place
+    (1, 7, "update", 6),  # which leaves the state of no step
+    (0, 8, "preview", 8),
+]
+
+
+@pytest.mark.parametrize(
+    ("config", "errors"),
+    [
+        ("zero3", ERRORS[::2]),
+        *(pytest.param(c, ERRORS, marks=pytest.mark.slow) for c in ("zero3", "zero2", "zero1")),
+    ],
+)
+def test_errors_on_one_rank_lose_no_step_and_change_no_result(
+    tmp_path, small, shards, config, errors
+):
     files = {"cut.jpg": image_bytes((200, 200), "JPEG")[:800], "cut.txt": "a"}
     sources = f"[{{path: {shards}, weight: 5}}, {{path: {write_tar(tmp_path / 'a.tar', files)}}}]"
-    settings = [*small, f"data.sources={sources}", "data.max_skipped=0.5", zero_config(tmp_path)]
+    settings = [*small, f"data.sources={sources}", "data.max_skipped=0.5", f"deepspeed={config}"]
     settings += [f"validation={{sources: [{{path: {shards}, limit: 4}}], every: 6}}"]
     settings += ["train.steps=8", "log.every=100", "sample={prompts: [a], every: 0}"]
     unbroken, path = train(tmp_path / "unbroken", *settings, ranks=2), tmp_path / "run"
-    for rank, step, stage, saved in [
-        (1, 3, "forward", 2),
-        (0, 5, "backward", 4),
-        (1, 6, "validation", 6),  # in which the EMA is in the weights' place
-        (1, 7, "update", 6),  # which leaves the state of no step
-        (0, 8, "preview", 8),
-    ]:
+    for rank, step, stage, saved in errors:
         status, run = train_with((faults.error_in, rank, step, stage), path, *settings)
         assert status and "a passing fault" in run.output, run.output
         assert steps_in(run)[-1] == saved, run.output

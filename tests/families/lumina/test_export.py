@@ -41,7 +41,9 @@ def difference(pipeline, run):
 
 
 def test_the_stock_pipeline_has_our_transformer_and_text_features(tmp_path, runs):
-    pipeline = Lumina2Pipeline.from_pretrained(export(runs[1], tmp_path / "a", format="diffusers"))
+    pipeline = Lumina2Pipeline.from_pretrained(
+        export(runs[1], tmp_path / "a", format="diffusers", ema=False)
+    )
     assert difference(pipeline, runs[1]) < 1e-4
     family, _ = trained_model(runs[1])
     features, mask, *_ = pipeline.encode_prompt("a red picture", False)
@@ -53,9 +55,13 @@ def test_the_stock_pipeline_has_our_transformer_and_text_features(tmp_path, runs
 
 
 def test_the_stock_pipeline_loads_the_adapters(tmp_path, runs):
-    pipeline = Lumina2Pipeline.from_pretrained(export(runs[0], tmp_path / "a", format="diffusers"))
+    pipeline = Lumina2Pipeline.from_pretrained(
+        export(runs[0], tmp_path / "a", format="diffusers", ema=False)
+    )
     assert difference(pipeline, runs[1]) > 1e-2
-    pipeline.load_lora_weights(export(runs[1], tmp_path / "b", format="diffusers", adapter=True))
+    pipeline.load_lora_weights(
+        export(runs[1], tmp_path / "b", format="diffusers", adapter=True, ema=False)
+    )
     assert difference(pipeline, runs[1]) < 1e-4
 
 
