@@ -103,6 +103,7 @@ def _point_at(url, cache, assign):
     """The libraries have read their variables as they were imported."""
     from datasets import config
     from huggingface_hub import HfFileSystem, constants, hf_api
+    from transformers.utils import hub
 
     from ds_train.checkpoint.pretrained import _files_on_hub
 
@@ -113,6 +114,8 @@ def _point_at(url, cache, assign):
     assign(constants, "HF_HUB_CACHE", cache)
     assign(hf_api.api, "endpoint", url)
     assign(config, "HF_ENDPOINT", url)
+    if hasattr(hub, "_hf_api"):  # or it would retry an earlier test's address, for half a minute
+        assign(hub, "_hf_api", None)
     HfFileSystem.clear_instance_cache()
     _files_on_hub.cache_clear()
 
