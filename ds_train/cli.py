@@ -12,7 +12,7 @@ from ds_train.commands.shards import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
 from ds_train.startup import importing, set_default_environment
-from ds_train.terminal import say
+from ds_train.terminal import printable_line, say
 
 app = typer.Typer(
     help="Train image and language models with DeepSpeed ZeRO, from YAML recipes.",
@@ -163,7 +163,7 @@ def shards(
     if report.skipped:
         say(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
         for skip in report.skipped[:3]:
-            say(f"  {skip['name']}: {skip['reason']}")
+            say(printable_line(f"  {skip['name']}: {skip['reason']}"))
     if report.num_blank:
         say(f"{report.num_blank:,} of the packed samples have a blank caption.")
     if report.num_multiline:

@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))
 
 
+def printable_line(text: str) -> str:
+    """Stricter, for a line that holds a name: it cannot break the line, or hide a character."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))
+
+
 def say(text: str = "") -> None:
     print(printable(text), flush=True)  # noqa: T201
 

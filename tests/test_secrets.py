@@ -133,3 +133,16 @@ def test_names_and_prompts_reach_the_terminal_as_text(tmp_path, small):
         command("sample", tmp_path / "run", "--prompt", codes, "--out", tmp_path / "samples"),
     ):
         assert r"\x1b[2J\r\x9b\u202e" in output and not set("\x1b\x07\x9b\u202e") & set(output)
+
+
+def test_a_name_cannot_forge_a_line_of_a_report(tmp_path, small):
+    name = "a\nFinished\u200b"
+    files = {"0.png": image_bytes(), "0.txt": "a", f"{name}.png": "", f"{name}.txt": "a"}
+    folder = write_files(tmp_path / "in", files)
+    settings = [*small, f"data={{sources: [{folder}], max_skipped: 1}}", "train.steps=1"]
+    for output in (
+        command("shards", folder, tmp_path / "out"),
+        command("check", "lumina/tiny", *settings, f"run.dir={tmp_path / 'run'}"),
+        command("train", "lumina/tiny", *settings, f"run.dir={tmp_path / 'run'}"),
+    ):
+        assert r"a\nFinished\u200b" in output and name not in output

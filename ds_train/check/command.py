@@ -28,7 +28,7 @@ from ds_train.nn.attention.backend import check_attention
 from ds_train.prompts import preview_prompts
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero import ZeroConfig
-from ds_train.terminal import say
+from ds_train.terminal import printable_line, say
 from ds_train.trainer.callbacks.validation import check_metric, first_usable
 from ds_train.trainer.damage import saved_files
 from ds_train.trainer.disk import DiskNeed
@@ -92,7 +92,7 @@ def check(
         disk.describe(),
     )
     for line in report.lines():
-        say(line)
+        say(printable_line(line))
     write_page(out, report, cards)
     say(f"\nWrote {out}, with {len(cards):,} sample(s) as the model will see them.")
     if refusal := sketched.refusal or weights.refusal:
@@ -141,4 +141,4 @@ def _refuse_too_many_skips(report: Report, limit: float) -> None:
 
 
 def _refusal(problem: str, first: Skipped) -> UserError:
-    return UserError(f"data.sources: {problem} The first is {first}.")
+    return UserError(printable_line(f"data.sources: {problem} The first is {first}."))

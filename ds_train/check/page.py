@@ -12,7 +12,7 @@ from ds_train.check.template import PAGE, STYLE
 from ds_train.distributed.layout.hardware import in_bytes
 from ds_train.errors import UserError
 from ds_train.files import replacing
-from ds_train.terminal import printable
+from ds_train.terminal import printable_line
 
 _MARK = b": ds-train check</title>"
 
@@ -32,7 +32,7 @@ def write_page(path: Path, report: Report, cards: Sequence[Card]) -> None:
     environment.filters |= {
         "bytes": in_bytes,
         "steps": in_steps,
-        "name": printable,
+        "name": printable_line,
         "number": "{:,}".format,
         "percent": "{:.1%}".format,
     }

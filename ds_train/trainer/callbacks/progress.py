@@ -11,7 +11,7 @@ from datetime import timedelta
 from rich import progress
 from rich.console import Console
 
-from ds_train.terminal import printable
+from ds_train.terminal import printable_line
 
 
 class Display:
@@ -38,7 +38,7 @@ class Display:
         self._started = self._drawn = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(printable(message))
+        self._console.print(printable_line(message))
 
     @contextmanager
     def bar(self, step: int, last_step: int) -> Iterator[None]:
