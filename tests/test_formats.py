@@ -98,3 +98,13 @@ def test_a_version_2_checkpoint_continues_from_a_version_1_cache(tmp_path):
     run = train(path, moved, "train.steps=4", recipe=path / "recipe.yaml")
     expected = json.loads((V2 / "expected.json").read_text())
     assert "Resuming from" in run.output and list(run.curve()) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_checkpoint_without_an_origin_outlives_damage_to_the_run_before_it(tmp_path):
+    path = shutil.copytree(V1 / "run/checkpoints/step-00000003", tmp_path / "checkpoint")
+    before = write_files(tmp_path / "before", {"checkpoints/step-00000001/manifest.json": "{"})
+    manifest = json.loads((path / "manifest.json").read_text())
+    manifest["recipe"]["model"]["init_from"] = str(before)
+    (path / "manifest.json").write_text(json.dumps(manifest))
+    sample(path, ["a picture"], None, tmp_path / "out", None, [])
+    assert (tmp_path / "out/0000.png").exists()

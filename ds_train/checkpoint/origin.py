@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.format import Checkpoint, Origin
+from ds_train.errors import UserError
 from ds_train.recipe.option_schema import LoraSection
 from ds_train.recipe.schema import Recipe
 
@@ -19,7 +20,13 @@ def origin_of(recipe: Recipe, checkpoint: Checkpoint | None) -> Origin:
 def _recorded(checkpoint: Checkpoint, seen: frozenset[Path]) -> Origin:
     """Where a checkpoint has no such record, its recipe is the best that is known."""
     manifest, seen = checkpoint.manifest, seen | {checkpoint.path.resolve()}
-    return manifest.origin or _named_by(manifest.recipe["model"], checkpoint.lora, seen)
+    if manifest.origin:
+        return manifest.origin
+    model = manifest.recipe["model"]
+    try:
+        return _named_by(model, checkpoint.lora, seen)
+    except UserError:  # a checkpoint stands on its own, whatever has become of the run before it
+        return Origin(location=model["init_from"], ema=model["init_ema"], published=None)
 
 
 def _named_by(model: Mapping[str, Any], lora: LoraSection | None, seen: frozenset[Path]) -> Origin:
