@@ -76,3 +76,12 @@ def test_a_new_run_takes_the_encoders_that_lie_beside_its_weights(
     run = hub.train(tmp_path / "run", *small, *settings, "train.steps=1", recipe="lumina/tiny")
     text, vae = run.checkpoint.manifest.recipe["encoders"].values()
     assert (text["path"], vae["path"], vae["channels"]) == (*[f"me/lumina@{commit}"] * 2, 4)
+
+
+def test_the_stock_pipeline_loads_adapters_onto_the_base_that_came_with_them(tmp_path, runs):
+    gone = f"model.init_from={tmp_path / 'gone'}"
+    out = export(runs[1], tmp_path / "out", gone, format="diffusers", adapter=True, ema=False)
+    pipeline = Lumina2Pipeline.from_pretrained(out / "base")
+    assert difference(pipeline, runs[1]) > 1e-2
+    pipeline.load_lora_weights(out)
+    assert difference(pipeline, runs[1]) < 1e-4
