@@ -1,7 +1,10 @@
 """Reading people's text files, and writing files that are never seen half-written."""
 
+import fcntl
 import hashlib
+import itertools
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,6 +55,29 @@ def cache_dir() -> Path:
 
 def cache_file(kind: str, identity: str, suffix: str = ".npz") -> Path:
     return cache_dir() / kind / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()}{suffix}"
+
+
+def disk_space(path: Path) -> tuple[int, int]:
+    """The total and the free bytes of the disk that holds `path`, or would."""
+    usage = shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists()))
+    return usage.total, usage.free
+
+
+def unused_path(folder: Path, prefix: str, suffix: str = "") -> Path:
+    """With the lowest number, from 1, between `prefix` and `suffix`."""
+    paths = (folder / f"{prefix}{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def try_lock(descriptor: int) -> bool | None:
+    """None on a file system without locks, as some clusters mount theirs."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        return None
+    return True
 
 
 def flush_to_disk(path: Path) -> None:

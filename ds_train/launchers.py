@@ -58,6 +58,15 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
+def is_running(pid: int, started: float) -> bool:
+    """`started` tells the process from a later one with its id."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        is_same = abs(process.create_time() - started) < 2  # the clock may be adjusted
+        return is_same and not has_ended(process)
+    return False
+
+
 def end_with_parent(_worker: int = 0) -> None:
     """For a worker, which would otherwise wait for ever once its rank has been killed.
 

@@ -1,6 +1,5 @@
 """The folder that a command fills. What it holds is complete, or is named as partial."""
 
-import fcntl
 import re
 import shutil
 import signal
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ds_train.errors import UserError
+from ds_train.files import try_lock
 
 _PARTIAL = r"\.partial-[0-9a-f]{12}"
 _LOCK = ".lock"
@@ -46,7 +46,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         try:
             scratch.mkdir(parents=True)
             with (scratch / _LOCK).open("w") as lock:
-                _try_lock(lock.fileno())
+                try_lock(lock.fileno())
                 yield scratch
                 (scratch / _LOCK).unlink()
             if not is_empty(path):
@@ -73,24 +73,13 @@ def _remove_abandoned(path: Path) -> None:
         if not re.fullmatch(re.escape(path.name) + _PARTIAL, lock.parent.name):
             continue
         with lock.open("a") as file:
-            is_free = _try_lock(file.fileno())
+            is_free = try_lock(file.fileno())
         if is_free:
             shutil.rmtree(lock.parent)
         elif is_free is not None:
             raise UserError(
                 f"another command is writing {path}. Wait for it, or name a new folder."
             )
-
-
-def _try_lock(descriptor: int) -> bool | None:
-    """None on a file system without locks."""
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:
-        return None
-    return True
 
 
 @contextmanager

@@ -31,7 +31,7 @@ from ds_train.distributed import devices
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.family import Family
-from ds_train.files import read_text, replacing
+from ds_train.files import disk_space, read_text, replacing
 from ds_train.output import is_empty, not_empty
 from ds_train.processes import usable_cores
 from ds_train.recipe.schema import Recipe
@@ -179,7 +179,7 @@ def _announce(num_left: int, mirrors: Sequence[Mirror], encoder: Encoder, out: P
         files = (file for each in encoder.samples(shards[0], rows) for file in each.values())
         size = sum(len(file) + -len(file) % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE for file in files)
         estimate += size / len(rows) * sum(shard.num_samples for shard in shards)
-    free = shutil.disk_usage(next(path for path in (out, *out.parents) if path.exists())).free
+    _, free = disk_space(out)
     done = f" {total - num_left:,} are there already." * (num_left < total)
     say(f"{total:,} samples will take about {decimal(int(estimate))} in {out}.{done}")
     if estimate * num_left / total > free:

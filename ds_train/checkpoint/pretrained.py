@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -142,9 +142,10 @@ def identity(location: str, subfolder: str = "") -> str:
     return _sampled_hash([*folder.glob("config.json"), *weights])
 
 
-def is_same_model(first: str, second: str) -> bool:
-    """By their identities. A Hub name is also known by its files, if they have been downloaded."""
-    return first == second or _by_its_files(first) == _by_its_files(second)
+def replaced_models(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The keys whose identities differ. A downloaded Hub name is also known by its files."""
+    others = (key for key in then if key in now and then[key] != now[key])
+    return [key for key in others if _by_its_files(then[key]) != _by_its_files(now[key])]
 
 
 def _by_its_files(known_as: str) -> str:

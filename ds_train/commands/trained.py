@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_train.checkpoint.format import Checkpoint, Origin
 from ds_train.checkpoint.origin import origin_of
-from ds_train.checkpoint.pretrained import find_files, is_same_model, read_config
+from ds_train.checkpoint.pretrained import find_files, read_config, replaced_models
 from ds_train.checkpoint.revisions import commit_of, resolve
 from ds_train.data.sources.locate import may_be_on_hub
 from ds_train.errors import UserError
@@ -66,7 +66,7 @@ class Trained:
         now = {}
         with suppress(UserError):  # whoever needs a missing encoder reports it
             now = family().encoder_identities()
-        if other := [key for key in now if not is_same_model(then.get(key, now[key]), now[key])]:
+        if other := replaced_models(then, now):
             raise UserError(
                 f"{other[0]} is not the one that {self.path} was trained with. Name that, or on "
                 "purpose another, with encoders.text.path=... or encoders.vae.path=..."

@@ -1,7 +1,6 @@
 """Exports a run or converts a published model, from the command line or at the end of a run."""
 
 import hashlib
-import itertools
 import json
 import tempfile
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from ds_train.export.exporter import Exporter
 from ds_train.export.folder import Folder
 from ds_train.families import exporter_type
 from ds_train.family import Family
-from ds_train.files import replacing
+from ds_train.files import replacing, unused_path
 from ds_train.output import new_folder
 from ds_train.recipe.option_schema import ExportSection
 from ds_train.recipe.schema import Recipe
@@ -63,8 +62,7 @@ def export_finished_run(recipe: Recipe, checkpoint: Checkpoint, say: Say) -> Non
         say(f"The export is in {out} already.")
     else:
         if out.exists():
-            places = (out.with_name(f"superseded-{n}-{out.name}") for n in itertools.count(1))
-            aside = out.rename(next(path for path in places if not path.exists()))
+            aside = out.rename(unused_path(out.parent, "superseded-", f"-{out.name}"))
             say(f"The export that {out} held is now in {aside}.")
         with replacing(record) as scratch:  # first, as an export appears only when it is complete
             scratch.write_text(json.dumps(made_from | {out.name: digest}))

@@ -1,6 +1,5 @@
 """What is done about a damaged checkpoint: it is repaired, set aside, or refused."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from ds_train.checkpoint.format import MANIFEST, Checkpoint, Damaged, oldest_fir
 from ds_train.distributed.integrity import damaged_files
 from ds_train.distributed.watch import Watch
 from ds_train.errors import UserError
+from ds_train.files import unused_path
 from ds_train.recipe.schema import Recipe
 from ds_train.trainer.initial import initial_files
 from ds_train.trainer.lora_base import is_base_file, restore_base
@@ -61,8 +61,7 @@ def latest_whole(recipe: Recipe, watch: Watch, say: Say) -> Checkpoint | None:
             damages[name] = f"{checkpoint.path / damaged[0]} is missing or damaged."
             continue
         for other, damage in damages.items() if watch.ranks.is_first else ():
-            places = (folder / f"damaged-{number}-{other}" for number in itertools.count(1))
-            aside = (folder / other).rename(next(path for path in places if not path.exists()))
+            aside = (folder / other).rename(unused_path(folder, "damaged-", f"-{other}"))
             say(f"{damage} That checkpoint is now {aside.name}, and {name} is used.")
         return checkpoint
     if damages:

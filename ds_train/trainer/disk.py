@@ -1,7 +1,6 @@
 """The disk space that a run's checkpoints will take."""
 
 import math
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +9,13 @@ from rich.filesize import decimal
 from ds_train.checkpoint.format import Progress, oldest_first
 from ds_train.data.planner import Planner
 from ds_train.distributed.layout.workload import first_steps
+from ds_train.files import disk_space
 from ds_train.recipe.schema import Recipe
 
 
 def free_bytes(path: Path) -> float:
-    usage = shutil.disk_usage(next(p for p in (path, *path.absolute().parents) if p.exists()))
-    return usage.free if usage.total else math.inf  # a mounted object store may have no size
+    total, free = disk_space(path)
+    return free if total else math.inf  # a mounted object store may have no size
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Lets one job at a time use a run folder, also where file locks do not reach other hosts."""
 
 import atexit
-import fcntl
 import os
 import socket
 import threading
@@ -15,8 +14,8 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from ds_train.errors import UserError
-from ds_train.files import replacing
-from ds_train.launchers import has_ended
+from ds_train.files import replacing, try_lock
+from ds_train.launchers import is_running
 from ds_train.terminal import say
 
 JOB = ".job"
@@ -48,13 +47,6 @@ class _Holder(BaseModel):
             started=psutil.Process().create_time(),
             folder=folder.stat().st_ino,
         )
-
-    def is_running(self) -> bool:
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            is_same = abs(process.create_time() - self.started) < 2  # the clock may be adjusted
-            return is_same and not has_ended(process)
-        return False
 
 
 class Lease:
@@ -89,12 +81,8 @@ class Lease:
     def _lock(self) -> None:
         """Held until this process ends, however it ends. Forked workers do not hold it."""
         descriptor = os.open(self._folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise self._taken() from None
-        except OSError:
-            pass  # some cluster file systems are mounted without locks
+        if try_lock(descriptor) is False:
+            raise self._taken()
 
     def _live_holder(self, own: _Holder) -> _Holder | None:
         holder, renewed = self._read()
@@ -102,7 +90,7 @@ class Lease:
             return None
         if own.machine and holder.machine == own.machine:
             is_other = holder.folder == own.folder and holder.pid != own.pid
-            return holder if is_other and holder.is_running() else None
+            return holder if is_other and is_running(holder.pid, holder.started) else None
         say(f"Checking whether the job on {holder.host} still has {self._folder}.")
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.time() - renewed < _MOST_CLOCK_SKEW and time.monotonic() < deadline:

@@ -1,7 +1,7 @@
 """Whether a checkpoint can be continued under today's recipe, data and encoders."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -10,11 +10,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from ds_train.checkpoint.format import Change, Checkpoint, SourceRecord
-from ds_train.checkpoint.pretrained import is_same_model
+from ds_train.checkpoint.pretrained import replaced_models
 from ds_train.data.dataset import IndexedSource
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.family import Family
 from ds_train.recipe.loading import restore_recipe, settings
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
@@ -47,9 +46,14 @@ class Resumption:
     """The differences from a checkpoint. It refuses those that cannot be applied."""
 
     def __init__(
-        self, checkpoint: Checkpoint, family: Family[Any], sources: Sequence[IndexedSource]
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        sources: Sequence[IndexedSource],
+        encoders: Mapping[str, str],
     ) -> None:
-        self._recipe, self._step = recipe, step = family.recipe, checkpoint.manifest.progress.step
+        step = checkpoint.manifest.progress.step
+        self._recipe, self._step = recipe, step
         stored = self.before = checkpoint.manifest.recipe
         with suppress(ValidationError):  # keys that it predates had their defaults
             self.before = type(recipe).model_validate(stored).model_dump(mode="json")
@@ -62,7 +66,7 @@ class Resumption:
             written |= {change.key for change in found if change.key.startswith("lora")}
         fixed = [change for change in self.changes if change.key in written]
         refused = [change for change in fixed if change.key.startswith(_OF_THE_MODEL)]
-        refused += [] if refused else _changed_encoders(checkpoint, family, self.changes)
+        refused = refused or list(_changed_encoders(checkpoint, encoders, self.changes))
         other_data = list(_changed_sources(checkpoint, sources))
         of_data = [change for change in fixed if change.key in _OF_THE_ORDER] + other_data
         self.changes += other_data
@@ -143,14 +147,13 @@ def _changed_sources(checkpoint: Checkpoint, sources: Sequence[IndexedSource]) -
 
 
 def _changed_encoders(
-    checkpoint: Checkpoint, family: Family[Any], changes: Sequence[Change]
+    checkpoint: Checkpoint, now: Mapping[str, str], changes: Sequence[Change]
 ) -> Iterator[Change]:
-    manifest, now = checkpoint.manifest, family.encoder_identities()
-    before = manifest.encoders
-    if before is None and any(c.key.startswith(("encoders.", "alignment.")) for c in changes):
+    manifest, before = checkpoint.manifest, checkpoint.manifest.encoders or {}
+    names_others = any(change.key.startswith(("encoders.", "alignment.")) for change in changes)
+    if manifest.encoders is None and names_others:
         with suppress(UserError):  # those that it names may have moved
-            recipe: Recipe = restore_recipe(manifest.recipe, str(checkpoint.path))
+            recipe = restore_recipe(manifest.recipe, str(checkpoint.path))
             before = load_family(recipe, checkpoint.files_for(recipe.family)).encoder_identities()
-    for key, then in (before or {}).items():
-        if key in now and not is_same_model(then, now[key]):
-            yield Change(step=manifest.progress.step + 1, key=key, before=then, after=now[key])
+    for key in replaced_models(before, now):
+        yield Change(step=manifest.progress.step + 1, key=key, before=before[key], after=now[key])

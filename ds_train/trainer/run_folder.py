@@ -1,6 +1,5 @@
 """The files of a run, which the first rank alone writes. docs/formats.md describes them."""
 
-import itertools
 import json
 import math
 import os
@@ -21,7 +20,7 @@ from ds_train.data.samples import Skipped
 from ds_train.distributed.watch import Watch
 from ds_train.errors import UserError
 from ds_train.family import Output, Prompt
-from ds_train.files import read_text, replacing
+from ds_train.files import read_text, replacing, unused_path
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
 from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
@@ -103,7 +102,7 @@ def _set_aside_earlier_run(path: Path, say: Callable[[str], None]) -> None:
     metrics = path / "metrics.jsonl"
     if not ((metrics.exists() and metrics.stat().st_size) or any(path.glob("exports/step-*"))):
         return
-    aside = next(p for n in itertools.count(1) if not (p := path / f"earlier-{n}").exists())
+    aside = unused_path(path, "earlier-")
     aside.mkdir()
     shutil.copyfile(path / _RECIPE, aside / _RECIPE)
     for name in (*_FOLDERS, _CHANGES, *_OPTIONAL_LOGS, *reversed(_LOGS)):

@@ -83,6 +83,7 @@ class Start:
             if drawn and not settings.allow_random_base:
                 raise self._random_base(drawn)
             self.origin.is_complete &= all(_has(source, name, shapes) for name in frozen)
+        del self._source, self._backbones  # or their files would stay mapped for the whole run
         return weights
 
     def check_shapes(self, shapes: Shapes) -> None:
@@ -116,7 +117,7 @@ class Start:
         self, checkpoint: Checkpoint, sources: Sequence[IndexedSource], planner: Planner
     ) -> None:
         manifest, recipe = checkpoint.manifest, self._family.recipe
-        self._resumption = resumption = Resumption(checkpoint, self._family, sources)
+        self._resumption = resumption = Resumption(checkpoint, recipe, sources, self.encoders)
         self.defaults, self.changes = manifest.defaults, list(manifest.changes)
         self.owes_validation = manifest.owes_validation
         self.progress = progress = manifest.progress.model_copy(deep=True)

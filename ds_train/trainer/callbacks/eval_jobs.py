@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from ds_train.checkpoint.format import checkpoint_path
 from ds_train.errors import UserError, first_line
 from ds_train.files import replacing
-from ds_train.launchers import has_ended
+from ds_train.launchers import is_running
 from ds_train.recipe.option_schema import EvaluationSection
 
 RESULTS = "eval_results"
@@ -139,9 +138,7 @@ def _read_record(path: Path) -> dict[int, _Job]:
 
 def _is_alive(job: _Job) -> bool:
     """One on another host cannot be seen, and is taken for dead."""
-    if job.process and job.process[0] == socket.gethostname():
-        with suppress(psutil.Error):
-            process = psutil.Process(job.process[1])
-            is_same = abs(process.create_time() - job.process[2]) < 2  # the clock may be adjusted
-            return is_same and not has_ended(process)
-    return False
+    if job.process is None:
+        return False
+    host, pid, started = job.process
+    return host == socket.gethostname() and is_running(pid, started)
