@@ -10,11 +10,10 @@ import sys
 import numpy as np
 import torch
 
-from ds_train.data.loader import to_device
 from ds_train.distributed.devices import peak_memory_bytes
-from ds_train.families import load_family
-from ds_train.families.unified.data.segments import Canvas, Latents, Text
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_family, load_recipe
+from ds_train.families.unified.data.segments import Latents, Text, VaeImage
+from ds_train.nn.execution.transfer import to_device
 
 # Samples in the pack, and each one's tokens: all text, or a prompt and a square picture.
 CASES = [(kind, count, 1024) for kind in ("text", "picture") for count in (8, 16, 32)]
@@ -25,7 +24,7 @@ def sample_of(family, kind: str, size: int) -> list:
     if kind == "text":
         return [Text(np.arange(size) % 256, "causal", np.arange(1), np.arange(1), np.ones(1))]
     side = round(size**0.5) - 1
-    canvas = Canvas(np.zeros((4 * side, 4 * side, 3), np.uint8), None)
+    canvas = VaeImage(np.zeros((4 * side, 4 * side, 3), np.uint8), None)
     clean = Latents(family.vocabulary.image_markers, (side, side), canvas)
     prompt = Text(np.arange(size - side**2 - 2) % 256, "causal")
     return [prompt, family.maker.noised(clean, 0.5, np.random.default_rng(0))]

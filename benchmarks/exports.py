@@ -46,8 +46,8 @@ def stock_velocity(folder: Path, adapters: Path | None, *inputs: torch.Tensor) -
 
 
 def lumina(work: Path, run: Path) -> None:
-    from ds_train.families.lumina.layout import Layout
-    from ds_train.nn.patches import patchify, unpatchify
+    from ds_train.families.lumina.packing import PackIndex
+    from ds_train.nn.rows import patchify, unpatchify
     from tests.helpers import trained_model
 
     family, model = trained_model(run)
@@ -60,7 +60,7 @@ def lumina(work: Path, run: Path) -> None:
     text = family.text_encoder.encode([family.text_encoder.tokenize("A banana.")])
     patch, t = family.shape.patch_size, torch.tensor([0.3])
     latents = torch.randn(1, family.recipe.latent_channels, 6 * patch, 8 * patch)
-    ours = model(patchify(latents, patch), t, text, Layout.of([len(text)], [0], [(6, 8)]))
+    ours = model(patchify(latents, patch), t, text, PackIndex.of([len(text)], [0], [(6, 8)]))
     for folder, adapters in ((work / "merged", None), (work / "base", work / "adapters")):
         theirs = without_ds_train(stock_velocity, folder, adapters, latents, t, text[None])
         error = (unpatchify(ours, patch, 6, 8) - torch.tensor(theirs)).abs().max()
@@ -97,15 +97,15 @@ def smolvlm(work: Path, _: Path) -> None:
 
 
 def memory(work: Path, _: Path) -> None:
+    from ds_train.checkpoint.export.folder import ExportFolder
     from ds_train.checkpoint.weights import LazyTensor
-    from ds_train.export.folder import Folder
+    from ds_train.families.lumina.architecture import SIZES
     from ds_train.families.lumina.model import NextDiT
-    from ds_train.families.lumina.recipe import SIZES
 
     with torch.device("meta"):
         shapes = {n: p.shape for n, p in NextDiT(SIZES["2B"], 16, 2304).named_parameters()}
     weights = {n: LazyTensor.of(s, lambda s=s: torch.rand(s)) for n, s in shapes.items()}
-    Folder(work, "", "bf16").safetensors("model/consolidated.00-of-01.safetensors", weights)
+    ExportFolder(work, "", "bf16").safetensors("model/consolidated.00-of-01.safetensors", weights)
     command = ["export", work / "model", work / "out", "--format=diffusers"]
     started, peak = time.monotonic(), 0
     with subprocess.Popen([*DS_TRAIN, *command, "encoders.vae=null"]) as process:

@@ -18,9 +18,8 @@ from PIL import Image
 
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.commands.sample import load_model
-from ds_train.families import load_family
+from ds_train.families import load_family, restore_recipe
 from ds_train.family import Prompt
-from ds_train.recipe.loading import restore_recipe
 
 NAMES = (
     *("t-shirt", "trousers", "pullover", "dress", "coat"),

@@ -8,8 +8,7 @@ import itertools
 import json
 
 from ds_train.data.dataset import open_sources, visits_in_order
-from ds_train.families import load_family
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_family, load_recipe
 
 NUM_SAMPLES = 500
 FILLS = ("{fill: block}", "{fill: block, fill_blocks: 1}", "{fill: full}")

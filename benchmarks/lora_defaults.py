@@ -8,7 +8,7 @@ from counting.stand_ins import StandIns, scratch_folder
 from counting.tally import META, Tally
 from torch.utils.flop_counter import FlopCounterMode
 
-from ds_train.data.loader import to_device
+from ds_train.nn.execution.transfer import to_device
 
 # Each goes alone, so that the variants count the same images.
 ONE_IMAGE = "train.micro_batch_tokens=1"
@@ -34,11 +34,11 @@ def main() -> None:
             show(name, *(images * n for n in (total.kernels, total.large_flops, total.other_bytes)))
 
         with torch.no_grad(), FlopCounterMode(display=False) as flops, Tally() as tally:
-            plan.estimator.sketched.family.prepare(to_device(batch, META))
+            plan.estimator.meta_family.family.prepare(to_device(batch, META))
         counts = tally.total.kernels, flops.get_total_flops(), tally.total.other_bytes
         show("the encoders alone", *(images * each for each in counts))
         with Tally() as tally:
-            average, weights = torch.empty(2, plan.need.sketch.count(True), device=META)
+            average, weights = torch.empty(2, plan.need.meta_model.count(True), device=META)
             average.lerp_(weights, 0.05)
         show("the EMA alone", tally.total.kernels, 0, tally.total.other_bytes)
 

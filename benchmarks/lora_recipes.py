@@ -17,8 +17,8 @@ GPU_GIB = {"lumina": 24, "nanovlm": 8, "llada2": 40, "bagel": 48, "llada_o": 48,
 def report(name: str, plan: Plan) -> None:
     need = plan.need
     print(
-        f"{name}: {need.sketch.count(True) / 1e6:,.1f}M trained, "
-        f"{need.sketch.count(False) / 1e6:,.0f}M frozen, {need.on_gpu / GIB:.1f} GiB at "
+        f"{name}: {need.meta_model.count(True) / 1e6:,.1f}M trained, "
+        f"{need.meta_model.count(False) / 1e6:,.0f}M frozen, {need.on_gpu / GIB:.1f} GiB at "
         f"{need.tokens:,} tokens; it {'fits' if need.fits else 'does not fit'} in "
         f"{need.gpus.gib:g} GiB"
     )

@@ -16,18 +16,18 @@ from pathlib import Path
 
 import torch
 
-from ds_train.bundled import ZERO_CONFIGS
-from ds_train.check.data import Data
-from ds_train.commands.preflight import preflight
-from ds_train.distributed.build import build_engine
+from ds_train.commands.check.data import Data
+from ds_train.commands.train.preflight import preflight
+from ds_train.distributed.choice import Choice
 from ds_train.distributed.devices import DTYPES
-from ds_train.distributed.layout.choice import Choice
-from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.engine import build_engine
+from ds_train.distributed.launch import local_environments
+from ds_train.distributed.layout.meta_model import MetaModel
 from ds_train.distributed.layout.state import ZeroState
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.state import ShardedState
 from ds_train.families import load_family
-from ds_train.processes import local_environments
+from ds_train.recipe.bundled import ZERO_CONFIGS
 
 MODEL = "model={width: 192, layers: 4, heads: 4, kv_heads: 2, rope_dims: [16, 16, 16]}"
 CONFIGS = ("zero1", "zero2", "zero3", "zero3_offload")
@@ -65,7 +65,7 @@ def compare(ranks: Ranks, name: str, *overrides: str) -> tuple[int, int]:
         recipe, zero = preflight("lumina/tiny", [MODEL, *own, *overrides])
     family, precision = load_family(recipe), zero.precision("fp32")
     config = zero.for_deepspeed(precision, ranks.count, min(ranks.count, 2))
-    weights = Sketch.of(family, DTYPES[precision]).weights
+    weights = MetaModel.of(family, DTYPES[precision]).weights
     estimate = sum(item.num_bytes for item in ZeroState(weights, config, ranks.count).held(True))
     (plan,) = Data(family, lambda _: None).plans
     inputs = [family.prepare(family.collate([family.encode(v.read())])) for v in plan.visits]

@@ -15,11 +15,10 @@ from ds_train.checkpoint.format import Checkpoint
 from ds_train.commands.sample import load_model
 from ds_train.data.records.images import decode_image
 from ds_train.data.sources.builtin.scene_modalities import NUM_SCENES, scene_files
-from ds_train.families import load_family
-from ds_train.families.modus.recipe import ModusPrompt
-from ds_train.families.modus.scores import overlaps
+from ds_train.families import load_family, restore_recipe
+from ds_train.families.unified.modus.modalities.boxes import overlaps
+from ds_train.families.unified.modus.recipe import ModusPrompt
 from ds_train.family import Prompt
-from ds_train.recipe.loading import restore_recipe
 
 UNSEEN = range(NUM_SCENES, NUM_SCENES + 200)  # the source ends before these
 TARGET_DEPTH_RATIO, TARGET_IOU, TARGET_SECONDS = 0.5, 0.5, 1200

@@ -15,8 +15,8 @@ from commands import DS_TRAIN
 from ds_train.data.dataset import open_sources
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import Planner
+from ds_train.families import load_recipe
 from ds_train.families.lumina.family import Lumina
-from ds_train.recipe.loading import load_recipe
 
 REPEATS = 5
 TILES = (96, 3, 512, 512)  # a micro-batch of nanoVLM's, in bytes

@@ -18,20 +18,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ds_train.data.binpack import bin_pack
-from ds_train.data.buckets import Size
-from ds_train.data.caching import Job
 from ds_train.data.dataset import IndexedSource
-from ds_train.data.index import Problems, summarize, write_index
-from ds_train.data.measures import write_measures
+from ds_train.data.index import Problems, summarize, write_index, write_measures
 from ds_train.data.planner import Planner, StepPlan
-from ds_train.data.samples import Member
+from ds_train.data.records.buckets import Size
+from ds_train.data.records.parsing import Member
 from ds_train.data.shards import Shard
+from ds_train.data.sources.caching import Job
 from ds_train.data.sources.reader import IndexRow, Scan
 from ds_train.data.sources.tar import TarReader
-from ds_train.families import load_family
+from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.documents import Entry, Role, Task, to_measures
 from ds_train.family import Family
-from ds_train.recipe.loading import load_recipe
 
 TOKENS_PER_RANK = 32_768
 ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9)

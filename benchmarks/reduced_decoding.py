@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ds_train.data.buckets import Size, grids_within, nearest_bucket
-from ds_train.data.records.reduced import StoredPicture
+from ds_train.data.records.buckets import Size, grids_within, nearest_bucket
+from ds_train.data.records.reduced import LazyImage
 
 LEAST_PIXELS = 3_000_000
 CELL, MAX_ASPECT, REPEATS = 32, 4, 5
@@ -23,7 +23,7 @@ def cropped(content: bytes, size: Size, may_reduce: bool) -> tuple[np.ndarray, f
     times = []
     for _ in range(REPEATS):
         start = time.process_time()
-        pixels = np.array(StoredPicture(content, may_reduce).cover_and_crop(size))
+        pixels = np.array(LazyImage(content, may_reduce).cover_and_crop(size))
         times.append(1000 * (time.process_time() - start))
     return pixels.astype(float), statistics.median(times)
 
@@ -37,7 +37,7 @@ def main() -> None:
     grids = grids_within((arguments.size // CELL) ** 2, MAX_ASPECT)
     buckets = tuple((columns * CELL, rows * CELL) for columns, rows in grids)
     for path in sorted(arguments.folder.rglob("*.jpg")):
-        picture = StoredPicture(content := path.read_bytes(), may_reduce=True)
+        picture = LazyImage(content := path.read_bytes(), may_reduce=True)
         width, height = picture.size
         if width * height < LEAST_PIXELS:
             continue

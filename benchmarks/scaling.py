@@ -14,10 +14,10 @@ from statistics import median
 from commands import DS_TRAIN, new_folder, read_lines, timed
 from PIL import Image
 
-from ds_train.data.caching import Builders
 from ds_train.data.shards import open_shards
+from ds_train.data.sources.caching import Builders
 from ds_train.processes import usable_cores
-from ds_train.recipe.data_schema import Source
+from ds_train.recipe.data_schema import TrainingSource
 
 SIZES, PER_SHARD, STEPS, ROUNDS, MOST_GROWTH = (100_000, 1_000_000), 1000, 60, 3, 1.2
 
@@ -83,7 +83,7 @@ def main() -> None:
     for size in SIZES:
         (work / str(size)).mkdir()
         shards, started = write_shards(work / f"{size}/shards", size), time.monotonic()
-        open_shards(Source(path=str(shards)), Builders(usable_cores()))
+        open_shards(TrainingSource(path=str(shards)), Builders(usable_cores()))
         indexing.append(time.monotonic() - started)
 
     # In turns, so that a change in the machine's speed meets both alike.

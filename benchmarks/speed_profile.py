@@ -18,8 +18,7 @@ from speed_cases.recipes import Recipes
 from torch.utils.flop_counter import FlopCounterMode
 
 from ds_train.distributed.devices import reuse_freed_memory
-from ds_train.families import load_family
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_family, load_recipe
 
 STEPS = 4
 BASELINES = {

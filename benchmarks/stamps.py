@@ -12,7 +12,7 @@ from pathlib import Path
 import webdataset
 from commands import DS_TRAIN, new_folder, read_lines, timed
 
-from ds_train.families.lumina.batches import Example
+from ds_train.families.lumina.data import Example
 from ds_train.families.lumina.family import Lumina
 from ds_train.family import Sample
 

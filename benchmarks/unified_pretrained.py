@@ -13,11 +13,10 @@ from commands import DS_TRAIN, new_folder, read_lines, timed
 from transformers import AutoModelForCausalLM
 
 from ds_train.commands.sample import load_model
-from ds_train.families import load_family
+from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.segments import Text
-from ds_train.families.unified.generate.context import Runner
-from ds_train.recipe.loading import load_recipe
-from ds_train.trainer.initial import initial_weights, with_backbones
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.trainer.start.weights import initial_weights, with_backbones
 
 RECIPE, TOLERANCE = "llada_o/smollm2", 1e-3
 SENTENCE = "The lighthouse keeper counted 214 ships that winter, and wrote each name in a book."

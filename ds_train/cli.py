@@ -1,21 +1,21 @@
 """The `ds-train` commands. Each imports what it needs, so that help and mistakes come at once."""
 
 import json
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ds_train.bundled import RECIPES, ZERO_CONFIGS
-from ds_train.commands.shards import Lines, pack
+from ds_train.commands.shards.command import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
-from ds_train.startup import importing, set_default_environment
-from ds_train.terminal import printable_line, say
+from ds_train.processes import importing, set_default_environment
+from ds_train.recipe.bundled import RECIPES, ZERO_CONFIGS
+from ds_train.terminal import echo, log_to_terminal, printable_line
 
 app = typer.Typer(
-    help="Train image and language models with DeepSpeed ZeRO, from YAML recipes.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -28,6 +28,21 @@ Overrides = Annotated[
 ]
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        echo(f"ds-train {metadata.version('ds_train')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train image and language models with DeepSpeed ZeRO, from YAML recipes."""
+
+
 @app.command()
 def train(
     recipe: Annotated[str, Argument(help="A YAML file, or a name from 'ds-train list'.")],
@@ -37,9 +52,9 @@ def train(
     ] = None,
 ) -> None:
     """Train on this machine. The same command resumes the run."""
-    from ds_train.commands.preflight import preflight
-    from ds_train.processes import is_launched, run_ranks
-    from ds_train.train import run_rank
+    from ds_train.commands.train.command import run_rank
+    from ds_train.commands.train.preflight import preflight
+    from ds_train.distributed.launch import is_launched, run_ranks
 
     overrides = overrides or []
     checked_recipe, zero = preflight(recipe, overrides)
@@ -74,14 +89,17 @@ def check(
     out: Annotated[
         Path | None, Option(help="The page. By default, check.html in the run folder.")
     ] = None,
+    show_recipe: Annotated[
+        bool, Option("--show-recipe", help="Also print the recipe, with every default.")
+    ] = False,
 ) -> None:
     """Report on a recipe's model, memory and data, without loading weights."""
-    from ds_train.commands.preflight import preflight
+    from ds_train.commands.train.preflight import preflight
 
     checked_recipe, zero = preflight(recipe, overrides or [])
-    from ds_train.check.command import check as report
+    from ds_train.commands.check.command import check as report
 
-    report(checked_recipe, zero, gpus, gpu_memory, samples, decode, out)
+    report(checked_recipe, zero, gpus, gpu_memory, samples, decode, out, show_recipe)
 
 
 @app.command()
@@ -90,13 +108,13 @@ def cache(
     out: Annotated[Path, Argument(help="A new folder, or an unfinished cache.")],
     overrides: Overrides = None,
     fp32: Annotated[bool, Option("--fp32", help="Twice the size, without rounding.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say how large it will be.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only echo how large it will be.")] = False,
 ) -> None:
     """Store the frozen encoders' outputs as shards. Start it again to resume."""
-    from ds_train.commands.preflight import preflight
+    from ds_train.commands.train.preflight import preflight
 
     checked_recipe, _ = preflight(recipe, overrides or [])
-    from ds_train.cache.command import cache as write
+    from ds_train.commands.cache.command import cache as write
 
     write(checked_recipe, out, fp32, dry_run)
 
@@ -104,13 +122,13 @@ def cache(
 @app.command("list")
 def list_bundled() -> None:
     """Show the bundled recipes and ZeRO configs."""
-    say(f"Recipes, in {RECIPES.folder}:")
+    echo(f"Recipes, in {RECIPES.folder}:")
     for name, path in RECIPES.files().items():
-        say(f"  {name:<22}{read_text(path).splitlines()[0].removeprefix('# ')}")
-    say(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
+        echo(f"  {name:<22}{read_text(path).splitlines()[0].removeprefix('# ')}")
+    echo(f"\nZeRO configs, for deepspeed=NAME, in {ZERO_CONFIGS.folder}:")
     for name in ZERO_CONFIGS.files():
-        say(f"  {name}")
-    say("deepspeed=auto chooses among them.")
+        echo(f"  {name}")
+    echo("deepspeed=auto chooses among them.")
 
 
 @app.command()
@@ -118,9 +136,9 @@ def schema(
     family: Annotated[str, Argument(help="A bundled family's name, or module:attribute.")],
 ) -> None:
     """Print a family's recipe keys as JSON Schema, for an editor."""
-    from ds_train.recipe.json_schema import editor_schema
+    from ds_train.commands.schema import editor_schema
 
-    say(json.dumps(editor_schema(family), indent=1))
+    echo(json.dumps(editor_schema(family), indent=1))
 
 
 @app.command()
@@ -158,16 +176,16 @@ def shards(
         workers=workers,
     )
     if report.layout not in (None, "files"):
-        say(f"Read {source} with --layout {report.layout}.")
-    say(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
+        echo(f"Read {source} with --layout {report.layout}.")
+    echo(f"Packed {report.num_packed:,} samples into {report.num_shards:,} shard(s) in {out}.")
     if report.skipped:
-        say(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
+        echo(f"Skipped {len(report.skipped):,}, named in {out / 'skipped.jsonl'}. The first:")
         for skip in report.skipped[:3]:
-            say(printable_line(f"  {skip['name']}: {skip['reason']}"))
+            echo(printable_line(f"  {skip['name']}: {skip['reason']}"))
     if report.num_blank:
-        say(f"{report.num_blank:,} of the packed samples have a blank caption.")
+        echo(f"{report.num_blank:,} of the packed samples have a blank caption.")
     if report.num_multiline:
-        say(
+        echo(
             f"{report.num_multiline:,} caption files have several lines, each file kept as one "
             "caption. If that is wrong, pack again with --lines first or --lines each."
         )
@@ -212,7 +230,7 @@ def sample(
         for key, value in flags.items()
         if value is not None
     ]
-    texts = prompt or [""] * bool(target)  # a picture alone can be asked for its depth
+    texts = prompt or ([""] if target else [])  # a picture alone can be asked for its depth
     generate(run, texts, image, out, ema, [*(overrides or []), *from_flags])
 
 
@@ -243,12 +261,13 @@ def export(
     flags = {"format": format, "ema": ema, "adapter": adapter, "dtype": dtype}
     flags |= {"push": push, "public": public}
     settings = validate(ExportSection, flags, lambda _: "command line")
-    from ds_train.export.command import export as write
+    from ds_train.commands.export.command import export as write
 
     write(run, out, settings, overrides or [])
 
 
 def main() -> None:
     set_default_environment()
+    log_to_terminal()
     with without_traceback():
         app(prog_name="ds-train")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ds_train.redaction import without_secrets
-from ds_train.terminal import say_error, say_traceback
+from ds_train.terminal import echo_error, echo_traceback
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -22,6 +22,17 @@ class UserError(Exception):
         return without_secrets(super().__str__())
 
 
+class SourceError(UserError):
+    """About a source. `key` is the recipe's list that names it."""
+
+    def __init__(self, problem: str, key: str = "data.sources") -> None:
+        super().__init__(problem, key)  # so that it can be pickled, on its way from a worker
+        self.problem, self.key = problem, key
+
+    def __str__(self) -> str:
+        return without_secrets(f"{self.key}: {self.problem}")
+
+
 class SkipSample(Exception):
     """A sample cannot be trained on. The message is the reason recorded in `skipped.jsonl`."""
 
@@ -30,9 +41,14 @@ class FilteredOut(SkipSample):
     """A sound sample that a setting leaves out. It does not count against `data.max_skipped`."""
 
 
-def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """Only a near miss: most of its letters in order, or one letter that differs."""
+    word, by_lower_case = word.lower(), {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word, by_lower_case, n=1, cutoff=0.75) or [
+        choice
+        for choice in by_lower_case
+        if len(choice) == len(word) > 2 and sum(map(str.__ne__, choice, word)) == 1
+    ]
     return by_lower_case[matches[0]] if matches else None
 
 
@@ -52,7 +68,7 @@ def report(message: str) -> None:
         # Most failures reach every rank. The launcher ends this one once its host's first has
         # spoken, so the message is printed here only if that one cannot.
         time.sleep(5)
-    say_error(f"error: {message}")
+    echo_error(f"error: {message}")
 
 
 def ending_of(error: BaseException) -> tuple[int, str] | None:
@@ -80,7 +96,7 @@ def without_traceback() -> Iterator[None]:
         sys.exit(130)
     except Exception as error:
         if (ending := ending_of(error)) is None:
-            say_traceback(error)
+            echo_traceback(error)
             sys.exit(1)
         report(ending[1])
         sys.exit(ending[0])

@@ -12,23 +12,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from ds_train.checkpoint.description import read_description
 from ds_train.checkpoint.weights import Weights, open_model_weights
 from ds_train.data.encoded import Cacher
-from ds_train.data.measures import Measurer
+from ds_train.data.index import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.records.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample, UserError
-from ds_train.export.description import read_description
-from ds_train.nn.encoders.encoder_cache import EncoderCache
-from ds_train.recipe.data_schema import HeldOutSource
+from ds_train.recipe.data_schema import Source
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import Section
 
@@ -96,6 +95,18 @@ class Shown:
     note: str = ""
 
 
+@dataclass(frozen=True)
+class EncoderUse:
+    """What a command will ask of the frozen encoders. Internal."""
+
+    prompts: Sequence[Prompt] = ()
+    """All that will be generated from."""
+    is_cached: bool = False
+    """Whether every sample comes from `ds-train cache`."""
+    cache_bytes: float = 0
+    """Host memory in which to keep their outputs."""
+
+
 def captioned_picture(sample: Sample, recipe: Recipe) -> tuple[Image, list[str]]:
     """A sample's upright RGB picture and its captions, in any layout. May raise `SkipSample`."""
     picture = decode_image(sample.files[main_image(sample.visit.members, recipe.data.max_pixels)])
@@ -103,62 +114,24 @@ def captioned_picture(sample: Sample, recipe: Recipe) -> tuple[Image, list[str]]
 
 
 class Family(ABC, Generic[RecipeT]):
+    """Eight methods are required, and come first."""
+
     recipe_type: ClassVar[type[Recipe]] = Recipe
     blocks: ClassVar[tuple[type[nn.Module], ...]] = ()
     """Repeated layers. ZeRO-3 gathers each as one unit, and activation checkpointing wraps each.
     A block takes its hidden states as its first positional argument."""
 
-    is_training: bool = True
-    """False under `ds-train sample`, which may need less."""
-    is_cached: bool = False
-    """Whether all samples come from `ds-train cache`, so that `load_encoders` may load less."""
-    encoder_cache: EncoderCache = EncoderCache()
-    """Internal. The trainer gives it room if `has_costly_encoders`, and the data is seen often."""
     picture_columns: tuple[str, ...] = ()
     """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
 
     def __init__(self, recipe: RecipeT) -> None:
         self.recipe = recipe
 
-    def load_files(self, folder: Path | None) -> None:
-        """Reads what defines the model beyond the recipe, such as a tokenizer. It is called first.
-
-        `folder` holds what `save_files` wrote, if the weights will come from a checkpoint.
-        """
-
-    def save_files(self, folder: Path) -> None:
-        """Writes those files to a checkpoint's empty folder, so that it stands on its own."""
-
-    # Data
-
-    def measure_key(self) -> str | None:
-        """Everything that `measure` depends on, as text, with a version to raise when its code
-        changes. With None, nothing is measured."""
-        return None
-
-    def measure(self, sample: Sample) -> Sequence[int]:
-        """What `cost` needs that the index lacks, such as a text's length in tokens.
-
-        It is cached, and comes back as `visit.measures`. The sample lacks its pictures' files, and
-        makes no draws. May raise `SkipSample`.
-        """
-        return ()
-
-    def measurer_for(self, source: HeldOutSource) -> Measurer:
-        """What measures this source, if its keys change how a sample is read."""
-        return self
-
-    def row_filter(self, source: HeldOutSource) -> RowFilter | None:
-        """Internal. Leaves out rows that would only be skipped, and cost the source its share."""
-        return None
+    # Required: from a sample to a micro-batch
 
     @abstractmethod
     def cost(self, visit: Visit) -> Cost:
         """What a sample will take, from its index entry alone. May raise `SkipSample`."""
-
-    def remarks(self, sample: Sample) -> Sequence[str]:
-        """Internal. For the start-up summary: what its captions are, such as "blank"."""
-        return ()
 
     @abstractmethod
     def encode(self, sample: Sample) -> Any:
@@ -166,10 +139,6 @@ class Family(ABC, Generic[RecipeT]):
 
         May raise `SkipSample`.
         """
-
-    def show(self, sample: Sample, encoded: Any) -> Sequence[Shown] | None:
-        """What the model will see of it, in order. With None, its files are shown as they are."""
-        return None
 
     @abstractmethod
     def collate(self, samples: Sequence[Any]) -> Any:
@@ -186,7 +155,7 @@ class Family(ABC, Generic[RecipeT]):
     def flops(self, batch: Any) -> float:
         """The trained model's floating-point operations, forward and backward."""
 
-    # Model
+    # Required: the model and its losses
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -196,35 +165,64 @@ class Family(ABC, Generic[RecipeT]):
     def initial_value(self, name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
         """A parameter's value when training from scratch, in fp32 on the CPU."""
 
+    @abstractmethod
+    def losses(self, model: nn.Module, inputs: Any) -> Losses:
+        """Calls `model` once. Its weights exist only inside that call."""
+
+    # Optional: parts, loss weights and files
+
     def part_of(self, name: str) -> str:
         """Which of the recipe's `parts` a parameter belongs to."""
         return self.recipe.parts[0]
 
-    def published_weights(self, location: str, ema: bool) -> Weights:
-        """Opens weights that are no checkpoint, under the model's own parameter names.
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        """The weight of each term's mean in the total, given the whole step's counts."""
+        return dict.fromkeys(counts, 1.0)
 
-        As it is, it opens the family's exports.
+    def load_files(self, folder: Path | None) -> None:
+        """Reads what defines the model beyond the recipe, such as a tokenizer. It is called first.
+
+        `folder` holds what `save_files` wrote, if the weights will come from a checkpoint.
         """
-        key = "model.init_from"
-        if read_description(key, location) is None:
-            raise UserError(f"{key}: {location} is not a ds_train run, checkpoint or export.")
-        if ema:
-            raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
-        return open_model_weights(key, location)
+
+    def save_files(self, folder: Path) -> None:
+        """Writes those files to a checkpoint's empty folder, so that it stands on its own."""
 
     def adapted(self, weights: Weights) -> Weights:
         """Fits the weights of `model.init_from` to the model, as by adding new tokens' rows."""
         return weights
 
-    def backbones(self) -> Mapping[str, Weights]:
-        """Without `model.init_from`: pretrained weights, by the prefix of the module they fill.
+    # Optional: more about the data
 
-        Rows that a tensor lacks, as those of new tokens, take their `initial_value`.
+    def measure_key(self) -> str | None:
+        """Everything that `measure` depends on, as text, with a version to raise when its code
+        changes. With None, nothing is measured."""
+        return None
+
+    def measure(self, sample: Sample) -> Sequence[int]:
+        """What `cost` needs that the index lacks, such as a text's length in tokens.
+
+        It is cached, and comes back as `visit.measures`. The sample lacks its pictures' files, and
+        makes no draws. May raise `SkipSample`.
         """
-        return {}
+        return ()
+
+    def measurer_for(self, source: Source) -> Measurer:
+        """What measures this source, if its keys change how a sample is read."""
+        return self
+
+    def show(self, sample: Sample, encoded: Any) -> Sequence[Shown] | None:
+        """What the model will see of it, in order. With None, its files are shown as they are."""
+        return None
+
+    # Optional: frozen encoders
 
     def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         """Loads the frozen encoders, which stay outside the engine and out of checkpoints."""
+
+    def prepare(self, batch: Any) -> Any:
+        """Runs the frozen encoders, without gradients."""
+        return batch
 
     def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
         """`load_encoders` on the meta device and from configs alone, for `ds-train check`.
@@ -240,33 +238,14 @@ class Family(ABC, Generic[RecipeT]):
         """
         return {}
 
-    def cacher(self) -> Cacher | None:
-        """What stores the frozen encoders' outputs, for `ds-train cache`."""
-        return None
-
-    @property
-    def has_costly_encoders(self) -> bool:
-        """Internal. Whether `prepare` would gain from room in `encoder_cache`."""
-        return False
-
-    def prepare(self, batch: Any) -> Any:
-        """Runs the frozen encoders, without gradients."""
-        return batch
-
-    @abstractmethod
-    def losses(self, model: nn.Module, inputs: Any) -> Losses:
-        """Calls `model` once. Its weights exist only inside that call."""
-
-    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """The weight of each term's mean in the total, given the whole step's counts."""
-        return dict.fromkeys(counts, 1.0)
-
-    def check_prompt(self, prompt: Prompt) -> None:
-        """Raises `UserError` for what `generate` could not take, before any time is spent."""
+    # Optional: generation, and validation by it
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
         """An output per prompt, as the recipe's `sample` section says. All ranks do the same."""
         raise UserError(f"the family {self.recipe.family} has no sampler.")
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Raises `UserError` for what `generate` could not take, before any time is spent."""
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         """A held-out sample's question and its answer, to show beside the model's answer."""
@@ -278,4 +257,54 @@ class Family(ABC, Generic[RecipeT]):
 
     def assess(self, model: nn.Module, sample: Sample) -> Assessment | None:
         """Generates a held-out sample's target, and scores it. All ranks do the same."""
+        return None
+
+    # Internal: for the bundled families, and free to change
+
+    @classmethod
+    def for_inference(cls, recipe: RecipeT) -> Self:
+        """For `ds-train sample` and `export`, which may need less than training."""
+        return cls(recipe)
+
+    def published_weights(self, location: str, ema: bool) -> Weights:
+        """Opens weights that are no checkpoint, under the model's own parameter names.
+
+        As it is, it opens the family's exports.
+        """
+        key = "model.init_from"
+        if read_description(key, location) is None:
+            raise UserError(f"{key}: {location} is not a ds_train run, checkpoint or export.")
+        if ema:
+            raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
+        return open_model_weights(key, location)
+
+    def backbones(self) -> Mapping[str, Weights]:
+        """Without `model.init_from`: pretrained weights, by the prefix of the module they fill.
+
+        Rows that a tensor lacks, as those of new tokens, take their `initial_value`.
+        """
+        return {}
+
+    def row_filter(self, source: Source) -> RowFilter | None:
+        """Leaves out rows that would only be skipped, and cost the source its share."""
+        return None
+
+    def remarks(self, sample: Sample) -> Sequence[str]:
+        """For the start-up summary: what its captions are, such as "blank"."""
+        return ()
+
+    def load_encoders_for(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
+        """What every command calls. An override loads no more than `use` needs."""
+        self.load_encoders(device, dtype)
+
+    def sketch_encoders_for(self, use: EncoderUse, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return self.sketch_encoders(dtype)
+
+    @property
+    def has_costly_encoders(self) -> bool:
+        """Whether `prepare` would gain from `EncoderUse.cache_bytes`."""
+        return False
+
+    def cacher(self) -> Cacher | None:
+        """What stores the frozen encoders' outputs, for `ds-train cache`."""
         return None

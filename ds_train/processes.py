@@ -1,35 +1,65 @@
-"""Starts and watches the ranks of `ds-train train --nproc N` on this machine."""
+"""This process: its environment, its cores, and the processes that it watches."""
 
+import gc
+import multiprocessing
 import os
-import random
 import signal
-import socket
-import subprocess
-import sys
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
 
-from ds_train.errors import UserError
-from ds_train.launchers import STOP_SIGNALS
-from ds_train.terminal import say_error
+import psutil
 
-GRACE_SECONDS = 30
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+from ds_train.files import cache_path
+
+STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS += (signal.SIGHUP,)
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-def is_launched() -> bool:
-    """Whether a launcher has made this process one rank of a run."""
-    missing = [name for name in _RANK_VARIABLES if name not in os.environ]
-    # Such processes would each train alone, and all on the first GPU.
-    others = [name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") != "1"]
-    if missing and (others or "RANK" in os.environ):
-        raise UserError(
-            f"{[*others, 'RANK'][0]} is set, but not {', '.join(missing)}. Start the ranks with "
-            "deepspeed's default launcher or with torchrun, or set those variables."
-        )
-    return not missing
+def siblings(pids: Iterable[int]) -> list[psutil.Process]:
+    """Those that this one's parent started. In another container, an id means something else."""
+    wanted = set(pids)
+    try:
+        return [each for each in psutil.Process(os.getppid()).children() if each.pid in wanted]
+    except psutil.Error:
+        return []
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def is_running(pid: int, started: float) -> bool:
+    """`started` tells the process from a later one with its id."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        is_same = abs(process.create_time() - started) < 2  # the clock may be adjusted
+        return is_same and not has_ended(process)
+    return False
+
+
+def end_with_parent(_worker: int = 0) -> None:
+    """For a worker, which would otherwise wait for ever once its rank has been killed.
+
+    It ignores the signals that ask the whole job to stop, as the rank needs it until then.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def watch(parent: BaseProcess) -> None:
+        while parent.is_alive():
+            received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
+            if received and received.si_pid == parent.pid:
+                break
+        os._exit(0)
+
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=watch, args=(parent,), daemon=True).start()
 
 
 def usable_cores() -> int:
@@ -38,49 +68,21 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _free_port() -> int:
-    """Below those that the kernel hands out, as a connection could take one before the ranks do."""
-    for port in random.SystemRandom().sample(range(10_000, 32_768), 100):
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("", port))
-            return port
-    raise UserError("no port is free for the ranks to meet at.")
+def set_default_environment() -> None:
+    """A variable that the user has set stays as it is."""
+    # Every pack has another size, so fixed segments fill with gaps that nothing fits.
+    if os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
+        os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
+    # The compiler's own choice lies in /tmp, which a reboot or the end of a cluster job empties.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_path() / "compiler"))
 
 
-def local_environments(num_ranks: int) -> list[dict[str, str]]:
-    """The variables that the deepspeed launcher would give each rank."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-    shared |= {"WORLD_SIZE": str(num_ranks), "LOCAL_SIZE": str(num_ranks)}
-    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(num_ranks)]
-
-
-def run_ranks(num_ranks: int, arguments: Sequence[str]) -> int:
-    """Returns the exit status of the first rank to fail, or 0. No rank is left running."""
-    command = [sys.executable, "-m", "ds_train.train", *arguments]
-    ranks: list[subprocess.Popen[bytes]] = []
-
-    def pass_on(number: int, _: object) -> None:
-        for rank in ranks:
-            rank.send_signal(number)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
+@contextmanager
+def importing() -> Iterator[None]:
+    """Libraries make millions of lasting objects, which each garbage collection would walk."""
+    gc.disable()
     try:
-        for environment in local_environments(num_ranks):
-            ranks.append(subprocess.Popen(command, env=os.environ | environment))
-        while not any(statuses := [rank.poll() for rank in ranks]) and None in statuses:
-            time.sleep(0.1)
-        failure = next(filter(None, statuses), 0)
-        if failure < 0:
-            cause = signal.strsignal(-failure)
-            say_error(f"Rank {statuses.index(failure)} was ended by a signal: {cause}")
-            pass_on(signal.SIGTERM, None)  # for those that still wait to meet it
-        # The host's first rank names the cause. If it has died without a word, the next one does.
-        speaker = ranks[min(int(statuses[0] is not None and failure < 0), num_ranks - 1)]
-        with suppress(subprocess.TimeoutExpired):
-            speaker.wait(GRACE_SECONDS)
-        return failure if failure >= 0 else 128 - failure  # negative: ended by a signal
+        yield
     finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+        gc.freeze()
+        gc.enable()

@@ -4,35 +4,11 @@ import argparse
 import itertools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.command import run_rank
+from ds_train.commands.train.preflight import preflight
 from ds_train.errors import without_traceback
-from ds_train.launchers import find_launchers
-from ds_train.processes import is_launched, local_environments
-from ds_train.recipe.schema import Recipe
-from ds_train.recipe.zero import ZeroConfig
-from ds_train.startup import importing, set_default_environment
-
-
-def run_rank(recipe: Recipe, zero: ZeroConfig, name: str) -> None:
-    if not is_launched():
-        os.environ.update(local_environments(1)[0])
-    launchers = find_launchers()
-
-    with importing():
-        import torch
-
-        if not torch.cuda.is_available():
-            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed warns of finding no GPU
-
-        from ds_train.distributed.ranks import Ranks
-        from ds_train.distributed.watch import Watch
-        from ds_train.trainer.loop import train
-        from ds_train.trainer.session import Session
-
-    with Watch(Ranks.from_environment(), recipe.run, launchers) as watch:
-        train(Session(recipe, zero, watch, Path(name).expanduser()))
+from ds_train.processes import set_default_environment
 
 
 def _overrides_in_environment() -> list[str]:

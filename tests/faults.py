@@ -37,7 +37,7 @@ def _before(owner, name, action):
 
 
 def _during_steps(rank, steps, action):
-    from ds_train.trainer import loop
+    pass
 
     def act(session, *_):
         if session.ranks.rank == rank and session.progress.step + 1 in steps:
@@ -87,7 +87,7 @@ def hang_at(rank, step):
 
 def defect_at(rank, step):
     """While the first rank is slow to write the checkpoint before it."""
-    from ds_train.trainer.callbacks import saving
+    from ds_train.trainer import writer as saving
 
     _before(saving, "save_file", lambda *_: time.sleep(0.8 * (os.environ["RANK"] == "0")))
     _during_steps(rank, [step], lambda _: {}["no such key"])
@@ -143,10 +143,14 @@ def slow_disk(rank, seconds):
 
 
 def kill_while_indexing(rank):
-    from ds_train.trainer.feed import Feed
+    from ds_train.trainer.data import TrainingData
 
     if os.environ["RANK"] == str(rank):
-        _before(Feed, "__init__", lambda *_: time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL))
+        _before(
+            TrainingData,
+            "__init__",
+            lambda *_: time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL),
+        )
 
 
 def second_job_at(step):
@@ -159,9 +163,11 @@ def _for_ever(*_):
 
 
 def slow_indexing(rank, seconds):
-    from ds_train.trainer.feed import Feed
+    from ds_train.trainer.data import TrainingData
 
-    _before(Feed, "__init__", lambda *_: time.sleep(seconds * (os.environ["RANK"] == str(rank))))
+    _before(
+        TrainingData, "__init__", lambda *_: time.sleep(seconds * (os.environ["RANK"] == str(rank)))
+    )
 
 
 def full_disk_at(rank, step):
@@ -174,7 +180,7 @@ def full_disk_at(rank, step):
 def short_of_host_memory(rank):
     """That rank's checkpoints must then be whole as soon as it has saved them."""
     from ds_train.distributed.layout import hardware
-    from ds_train.trainer.callbacks.checkpointing import Checkpointer
+    from ds_train.trainer.checkpointer import Checkpointer
 
     def after(checkpointer, *arguments):
         original(checkpointer, *arguments)
@@ -186,7 +192,7 @@ def short_of_host_memory(rank):
 
 
 def kill_while_saving(rank, step):
-    from ds_train.trainer.callbacks import saving
+    from ds_train.trainer import writer as saving
 
     def kill(_, file, __):
         is_now = os.environ["RANK"] == str(rank) and f"{step:08d}" in str(file)

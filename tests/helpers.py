@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ds_train.processes import local_environments
+from ds_train.distributed.launch import local_environments
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 150
@@ -64,11 +64,11 @@ def write_files(folder, files):
 
 
 def shards_of(path, processes=1, **keys):
-    from ds_train.data.caching import Builders
     from ds_train.data.shards import open_shards
-    from ds_train.recipe.data_schema import Source
+    from ds_train.data.sources.caching import Builders
+    from ds_train.recipe.data_schema import TrainingSource
 
-    return open_shards(Source(path=str(path), **keys), Builders(processes, start=0.5))
+    return open_shards(TrainingSource(path=str(path), **keys), Builders(processes, start=0.5))
 
 
 def visits_of(path, **keys):
@@ -223,8 +223,7 @@ def assert_same_state(first, second, kinds=("weights", "ema", "exp_avg", "exp_av
 
 
 def build_family(*overrides, recipe="lumina/tiny"):
-    from ds_train.families import load_family
-    from ds_train.recipe.loading import load_recipe
+    from ds_train.families import load_family, load_recipe
 
     return load_family(load_recipe(str(recipe), overrides))
 
@@ -238,7 +237,7 @@ def build_planner(family):
 
 
 def export(run, out, *overrides, **settings):
-    from ds_train.export import command
+    from ds_train.commands.export import command
     from ds_train.recipe.option_schema import ExportSection
 
     command.export(Path(run), out, ExportSection(**settings), overrides)

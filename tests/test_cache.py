@@ -11,11 +11,11 @@ import torch
 import webdataset
 from filelock import FileLock
 
-from ds_train.cache.command import cache
-from ds_train.cache.encoding import Encoder
+from ds_train.commands.cache.command import cache
+from ds_train.commands.cache.encoding import Encoder
 from ds_train.data.encoded import stored_tensors
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from tests.families.lumina.conftest import encoders, gemma, vae  # noqa: F401
 from tests.families.modus.helpers import sources, write_scenes
 from tests.families.unified.helpers import SMALL, write_mixture

@@ -13,8 +13,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from ds_train.launchers import has_ended
-from ds_train.processes import local_environments
+from ds_train.distributed.launch import local_environments
+from ds_train.processes import has_ended
 from tests.helpers import ROOT, Run, image_bytes, read_lines
 
 pytestmark = pytest.mark.timeout(250)

@@ -11,8 +11,8 @@ from ds_train.checkpoint.migrate import (
     former_defaults,
     with_former_behaviour,
 )
-from ds_train.commands.preflight import preflight
-from ds_train.recipe.loading import load_recipe
+from ds_train.commands.train.preflight import preflight
+from ds_train.families import load_recipe
 from tests.helpers import ROOT, train
 
 # Of each bundled recipe as the first release resolved it. They are never made again.

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from ds_train.commands.reference import keys_of, reference
 from ds_train.families import FAMILIES, recipe_type
-from ds_train.recipe.reference import keys_of, reference
 from ds_train.recipe.validation import dotted_keys
 from tests.helpers import ROOT
 

@@ -10,18 +10,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
+from ds_train.checkpoint.export import folder as export_folder
+from ds_train.checkpoint.export.folder import ExportFolder
+from ds_train.checkpoint.export.key_map import Fusion, KeyMap
 from ds_train.checkpoint.format import Checkpoint
+from ds_train.checkpoint.integrity import checksum
 from ds_train.checkpoint.lora import Adapter
 from ds_train.checkpoint.tensor_file import Entry, save_file
 from ds_train.checkpoint.weights import LazyTensor, open_model_weights
-from ds_train.distributed.integrity import checksum
 from ds_train.errors import UserError
-from ds_train.export import folder as export_folder
-from ds_train.export.folder import Folder
-from ds_train.export.layout import Fusion, Layout
-from ds_train.families import load_family
-from ds_train.recipe.loading import restore_recipe
-from ds_train.trainer.initial import open_init_from
+from ds_train.families import load_family, restore_recipe
+from ds_train.trainer.start.weights import open_init_from
 from tests.helpers import ROOT, export, read_lines, refusal, train
 
 V1 = ROOT / "tests/fixtures/v1"
@@ -108,14 +107,14 @@ def test_large_models_are_cut_into_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(export_folder, "MAX_SHARD_BYTES", 100)
     tensors = {f"t{n}": torch.rand(n, 7) for n in range(6)} | {"a.inv_freq": torch.rand(3)}
     weights = {name: LazyTensor.of(value.shape, value.detach) for name, value in tensors.items()}
-    Folder(tmp_path, "", "fp16").sharded("model.safetensors", weights)
+    ExportFolder(tmp_path, "", "fp16").sharded("model.safetensors", weights)
     assert len(list(tmp_path.glob("model-0000?-of-00003.safetensors"))) == 3
     expected = {n: t if "inv_freq" in n else t.half().float() for n, t in tensors.items()}
     found = read(open_model_weights("", str(tmp_path)))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     with pytest.raises(UserError, match="too large for fp16"):
         huge = LazyTensor.of([1], lambda: torch.tensor([1e6]))
-        Folder(tmp_path, "", "fp16").safetensors("huge.safetensors", {"a": huge})
+        ExportFolder(tmp_path, "", "fp16").safetensors("huge.safetensors", {"a": huge})
 
 
 @pytest.mark.parametrize("adapted", ["q", "qk", "kv", "qkv"])
@@ -126,7 +125,7 @@ def test_joined_adapters_change_the_joined_weight_alike(adapted):
         each.up @ each.down if (each := adapters.get(f"a.{x}")) else torch.zeros(count, 5)
         for x, count in rows.items()
     ]
-    (joined,) = Layout(joined=Fusion("qkv", rows)).adapters(adapters).values()
+    (joined,) = KeyMap(joined=Fusion("qkv", rows)).adapters(adapters).values()
     torch.testing.assert_close(joined.up @ joined.down, torch.cat(changes))
 
 

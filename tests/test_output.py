@@ -9,7 +9,7 @@ import time
 import pytest
 
 from ds_train.commands.sample import sample
-from ds_train.commands.shards import pack
+from ds_train.commands.shards.command import pack
 from ds_train.errors import UserError
 from ds_train.output import new_folder
 from tests.check.helpers import QUICK, checked

@@ -1,8 +1,8 @@
 import pytest
 
 from ds_train.errors import UserError
-from ds_train.prompts import preview_prompts
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
+from ds_train.previews import preview_prompts
 from tests.helpers import image_bytes
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_train.cache.command import cache
 from ds_train.checkpoint.revisions import resolve
+from ds_train.commands.cache.command import cache
 from ds_train.errors import UserError
-from ds_train.hub_names import HubName
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
+from ds_train.recipe.hub_names import HubName
 from tests.conftest import REFERENCE_DIR
 from tests.families.lumina.conftest import encoders, gemma, vae  # noqa: F401
 from tests.helpers import export

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
 from ds_train.redaction import HIDDEN, redacted, without_secrets
 from tests.helpers import image_bytes, run_ranks, write_files, write_picture_shards

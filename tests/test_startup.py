@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ds_train.startup import set_default_environment
+from ds_train.processes import set_default_environment
 
 ALLOCATOR, COMPILER = "PYTORCH_CUDA_ALLOC_CONF", "TORCHINDUCTOR_CACHE_DIR"
 

@@ -8,7 +8,7 @@ import torch
 from ds_train.checkpoint.weights import LazyTensor, stored_tensors
 from ds_train.commands.sample import load_model
 from ds_train.data.planner import StepPlan
-from ds_train.trainer.initial import initial_weights, open_init_from, with_backbones
+from ds_train.trainer.start.weights import initial_weights, open_init_from, with_backbones
 from tests.helpers import build_planner, image_bytes
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_train.nn.attention import flex, sdpa
 from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
-from ds_train.nn.norm import RMSNorm
+from ds_train.nn.layers import RMSNorm
 
 from . import rms_norm
 

@@ -7,13 +7,12 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from ds_train.data.loader import to_device
-from ds_train.distributed.accumulation import GradientSums
-from ds_train.distributed.blocks import adapt_blocks
-from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.engine import adapt_blocks
+from ds_train.distributed.internals import GradientSums
+from ds_train.distributed.layout.meta_model import MetaModel
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.nn.attention.backend import choose_kernels, kernels
+from ds_train.nn.execution.transfer import to_device
 
 from .graphs import counted_compiler
 from .kernels import operators_of
@@ -48,8 +47,8 @@ def count(plan: Plan, batch: Any, device: str) -> Tally:
     """`device` is the type of device that the meta device stands for."""
     if plan.estimator.recipe.train.activation_offload:
         raise UserError("train.activation_offload cannot be counted. Leave it off.")
-    family = plan.estimator.sketched.family
-    model = Sketch.of(family, plan.dtype).model
+    family = plan.estimator.meta_family.family
+    model = MetaModel.of(family, plan.dtype).model
     with operators_of(device), counted_compiler(device), Tally() as tally:
         with torch.no_grad():
             inputs = family.prepare(to_device(batch, META))

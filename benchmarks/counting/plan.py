@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from ds_train.check.data import Data
 from ds_train.checkpoint.pretrained import headers_only
-from ds_train.commands.preflight import preflight
+from ds_train.commands.check.data import Data
+from ds_train.commands.train.preflight import preflight
 from ds_train.distributed import devices
+from ds_train.distributed.choice import blocks_of
 from ds_train.distributed.layout.auto import choose
-from ds_train.distributed.layout.choice import blocks_of
 from ds_train.distributed.layout.hardware import Hardware
-from ds_train.distributed.layout.memory import Estimator, Need
+from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
 from ds_train.distributed.layout.workload import tokens_of
 from ds_train.errors import UserError
 from ds_train.families import load_family
@@ -24,7 +24,7 @@ H100_GIB = 80
 @dataclass(frozen=True)
 class Plan:
     estimator: Estimator
-    need: Need
+    need: MemoryEstimate
     reasons: list[str]
 
     @classmethod
@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def recomputed_blocks(self) -> dict[str, int]:
-        total = len(blocks_of(self.need.sketch.model, self.estimator.family))
+        total = len(blocks_of(self.need.meta_model.model, self.estimator.family))
         full = min(self.need.choice.recompute.full, total)
         selective = min(self.need.choice.recompute.selective, total - full)
         return {"full": full, "selective": selective, "of": total}

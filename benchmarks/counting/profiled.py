@@ -13,9 +13,9 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from ds_train.data.loader import to_device
 from ds_train.distributed.trainable import build_trainable
 from ds_train.families import load_family
+from ds_train.nn.execution.transfer import to_device
 
 from .graphs import FUSED
 from .micro_batch import count, trainer, use_kernels_of

@@ -14,8 +14,8 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import Gemma2Config, PreTrainedTokenizerFast
 
+from ds_train.families import load_recipe
 from ds_train.families.nanovlm.architecture import GRID_TOKENS
-from ds_train.recipe.loading import load_recipe
 
 # Where a recipe trains for one epoch, the rows decide whether compiling repays. These are GSM8K's.
 _ROWS = {"answer": 7473, "text": 7473}

@@ -14,8 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ds_train.data.loader import to_device
 from ds_train.families import load_family
+from ds_train.nn.execution.transfer import to_device
 from speed_cases.engine import Bare
 from speed_cases.loop import DEVICE, Log, Updater, our_steps, set_up
 from speed_cases.sizes import MICRO_BATCHES

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
 from ds_train.distributed.devices import DTYPES
-from ds_train.families.lumina.prompts import with_system_prompt
+from ds_train.families.lumina.recipe import with_system_prompt
 from speed_cases.loop import DEVICE, Log, set_up
 
 BATCH_SIZE = 4

@@ -12,8 +12,8 @@ import torch
 import webdataset
 from PIL import Image
 
-from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
-from ds_train.families.lumina.recipe import PUBLISHED_KEYS
+from ds_train.families.lumina.architecture import PUBLISHED_KEYS
+from ds_train.families.lumina.recipe import SYSTEM_PROMPTS
 from speed_cases import sizes
 
 NUM_SHARDS = 8  # webdataset gives each worker whole shards

@@ -12,9 +12,8 @@ import webdataset
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ds_train.families import load_family
-from ds_train.launchers import end_with_parent
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_family, load_recipe
+from ds_train.processes import end_with_parent
 from speed_cases.loop import DEVICE, Log, our_steps
 
 STEPS_PER_WORKER = 3  # in a logged line, as the workers deliver in bursts

@@ -22,10 +22,9 @@ from ds_train.data import loader
 from ds_train.data.dataset import open_sources
 from ds_train.data.planner import Planner, StepPlan
 from ds_train.distributed import devices
-from ds_train.families import load_family
-from ds_train.launchers import end_with_parent
-from ds_train.recipe.loading import load_recipe
-from ds_train.trainer.initial import initial_weights
+from ds_train.families import load_family, load_recipe
+from ds_train.processes import end_with_parent
+from ds_train.trainer.start.weights import initial_weights
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

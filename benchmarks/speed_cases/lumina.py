@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
-from ds_train.nn.patches import unpatchify
+from ds_train.nn.rows import unpatchify
 from speed_cases.loop import DEVICE, Baseline, train
 
 

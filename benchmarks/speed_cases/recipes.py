@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import yaml
 
+from ds_train.families import load_recipe
 from ds_train.families.lumina.recipe import POOLING
-from ds_train.recipe.loading import load_recipe
 from speed_cases import inputs, sizes
 from speed_cases.sizes import Values
 

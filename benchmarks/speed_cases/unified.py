@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from ds_train.families.unified.data.segments import Gap, Latents, Seen, Text
-from ds_train.nn.patches import patchify
+from ds_train.families.unified.data.segments import Gap, Latents, Text, VitImage
+from ds_train.nn.rows import patchify
 from speed_cases.loop import DEVICE, Baseline, train
 from speed_cases.unified_model import NAMES, Bagel, Layout
 
@@ -97,7 +97,7 @@ class Unified(Baseline):
             columns["scored"].append(start + segment.loss_at)
             columns["labels"].append(segment.labels)
             return len(segment.ids)
-        if isinstance(segment, Seen):
+        if isinstance(segment, VitImage):
             size = self.architecture.vision.patch_size
             grid = segment.pixels.shape[0] // size, segment.pixels.shape[1] // size
             places = places_in(grid, self.architecture.vit_grid)

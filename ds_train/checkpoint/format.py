@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from ds_train.checkpoint.lora import merged
-from ds_train.checkpoint.migrate import with_newer_keys
+from ds_train.checkpoint.migrate import first_counts_by_source, with_newer_keys
 from ds_train.checkpoint.weights import Chunk, LazyTensor, map_tensor
 from ds_train.errors import UserError
 from ds_train.recipe.option_schema import LoraSection
@@ -28,7 +28,7 @@ class Damaged(UserError):
     pass
 
 
-class Piece(NamedTuple):
+class Slice(NamedTuple):
     values: Tensor
     start: int
     """Of `values`, in the flattened tensor."""
@@ -158,6 +158,10 @@ class Checkpoint:
                 raise UserError(f"{path} has checkpoint format {version}. Upgrade ds_train.")
             manifest = Manifest.model_validate_json(text)
             manifest.recipe = redacted(with_newer_keys(manifest.recipe))
+            progress = manifest.progress
+            progress.by_source = progress.by_source or first_counts_by_source(
+                (progress.samples, progress.tokens), len(manifest.sources)
+            )
             return cls(path, manifest)
         except (FileNotFoundError, ValidationError):
             raise Damaged(f"{path / MANIFEST} is missing or damaged.") from None
@@ -218,9 +222,13 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def oldest_first(folder: Path) -> list[Path]:
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(paths, key=step_of)
 
 
 def hidden(checkpoint: Path) -> Path:

@@ -4,19 +4,14 @@ A checkpoint keeps a layer's adapter as `LAYER.lora_A.weight` and `LAYER.lora_B.
 frozen `LAYER.weight`.
 """
 
-from collections import Counter
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_train.checkpoint.weights import LazyTensor, Weights
-from ds_train.errors import UserError, suggest
-from ds_train.family import Family
-from ds_train.nn.lora import LoraLinear
 from ds_train.recipe.option_schema import LoraSection
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
@@ -31,51 +26,6 @@ class Adapter(NamedTuple):
 
 def is_adapter(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
-
-
-def add_adapters(model: nn.Module, family: Family[Any], settings: LoraSection) -> None:
-    for name in _targets(model, family, settings):
-        layer = model.get_submodule(name)
-        assert isinstance(layer, nn.Linear)
-        model.set_submodule(name, LoraLinear(layer, settings.rank, settings.scale))
-
-
-def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:
-    modules, recipe = dict(model.named_modules()), family.recipe
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    layers = [
-        name
-        for name, module in modules.items()
-        # A subclass computes something else, and a tied weight could not be merged.
-        if type(module) is nn.Linear and uses[id(module.weight)] == 1
-    ]
-    if settings.targets is None:
-        blocks = tuple(f"{n}." for n, each in modules.items() if isinstance(each, family.blocks))
-        layers = [name for name in layers if name.startswith(blocks or "")]
-    else:
-        for target in settings.targets:
-            if not any(_is_named(name, target) for name in layers):
-                ends = sorted({name.rpartition(".")[2] for name in layers})
-                raise UserError(
-                    f"lora.targets: no linear layer is named '{target}'. {suggest(target, ends)}"
-                )
-        layers = [name for name in layers if any(_is_named(name, t) for t in settings.targets)]
-    parts = {name: family.part_of(f"{name}.weight") for name in layers}
-    chosen = [
-        name
-        for name, part in parts.items()
-        if recipe.optimizer.peak_lr(part) and part not in settings.full_parts
-    ]
-    if not chosen:
-        raise UserError(
-            "lora: every target lies in a part that is frozen, or in lora.full_parts. "
-            "Change lora.targets, or those."
-        )
-    return chosen
-
-
-def _is_named(name: str, target: str) -> bool:
-    return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
 
 
 def initial_value(name: str, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:

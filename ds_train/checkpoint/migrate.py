@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ds_train.hub_names import HubName
-from ds_train.recipe.data_schema import HeldOutSource
+from ds_train.recipe.data_schema import Source
+from ds_train.recipe.hub_names import HubName
 from ds_train.recipe.schema import Recipe
 
 DEFAULTS_VERSION = 3
@@ -76,7 +76,8 @@ _BEFORE_THE_KEY = {
     ("modus", "data", "missing_target"): "skip",
 }
 _WITH_SOURCES = ("data", "validation")
-_FORMER_READING: dict[str, Any] = {"stream": False, "ignore": ("*.heic", "*.heif")}
+FORMER_READING: dict[str, Any] = {"stream": False, "ignore": ("*.heic", "*.heif")}
+"""Every source of a run with the first defaults has these keys, whatever its kind."""
 # Lumina's repository holds copies of the encoders with which earlier caches were made.
 _COPIES = {_GEMMA: f"{_LUMINA}/text_encoder", f"{_FLUX}/vae": f"{_LUMINA}/vae"}
 
@@ -125,9 +126,9 @@ def with_former_behaviour(recipe: Recipe, version: int) -> Recipe:
     return recipe
 
 
-def _with_former_reading(source: HeldOutSource) -> HeldOutSource:
-    unset = _FORMER_READING.keys() - source.model_fields_set
-    return source.model_copy(update={key: _FORMER_READING[key] for key in unset})
+def _with_former_reading(source: Source) -> Source:
+    unset = FORMER_READING.keys() - source.model_fields_set
+    return source.model_copy(update={key: FORMER_READING[key] for key in unset})
 
 
 def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
@@ -137,9 +138,14 @@ def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
             stored = stored | {name: {key: value} | stored[name]}
     for name in _WITH_SOURCES:
         if sources := stored.get(name, {}).get("sources"):
-            filled = [_FORMER_READING | each for each in sources]
+            filled = [FORMER_READING | each for each in sources]
             stored = stored | {name: stored[name] | {"sources": filled}}
     return stored
+
+
+def first_counts_by_source(totals: tuple[int, int], num_sources: int) -> list[tuple[int, int]]:
+    """For a checkpoint that has only the totals of its samples and tokens."""
+    return [totals if num_sources == 1 else (0, 0)] * num_sources
 
 
 def as_first_validated(sections: dict[str, Any]) -> dict[str, Any]:

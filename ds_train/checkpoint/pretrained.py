@@ -12,7 +12,7 @@ from typing import Any
 
 from ds_train.errors import UserError, first_line
 from ds_train.files import read_text
-from ds_train.hub_names import HubName, split_revision
+from ds_train.recipe.hub_names import HubName, split_revision
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _NUM_PROBES, _PROBE_BYTES = 256, 2**16
@@ -45,11 +45,10 @@ def loading(key: str, location: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         if Path(location).is_absolute() and not Path(location).exists():
             raise UserError(f"{key}: {location} does not exist.") from None
-        if "trust_remote_code" in str(error):
-            hint = "It runs its own code; if you trust it, set trust_remote_code beside this key."
-        else:
-            hint = "Check the path or name. For a gated model, accept its terms and log in."
-        raise UserError(f"{key}: cannot load {location}: {first_line(error)} {hint}") from None
+        raise UserError(
+            f"{key}: cannot load {location}: {first_line(error)} Check the path or name. For a "
+            "gated model, accept its terms and log in."
+        ) from None
 
 
 def from_pretrained(loader: Any, key: str, location: str, **options: Any) -> Any:
@@ -57,6 +56,13 @@ def from_pretrained(loader: Any, key: str, location: str, **options: Any) -> Any
     name, revision = split_revision(location)
     with loading(key, location):
         return loader.from_pretrained(name, **revision, **options)
+
+
+def has_remote_code(key: str, location: str, *subfolders: str) -> bool:
+    """Whether the config of a model, or of its tokenizer, names code of its own."""
+    names = [Path(each, "*config.json").as_posix() for each in subfolders]
+    configs = (read_config(key, location, name) for name in find_files(key, location, *names))
+    return any("auto_map" in config for config in configs)
 
 
 def fetch(key: str, location: str, *patterns: str, **options: Any) -> Path:

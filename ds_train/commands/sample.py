@@ -1,6 +1,7 @@
 """`ds-train sample`: generates from trained weights on one device, without DeepSpeed."""
 
 import json
+import logging
 import re
 import textwrap
 from collections.abc import Sequence
@@ -16,12 +17,11 @@ from ds_train.commands.trained import Trained
 from ds_train.distributed import devices
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.family import Family, Output, Prompt
-from ds_train.nn.attention.backend import choose_kernels
-from ds_train.prompts import preview_prompts, prompt_picture
-from ds_train.sheets import captioned, parts_of, save_sheet
-from ds_train.terminal import say
+from ds_train.family import EncoderUse, Family, Output, Prompt
+from ds_train.previews import captioned, parts_of, preview_prompts, prompt_picture, save_sheet
+from ds_train.terminal import echo
 
+logger = logging.getLogger(__name__)
 _LISTING = "prompts.jsonl"
 
 
@@ -50,12 +50,11 @@ def sample(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     precision = devices.precision_alone(recipe.train.precision, device)
     devices.use_precision(precision)
-    choose_kernels("auto", device, devices.DTYPES[precision], allows_flex=False)  # it compiles
     family = load_family(recipe, trained.files, is_training=False)
     trained.check_encoders(overrides, lambda: family)
     for prompt in prompts:
         family.check_prompt(prompt)
-    family.load_encoders(device, devices.encoder_dtype(precision))
+    family.load_encoders_for(EncoderUse(prompts), device, devices.encoder_dtype(precision))
     weights = (
         checkpoint.merged_weights(use_ema)
         if checkpoint
@@ -63,7 +62,7 @@ def sample(
     )
     model = load_model(family, weights, device, devices.DTYPES[precision])
     kind = "EMA" if use_ema else "exported" if trained.is_export else "raw"
-    say(f"Sampling from the {kind} weights of {trained.path}")
+    logger.info(f"Sampling from the {kind} weights of {trained.path}")
     with torch.no_grad():
         outputs = family.generate(model, prompts)
     _write(out, prompts, outputs)
@@ -101,8 +100,8 @@ def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> N
                 else:
                     part.save(path)
                 listing.write(json.dumps({"file": path.name, "prompt": prompt.text}) + "\n")
-                say(f"{path}  {prompt.text}")
+                echo(f"{path}  {prompt.text}")
                 if isinstance(part, str):
-                    say(textwrap.indent(part, "    "))
+                    echo(textwrap.indent(part, "    "))
     if sum(len(parts_of(output)) for output in outputs) > 1:
         save_sheet(out / f"grid-{first:04d}", captioned(prompts, outputs))

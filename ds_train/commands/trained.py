@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint.description import Description, read_description
 from ds_train.checkpoint.format import Checkpoint, Origin
 from ds_train.checkpoint.origin import origin_of
 from ds_train.checkpoint.pretrained import find_files, read_config, replaced_models
 from ds_train.checkpoint.revisions import commit_of, resolve
-from ds_train.data.sources.locate import may_be_on_hub
+from ds_train.data.sources.kind import may_be_on_hub
 from ds_train.errors import UserError
-from ds_train.export.description import Description, read_description
-from ds_train.families import FAMILIES, recipe_type
+from ds_train.families import FAMILIES, recipe_type, restore_recipe
 from ds_train.family import Family
-from ds_train.hub_names import HubName
-from ds_train.recipe.loading import restore_recipe, values_of_overrides
+from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.loading import values_of_overrides
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import dotted_keys
-from ds_train.trainer.damage import check_weights
-from ds_train.trainer.initial import files_of_export
+from ds_train.trainer.start.damage import check_weights
+from ds_train.trainer.start.weights import files_of_export
 
 # The files that describe a published model, and the key under which a recipe's `opens` gets each.
 _CONFIGS = {

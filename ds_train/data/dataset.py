@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ds_train.data.caching import Builders
 from ds_train.data.samples import Visit
 from ds_train.data.shards import Consumer, OpenShard, Shard, open_shards
-from ds_train.errors import UserError
-from ds_train.hub_names import split_revision
-from ds_train.recipe.data_schema import DataSection, HeldOutSource, Source
+from ds_train.data.sources.caching import Builders
+from ds_train.errors import SourceError
+from ds_train.recipe.data_schema import DataSection, Source, TrainingSource
+from ds_train.recipe.hub_names import split_revision
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import without_secrets
 
@@ -96,7 +96,7 @@ def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
 
 
 def _usable_shards(
-    source: HeldOutSource, builders: Builders, measurer: Consumer | None
+    source: Source, builders: Builders, measurer: Consumer | None
 ) -> tuple[list[Shard], str]:
     shards = open_shards(source, builders, measurer)
     if not (measurer and (row_filter := measurer.row_filter(source))):
@@ -108,12 +108,12 @@ def _usable_shards(
 
     name = f"{row_filter.needs} {source.model_dump_json()}"
     if not (kept := _filled([shard.subset(name, keeps) for shard in shards])):
-        raise UserError(f"data.sources: no row of {source.path} has {row_filter.needs}.")
+        raise SourceError(f"no row of {source.path} has {row_filter.needs}.")
     count = sum(s.num_samples for s in shards) - sum(s.num_samples for s in kept)
     return kept, f"{count:,} more lack {row_filter.needs}" if count else ""
 
 
-def _divided(shards: list[Shard], source: Source) -> tuple[list[Shard], list[Shard]]:
+def _divided(shards: list[Shard], source: TrainingSource) -> tuple[list[Shard], list[Shard]]:
     """The shards to train on, and those to validate on."""
     holdout = source.holdout
 
@@ -128,9 +128,8 @@ def _divided(shards: list[Shard], source: Source) -> tuple[list[Shard], list[Sha
     training, held_out = map(_filled, sides)
     if not (training and held_out):
         share, fix = ("none", "Raise") if training else ("all", "Lower")
-        raise UserError(
-            f"data.sources: a holdout of {holdout} takes {share} of the samples of "
-            f"{source.path}. {fix} it."
+        raise SourceError(
+            f"a holdout of {holdout} takes {share} of the samples of {source.path}. {fix} it."
         )
     return training, held_out
 
@@ -151,7 +150,7 @@ def _filled(shards: list[Shard]) -> list[Shard]:
     return [shard for shard in shards if shard.num_samples]
 
 
-def source_names(sources: Sequence[HeldOutSource]) -> list[str]:
+def source_names(sources: Sequence[Source]) -> list[str]:
     """For the logs: `data/chat.jsonl` is `chat`, and a second such source is `chat-2`."""
     names: list[str] = []
     for source in sources:

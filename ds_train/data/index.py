@@ -1,4 +1,7 @@
-"""Where each sample lies in a shard, and how large its images are. Built once, then cached."""
+"""Where each sample lies in a shard, how large its images are, and what a family measured of it.
+
+Built once, then cached.
+"""
 
 import hashlib
 import itertools
@@ -8,14 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ds_train.data.caching import Job, read_or_build
-from ds_train.data.encoded import Header
-from ds_train.data.samples import Member
-from ds_train.data.sources.reader import IndexRow, Reader, Scan
+from ds_train.data.records.images import is_image
+from ds_train.data.records.parsing import Member
+from ds_train.data.samples import Sample, Visit
+from ds_train.data.sources.caching import Job, read_or_build
+from ds_train.data.sources.encoded import Header
+from ds_train.data.sources.reader import IndexRow, Scan, ShardReader
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.files import cache_file, replacing
 
 _FOLDER = "index-v2"
@@ -65,7 +71,7 @@ class ShardIndex:
         return self._keys[row], dict(zip(self._fields[rows], members, strict=True))
 
 
-def index_job(reader: Reader) -> Job:
+def index_job(reader: ShardReader) -> Job:
     """If images that a table names have changed, their index goes beside the first one, which a
     running job may still need."""
     file = cache_file(_FOLDER, identity := reader.identity())
@@ -125,7 +131,7 @@ def from_array(stored: np.ndarray) -> Any:
     return json.loads(stored.tobytes())
 
 
-def _index(reader: Reader, file: Path) -> None:
+def _index(reader: ShardReader, file: Path) -> None:
     write_index(file, reader.scan())
 
 
@@ -149,3 +155,46 @@ def _stamp(paths: Iterable[str]) -> str:
         except OSError:
             digest.update(b"\n")
     return digest.hexdigest()
+
+
+class Measurer(Protocol):
+    @property
+    def picture_columns(self) -> tuple[str, ...]: ...
+
+    def measure_key(self) -> str | None: ...
+
+    def measure(self, sample: Sample) -> Sequence[int]: ...
+
+
+class Measures:
+    def __init__(self, file: Path) -> None:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+            self._first_value = arrays["first_value"]  # [samples + 1]
+            self._values = arrays["values"]
+            self.problems = Problems.of(arrays["problems"])
+
+    def __getitem__(self, row: int) -> tuple[int, ...]:
+        return tuple(self._values[slice(*self._first_value[row : row + 2].tolist())].tolist())
+
+
+def measure_all(visits: Iterable[Visit], measurer: Measurer, file: Path) -> None:
+    measures: list[Sequence[int]] = []
+    problems = Problems()
+    for visit in visits:
+        try:
+            texts = [field for field in visit.members if not is_image(field)]
+            measures.append(() if visit.problem else measurer.measure(visit.read(texts)))
+        except SkipSample as reason:
+            measures.append(())
+            problems.add(visit.row, str(reason), isinstance(reason, FilteredOut))
+    write_measures(file, measures, problems)
+
+
+def write_measures(file: Path, measures: Sequence[Sequence[int]], problems: Problems) -> None:
+    with replacing(file) as scratch:
+        np.savez_compressed(
+            scratch,
+            first_value=np.cumsum([0, *map(len, measures)]),
+            values=np.array(list(itertools.chain(*measures)), np.int64),
+            problems=to_array(problems),
+        )

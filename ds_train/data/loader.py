@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,16 +14,31 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ds_train.data.binpack import bin_pack
 from ds_train.data.handover import AsArray, Handover, allow_many_files
 from ds_train.data.planner import Cursors, StepPlan
-from ds_train.data.samples import Cost, Skipped, Visit
+from ds_train.data.samples import Cost, Sample, Skipped, Visit
 from ds_train.data.workers import LoaderProcesses
 from ds_train.errors import SkipSample, UserError
-from ds_train.family import Family
-from ds_train.launchers import end_with_parent
-from ds_train.nn.streams import copy_stream
-from ds_train.processes import usable_cores
+from ds_train.nn.attention.kernels import SDPA, Kernels
+from ds_train.nn.execution.transfer import map_leaves
+from ds_train.processes import end_with_parent, usable_cores
+from ds_train.recipe.schema import Recipe
 
 Job = list[tuple[Visit, Cost]]
 _STEPS_PLANNED_AHEAD = 8
+
+
+class Collator(Protocol):
+    """The part of a family that runs in a loader process."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def encode(self, sample: Sample) -> Any: ...
+
+    def collate(self, samples: Sequence[Any]) -> Any: ...
+
+    def counts(self, batch: Any) -> Mapping[str, float]: ...
+
+    def flops(self, batch: Any) -> float: ...
 
 
 class MicroBatch(NamedTuple):
@@ -49,8 +64,8 @@ class Step:
 
 
 class _Builder(Dataset[MicroBatch | UserError]):
-    def __init__(self, family: Family[Any]) -> None:
-        self.family = family
+    def __init__(self, family: Collator, kernels: Kernels) -> None:
+        self.family, self.kernels = family, kernels
 
     def __getitem__(self, job: Job) -> MicroBatch | UserError:
         encoded, sources, tokens, skipped, names = [], [], [], [], []
@@ -64,7 +79,7 @@ class _Builder(Dataset[MicroBatch | UserError]):
                 skipped.append(Skipped.of(visit, reason))
             except UserError as error:
                 return error  # if raised here, the DataLoader would put a traceback in its message
-        batch = self.family.collate(encoded)
+        batch = self.kernels.applied_to(self.family.collate(encoded))
         counts, flops = self.family.counts(batch), self.family.flops(batch)
         return MicroBatch(batch, counts, sources, tokens, flops, skipped, names)
 
@@ -91,11 +106,12 @@ class _Planning(IterableDataset[_Share | UserError]):
 
 def load_steps(
     plans: Iterator[StepPlan],
-    family: Family[Any],
+    family: Collator,
     rank: int,
     num_ranks: int,
     pin_memory: bool,
     micro_batch_tokens: int,
+    kernels: Kernels = SDPA,
     plans_ahead: bool = False,
 ) -> Iterator[Step]:
     """The workers are forked at once, and not when the first step is asked for.
@@ -121,10 +137,10 @@ def load_steps(
     workers = min(family.recipe.data.workers, usable_cores())
     allow_many_files()
     loader = DataLoader(
-        _Builder(family),
+        _Builder(family, kernels),
         batch_size=None,
         sampler=(job for share in for_workers if isinstance(share, _Share) for job in share.jobs),
-        collate_fn=_for_the_rank if workers else partial(_map_tensors, Tensor.detach),
+        collate_fn=_for_the_rank if workers else partial(map_leaves, Tensor, Tensor.detach),
         num_workers=workers,
         worker_init_fn=end_with_parent,
         # A step's denominators need all its micro-batches, so a whole step is loaded ahead.
@@ -135,7 +151,7 @@ def load_steps(
 
 
 def _for_the_rank(result: Any) -> Handover:
-    return Handover(_map_tensors(AsArray, result))
+    return Handover(map_leaves(Tensor, AsArray, result))
 
 
 def _in_the_background(planning: _Planning) -> DataLoader[Any]:
@@ -167,30 +183,3 @@ def _in_steps(
             micro_batches.append(result)
         skipped = [skip for micro_batch in micro_batches for skip in micro_batch.skipped]
         yield Step(micro_batches, share.skipped + skipped, share.cursors, share.mandatory_draws)
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
-
-
-def to_device_meanwhile(value: Any, device: torch.device) -> Any:
-    """Copies on a stream of its own, while the GPU still works on the micro-batch before."""
-    if device.type != "cuda":
-        return value
-    computing, copying = torch.cuda.current_stream(device), copy_stream(device)
-    with torch.cuda.stream(copying):
-        moved = to_device(value, device)
-    computing.wait_stream(copying)
-    _map_tensors(lambda tensor: tensor.record_stream(computing), moved)
-    return moved
-
-
-def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: _map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        rebuild = getattr(type(value), "_make", type(value))  # named tuples have _make
-        return rebuild(_map_tensors(function, item) for item in value)
-    return value

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ds_train.data.dataset import IndexedSource
-from ds_train.data.mixing import turns_from
 from ds_train.data.samples import Cost, Skipped, Visit
 from ds_train.data.shuffle import ShuffledStream
 from ds_train.data.step_count import StepCounts
-from ds_train.errors import SkipSample, UserError
+from ds_train.errors import SkipSample, SourceError
 from ds_train.recipe.schema import Recipe
 
 Cursors = tuple[int, ...]  # samples drawn so far from each source: all that a resume needs
@@ -150,8 +149,8 @@ class Planner:
                 plan.add(self._streams[source].visit(drawn[source]), self._cost)
                 drawn[source] += 1
                 if drawn[source] - first > MAX_MANDATORY_SKIPS:
-                    raise UserError(
-                        f"data.sources: {MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory "
+                    raise SourceError(
+                        f"{MAX_MANDATORY_SKIPS:,} samples in a row of a mandatory "
                         f"source are skipped, such as {plan.skipped[-1]}."
                     )
         mandatory_draws += sum(drawn) - sum(cursors)
@@ -185,3 +184,26 @@ def plan_in_order(
         for visit in taken:
             plan.add(visit, cost)
         yield plan
+
+
+def whose_turn(weights: Sequence[float], turn: int) -> int:
+    """Which of several weighted options takes turn number `turn`.
+
+    Option i has its turns at the times (k + 1/2) / weight_i, so every stretch of turns, such as a
+    batch, holds each option's share as nearly as whole numbers allow.
+    """
+    return 0 if len(weights) == 1 else next(turns_from(weights, turn))
+
+
+def turns_from(weights: Sequence[float], turn: int) -> Iterator[int]:
+    """`whose_turn` for this turn and each one after it."""
+    # Jump to a time just before this turn, then walk the few turns that remain.
+    time = max(turn - len(weights), 0) / sum(weights)
+    taken = [int(time * weight + 0.5) for weight in weights]
+    due = [(count + 0.5) / weight for count, weight in zip(taken, weights, strict=True)]
+    for current in itertools.count(sum(taken)):
+        option = due.index(min(due))
+        if current >= turn:
+            yield option
+        taken[option] += 1
+        due[option] = (taken[option] + 0.5) / weights[option]

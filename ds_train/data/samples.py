@@ -7,30 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ds_train.data.records.parsing import Member
 from ds_train.data.sources.remote import Url
 from ds_train.errors import FilteredOut
 from ds_train.redaction import without_secrets
 
 if TYPE_CHECKING:
-    from ds_train.data.sources.reader import Reader
-
-
-class Member(NamedTuple):
-    """One file of a sample."""
-
-    offset: int
-    """In a tar shard."""
-    num_bytes: int
-    width: int
-    """Of the upright image; 0 if the file is not a readable image."""
-    height: int
-    checksum: int = 0
+    from ds_train.data.sources.reader import ShardReader
 
 
 class Visit(NamedTuple):
     """One sample, in one epoch."""
 
-    reader: "Reader"
+    reader: "ShardReader"
     row: int
     key: str
     members: Mapping[str, Member]

@@ -1,5 +1,6 @@
 """A shard of any source, with its index and its measures. A start reads only their summaries."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,20 +9,30 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ds_train.data.caching import Builders, Job, read_or_build
 from ds_train.data.encoded import Cacher, check_headers
-from ds_train.data.index import ShardIndex, Summary, index_job, summarize
-from ds_train.data.measures import Measurer, Measures, measure_all
+from ds_train.data.index import (
+    Measurer,
+    Measures,
+    ShardIndex,
+    Summary,
+    index_job,
+    measure_all,
+    summarize,
+)
 from ds_train.data.samples import Visit
+from ds_train.data.source_kinds import locate
 from ds_train.data.sources import splits
-from ds_train.data.sources.locate import locate
-from ds_train.data.sources.opening import open_readers, streamed_group
-from ds_train.data.sources.reader import Reader
-from ds_train.data.sources.tar import TarReader
-from ds_train.errors import UserError
+from ds_train.data.sources.caching import Builders, Job, read_or_build
+from ds_train.data.sources.folders.layouts import holds_samples
+from ds_train.data.sources.kind import ReadOptions
+from ds_train.data.sources.reader import ShardReader
+from ds_train.data.sources.tables.reader import streamed_group
+from ds_train.data.sources.tar import TarReader, TarShards
+from ds_train.errors import SourceError, UserError
 from ds_train.files import cache_file, replacing
-from ds_train.recipe.data_schema import HeldOutSource
+from ds_train.recipe.data_schema import Source
 
+logger = logging.getLogger(__name__)
 _ROW_TYPE = np.dtype("<i4")
 
 
@@ -36,9 +47,9 @@ class RowFilter(NamedTuple):
 class Consumer(Protocol):
     """What a family has to say about its sources."""
 
-    def measurer_for(self, source: HeldOutSource) -> Measurer: ...
+    def measurer_for(self, source: Source) -> Measurer: ...
 
-    def row_filter(self, source: HeldOutSource) -> RowFilter | None: ...
+    def row_filter(self, source: Source) -> RowFilter | None: ...
 
     def cacher(self) -> Cacher | None: ...
 
@@ -56,12 +67,12 @@ class StoredRows:
 
 @dataclass(frozen=True)
 class Shard:
-    reader: Reader
+    reader: ShardReader
     index: Job
     summary: Summary
     rows: range | StoredRows
     """Those that are in use."""
-    settings: HeldOutSource | None = None
+    settings: Source | None = None
     measures: Job | None = None
     is_streamed: bool = False
     """Whether it is fetched, indexed and measured only when the run reaches it."""
@@ -124,18 +135,25 @@ class OpenShard:
 
 
 def open_shards(
-    source: HeldOutSource, builders: Builders, consumer: Consumer | None = None
+    source: Source, builders: Builders, consumer: Consumer | None = None
 ) -> list[Shard]:
     measurer = consumer.measurer_for(source) if consumer else None
     named = measurer.picture_columns if measurer else ()
-    located = locate(source)
-    shards = list(
-        indexed(open_readers(source, located, named, builders.announce), source, builders)
-    )
-    shards = in_split(shards, splits.ALL if located.has_own_splits else source.split)
+    kind = locate(source)
+    if (
+        isinstance(kind, TarShards)
+        and kind.paths
+        and holds_samples(folder := Path(source.path).expanduser())
+    ):
+        logger.info(
+            f"Only the .tar files in {folder} are read. For the images beside them, give the "
+            "source a 'layout'."
+        )
+    shards = list(indexed(kind.readers(source, ReadOptions(named)), source, builders))
+    shards = in_split(shards, splits.ALL if kind.has_own_splits else source.split)
     if not shards:
         of_split = f" of the split '{source.split}'" if source.split else ""
-        raise UserError(f"data.sources: {source.path} holds no samples{of_split}.")
+        raise SourceError(f"{source.path} holds no samples{of_split}.")
     if consumer and (headers := [s.summary.cache for s in shards if s.summary.cache]):
         check_headers(source.path, headers, consumer.cacher())
     if measurer is None or (key := measurer.measure_key()) is None:
@@ -146,9 +164,7 @@ def open_shards(
     return shards
 
 
-def indexed(
-    readers: Iterator[Reader], source: HeldOutSource, builders: Builders
-) -> Iterator[Shard]:
+def indexed(readers: Iterator[ShardReader], source: Source, builders: Builders) -> Iterator[Shard]:
     left = source.limit
     for reader, job in _built(readers, source, builders):
         if streamed := streamed_group(reader):
@@ -158,7 +174,7 @@ def indexed(
             )
         else:
             summary = summarize(job)
-        _report(reader, summary, source, builders.announce)
+        _report(reader, summary, source)
         if rows := range(summary.num_rows)[:left]:
             yield Shard(reader, job, summary, rows, source, is_streamed=bool(streamed))
         if left is not None and (left := left - len(rows)) == 0:
@@ -184,19 +200,19 @@ def in_split(shards: list[Shard], split: str | None) -> list[Shard]:
     return [replace(shard, summary=shard.summary._replace(splits={})) for shard in kept]
 
 
-def refuse_mixed_splits(shards: Sequence[Shard], source: str, fix: str = splits.FIX) -> None:
-    examples = {split: key for shard in shards for split, key in shard.summary.splits.items()}
-    splits.refuse_mixed(examples, source, fix)
+def stated_splits(shards: Sequence[Shard]) -> dict[str, str]:
+    """A sample's key for each split that one states."""
+    return {split: key for shard in shards for split, key in shard.summary.splits.items()}
 
 
 def fetch_streamed(shards: Sequence[Shard], builders: Builders) -> None:
-    builders.build([shard.index for shard in shards], "Indexing")
-    builders.build([shard.measures for shard in shards if shard.measures], "Measuring")
+    builders.build([shard.index for shard in shards])
+    builders.build([shard.measures for shard in shards if shard.measures])
 
 
 def _built(
-    readers: Iterator[Reader], source: HeldOutSource, builders: Builders
-) -> Iterator[tuple[Reader, Job]]:
+    readers: Iterator[ShardReader], source: Source, builders: Builders
+) -> Iterator[tuple[ShardReader, Job]]:
     waiting = []
     for reader in readers:
         if source.limit and isinstance(
@@ -209,18 +225,18 @@ def _built(
     yield from waiting
 
 
-def _report(
-    reader: Reader, summary: Summary, source: HeldOutSource, announce: Callable[[str], None]
-) -> None:
+def _report(reader: ShardReader, summary: Summary, source: Source) -> None:
     if summary.damage and not source.allow_damaged:
         raise UserError(
             f"{reader.name} {summary.damage}. Copy it again, remove it, or give its source "
             "'allow_damaged: true'."
         )
     if summary.damage:
-        announce(f"{reader.name} {summary.damage}; {summary.num_rows:,} sample(s) of it are used.")
+        logger.info(
+            f"{reader.name} {summary.damage}; {summary.num_rows:,} sample(s) of it are used."
+        )
     if summary.note:
-        announce(f"{reader.name} {summary.note}")
+        logger.info(f"{reader.name} {summary.note}")
 
 
 def _measures_job(shard: Shard, measurer: Measurer, key: str) -> Job:

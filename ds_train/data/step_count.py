@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ds_train.data.caching import file_identity
 from ds_train.data.dataset import IndexedSource
+from ds_train.data.sources.caching import file_identity
 from ds_train.files import cache_file, replacing
 from ds_train.recipe.schema import Recipe
 
@@ -50,6 +50,7 @@ class StepCounts:
 
 def _code_around(function: Callable[..., Any]) -> list[Path]:
     """Its folder's and its subpackages' files. That folder may also hold a user's data."""
-    folder = Path(inspect.getfile(function)).parent
-    packages = [folder, *(marker.parent for marker in folder.glob("*/__init__.py"))]
+    packages = [Path(inspect.getfile(function)).parent]
+    for package in packages:
+        packages += (marker.parent for marker in package.glob("*/__init__.py"))
     return sorted(file for package in packages for file in package.glob("*.py"))

@@ -4,7 +4,7 @@ tests/engine/test_internals.py fails when a release moves one of them.
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cache, partial
 from itertools import chain
@@ -18,10 +18,9 @@ from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
-from ds_train.distributed.accumulation import GradientSums
-
 Engine = Any  # a DeepSpeedEngine, which has no type annotations
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_LARGE = 2**20  # elements. Adding fewer takes less time than launching the kernel that does so
 
 
 class Fragment(NamedTuple):
@@ -220,3 +219,32 @@ def loss_scaler_state(engine: Engine) -> dict[str, float]:
 def restore_loss_scaler(engine: Engine, state: dict[str, float]) -> None:
     for name in loss_scaler_state(engine).keys() & state.keys():
         setattr(engine.optimizer.loss_scaler, name, state[name])
+
+
+class GradientSums:
+    """A large gradient is added as soon as it is made, and so is freed. Small ones, as those of
+    adapters are, wait for the end of the backward pass."""
+
+    def __init__(self, sums: Mapping[Tensor, Tensor]) -> None:
+        """By parameter, its flat sum."""
+        self._sums = sums
+        self._small = [parameter for parameter in sums if parameter.numel() < _LARGE]
+        for parameter in sums.keys() - self._small:
+            parameter.register_post_accumulate_grad_hook(self._add)
+
+    def _add(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        self._sums[parameter].add_(parameter.grad.flatten())
+        parameter.grad = None
+
+    def add_the_rest(self) -> None:
+        """After each backward pass."""
+        gradients = {each: each.grad.flatten() for each in self._small if each.grad is not None}
+        if not gradients:
+            return
+        # `_foreach_add_` launches a kernel for each tensor unless all are of one type.
+        flat = torch.cat(list(gradients.values())).float()
+        widened = flat.split([parameter.numel() for parameter in gradients])
+        torch._foreach_add_([self._sums[parameter] for parameter in gradients], widened)
+        for parameter in gradients:
+            parameter.grad = None

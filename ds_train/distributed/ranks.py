@@ -13,10 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ds_train.distributed.launch import has_chosen_threads
 from ds_train.errors import UserError
-from ds_train.launchers import has_chosen_threads
 from ds_train.processes import usable_cores
-from ds_train.recipe.schema import Recipe
 
 T = TypeVar("T")
 
@@ -68,7 +67,7 @@ class Ranks:
         if interface := _interface_toward(os.environ["MASTER_ADDR"]):
             # Or gloo goes by the host's name, which often leads to its loopback, and hangs.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # A rank may read weights for long. It is the watch that tells slow from stuck.
+        # A rank may read weights for long. It is the watchdog that tells slow from stuck.
         timeout = timedelta(days=1)
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
         internals.give_new_groups(timeout)
@@ -90,13 +89,6 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
-
-
-def check_traced_ranks(recipe: Recipe, num_ranks: int) -> None:
-    if recipe.profile and (rank := max(recipe.profile.ranks)) >= num_ranks:
-        raise UserError(
-            f"profile.ranks: there is no rank {rank} among {num_ranks}. They count from 0."
-        )
 
 
 def _interface_toward(host: str) -> str | None:

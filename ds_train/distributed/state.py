@@ -1,24 +1,25 @@
-"""This rank's share of the weights, the optimizer's moments and the EMA, by parameter name.
+"""This rank's share of the weights, the optimizer state and the EMA, by parameter name.
 
 Everything is a view into DeepSpeed's own buffers: nothing is gathered to load or to save.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ds_train.checkpoint.format import Checkpoint, Kind, Piece
+from ds_train.checkpoint.format import Checkpoint, Kind, Slice
 from ds_train.checkpoint.weights import Weights, stored_parameters, stored_tensors
 from ds_train.distributed import internals
 from ds_train.distributed.internals import Engine
 from ds_train.distributed.ranks import Ranks
-from ds_train.distributed.update_lock import UpdateLock
+from ds_train.nn.execution.transfer import copy_stream
 
-MOMENTS: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
+ADAM_STATE: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
 
 
 class ShardedState:
@@ -28,7 +29,8 @@ class ShardedState:
         self._tensors = stored_tensors(engine.module)
         self.shapes = {name: internals.full_shape(value) for name, value in self._tensors.items()}
         self.trained = [name for name, value in self._tensors.items() if value.requires_grad]
-        self.frozen = stored_parameters(engine.module).keys() - self.trained
+        self.parameters = list(stored_parameters(engine.module))
+        self.frozen = set(self.parameters) - set(self.trained)
 
         optimizer = engine.basic_optimizer
         self._parts = {
@@ -37,7 +39,7 @@ class ShardedState:
         }
         self._adam = optimizer.state
         for master in self._parts:  # AdamW would create these at its first step, too late to load
-            self._adam[master] = {moment: torch.zeros_like(master) for moment in MOMENTS}
+            self._adam[master] = {moment: torch.zeros_like(master) for moment in ADAM_STATE}
             self._adam[master]["step"] = master.new_zeros(())
         self._ema_decay = ema_decay
         self._ema = {}
@@ -49,13 +51,17 @@ class ShardedState:
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return ("weights", *MOMENTS, "ema") if self._ema else ("weights", *MOMENTS)
+        return ("weights", *ADAM_STATE, "ema") if self._ema else ("weights", *ADAM_STATE)
+
+    def numel(self, names: Iterable[str]) -> int:
+        """Over all ranks."""
+        return sum(math.prod(self.shapes[name]) for name in names)
 
     def load(self, kind: Kind, source: Weights) -> None:
         """Tensors that `source` lacks are left as they are; the EMA follows loaded weights."""
-        for name, piece in self._pieces(kind):
+        for name, own in self._slices(kind):
             if name in source:
-                source[name].read_into(piece.values, piece.start)
+                source[name].read_into(own.values, own.start)
         if kind == "weights":
             internals.publish_masters(self._engine)
             for master, average in self._ema.items():
@@ -68,33 +74,46 @@ class ShardedState:
             self._adam[master]["step"].fill_(checkpoint.manifest.adam_steps.get(part, 0))
         internals.restore_loss_scaler(self._engine, checkpoint.manifest.loss_scaler)
 
-    def slices(self) -> dict[str, list[tuple[int, int, int]]]:
-        """For each tensor, the rank, start and length of its pieces to save. Collective."""
-        mine = {n: (p.start, len(p.values)) for n, p in self.pieces_to_save("weights").items()}
+    def slice_table(self) -> dict[str, list[tuple[int, int, int]]]:
+        """For each tensor, the rank, start and length of its slices to save. Collective."""
+        mine = {n: (p.start, len(p.values)) for n, p in self.slices_to_save("weights").items()}
         slices: dict[str, list[tuple[int, int, int]]] = {}
         for rank, of_rank in enumerate(self._ranks.gather(mine)):
             for name, (start, length) in of_rank.items():
                 slices.setdefault(name, []).append((rank, start, length))
         return slices
 
-    def pieces_to_save(self, kind: Kind) -> dict[str, Piece]:
+    def slices_to_save(self, kind: Kind) -> dict[str, Slice]:
         """Over all ranks, these cover each element once."""
-        pieces = {}
-        for name, piece in self._pieces(kind):
+        slices = {}
+        for name, own in self._slices(kind):
             tensor = self._tensors[name]
             if not (tensor.requires_grad or internals.is_partitioned(tensor)):  # all ranks hold it
-                share = math.ceil(len(piece.values) / self._ranks.count)
+                share = math.ceil(len(own.values) / self._ranks.count)
                 start = self._ranks.rank * share
-                piece = Piece(piece.values[start : start + share], start)
-            if len(piece.values):
-                pieces[name] = piece
-        return pieces
+                own = Slice(own.values[start : start + share], start)
+            if len(own.values):
+                slices[name] = own
+        return slices
 
     def adam_steps(self) -> dict[str, int]:
         return {part: int(self._adam[master]["step"]) for master, part in self._parts.items()}
 
     def loss_scaler(self) -> dict[str, float]:
         return internals.loss_scaler_state(self._engine)
+
+    def on_skipped_update(self, report: Callable[[list[str]], None]) -> None:
+        """Gives `report` the parameters whose gradients on this rank hold NaN or Inf."""
+
+        def look() -> None:
+            gradients = (
+                (n, internals.own_gradient(self._engine, self._tensors[n])) for n in self.trained
+            )
+            report(
+                [name for name, each in gradients if each is not None and not each.isfinite().all()]
+            )
+
+        internals.before_dropping_gradients(self._engine, look)
 
     def update_ema(self) -> None:
         if self._ema_decay is not None:
@@ -122,18 +141,59 @@ class ShardedState:
             self._is_swapped = not self._is_swapped
         internals.publish_masters(self._engine)
 
-    def _pieces(self, kind: Kind) -> Iterator[tuple[str, Piece]]:
+    def _slices(self, kind: Kind) -> Iterator[tuple[str, Slice]]:
         for name, tensor in self._tensors.items():
             if tensor.requires_grad:
                 if fragment := internals.fragment(self._engine, tensor):
                     values = self._buffer(kind, fragment.master)[fragment.in_master]
-                    yield name, Piece(values, fragment.start)
+                    yield name, Slice(values, fragment.start)
             elif kind == "weights" and internals.is_partitioned(tensor):
-                yield name, Piece(*internals.partition(tensor, self._ranks.rank))
+                yield name, Slice(*internals.partition(tensor, self._ranks.rank))
             elif kind == "weights":
-                yield name, Piece(tensor.data.view(-1), 0)
+                yield name, Slice(tensor.data.view(-1), 0)
 
     def _buffer(self, kind: Kind, master: Tensor) -> Tensor:
-        if kind in MOMENTS:
+        if kind in ADAM_STATE:
             return self._adam[master][kind]
         return self._ema[master] if (kind == "ema") != self._is_swapped else master.data
+
+
+class UpdateLock:
+    """An update that fails never releases it, as the state is then that of no step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.lock = threading.Lock()
+        self.is_updating = False
+        self._updated = self._event()
+
+    def begin_update(self, *_: object) -> None:
+        if not self.is_updating:
+            self.lock.acquire()
+            self.is_updating = True
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Begins an update, or completes the one that has begun."""
+        self.begin_update()
+        yield
+        self._updated, self.is_updating = self._event(), False
+        self.lock.release()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """For a thread that copies from the GPU, whose own stream may be stuck in a collective."""
+        return self._on_a_side_stream(self._updated)
+
+    @contextmanager
+    def _on_a_side_stream(self, updated: "torch.cuda.Event | None") -> Iterator[None]:
+        if updated is None:
+            yield
+            return
+        updated.synchronize()
+        with torch.cuda.stream(copy_stream(self._device, "to checkpoints")):
+            yield
+
+    def _event(self) -> "torch.cuda.Event | None":
+        if self._device.type != "cuda":
+            return None
+        return torch.cuda.current_stream(self._device).record_event()

@@ -1,24 +1,30 @@
 """A family's model as the recipe trains it: with its adapters, and its frozen parts."""
 
+from collections import Counter
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from ds_train.checkpoint import lora
 from ds_train.checkpoint.weights import stored_parameters
-from ds_train.errors import UserError
+from ds_train.errors import UserError, suggest
 from ds_train.family import Family
+from ds_train.nn.lora import LoraLinear
+from ds_train.recipe.option_schema import LoraSection
 
 
-def build_trainable(family: Family[Any]) -> tuple[nn.Module, dict[str, list[nn.Parameter]]]:
+def build_trainable(
+    family: Family[Any], settings: LoraSection | None
+) -> tuple[nn.Module, dict[str, list[nn.Parameter]]]:
     """The model, and its trained parameters by part."""
     recipe, model = family.recipe, family.build_model()
-    if recipe.lora:
-        lora.add_adapters(model, family, recipe.lora)
+    if settings:
+        add_adapters(model, family, settings)
     trained: dict[str, list[nn.Parameter]] = {}
     for name, parameter in stored_parameters(model).items():
-        part = part_of(family, name)
-        is_chosen = not recipe.lora or lora.is_adapter(name) or part in recipe.lora.full_parts
+        part = part_of(family, name, settings)
+        is_chosen = not settings or lora.is_adapter(name) or part in settings.full_parts
         if parameter.requires_grad and is_chosen and recipe.optimizer.peak_lr(part):
             trained.setdefault(part, []).append(parameter)
         else:
@@ -28,7 +34,52 @@ def build_trainable(family: Family[Any]) -> tuple[nn.Module, dict[str, list[nn.P
     return model, trained
 
 
-def part_of(family: Family[Any], name: str) -> str:
+def part_of(family: Family[Any], name: str, settings: LoraSection | None) -> str:
     """An adapter belongs to the part of its layer."""
-    is_adapter = family.recipe.lora and lora.is_adapter(name)
+    is_adapter = settings and lora.is_adapter(name)
     return family.part_of(f"{name.rsplit('.', 2)[0]}.weight" if is_adapter else name)
+
+
+def add_adapters(model: nn.Module, family: Family[Any], settings: LoraSection) -> None:
+    for name in _targets(model, family, settings):
+        layer = model.get_submodule(name)
+        assert isinstance(layer, nn.Linear)
+        model.set_submodule(name, LoraLinear(layer, settings.rank, settings.scale))
+
+
+def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:
+    modules, recipe = dict(model.named_modules()), family.recipe
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    layers = [
+        name
+        for name, module in modules.items()
+        # A subclass computes something else, and a tied weight could not be merged.
+        if type(module) is nn.Linear and uses[id(module.weight)] == 1
+    ]
+    if settings.targets is None:
+        blocks = tuple(f"{n}." for n, each in modules.items() if isinstance(each, family.blocks))
+        layers = [name for name in layers if name.startswith(blocks or "")]
+    else:
+        for target in settings.targets:
+            if not any(_is_named(name, target) for name in layers):
+                ends = sorted({name.rpartition(".")[2] for name in layers})
+                raise UserError(
+                    f"lora.targets: no linear layer is named '{target}'. {suggest(target, ends)}"
+                )
+        layers = [name for name in layers if any(_is_named(name, t) for t in settings.targets)]
+    parts = {name: family.part_of(f"{name}.weight") for name in layers}
+    chosen = [
+        name
+        for name, part in parts.items()
+        if recipe.optimizer.peak_lr(part) and part not in settings.full_parts
+    ]
+    if not chosen:
+        raise UserError(
+            "lora: every target lies in a part that is frozen, or in lora.full_parts. "
+            "Change lora.targets, or those."
+        )
+    return chosen
+
+
+def _is_named(name: str, target: str) -> bool:
+    return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")

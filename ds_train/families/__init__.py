@@ -2,14 +2,16 @@
 
 import pkgutil
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ds_train.errors import UserError, suggest
+from ds_train.recipe.loading import Draft
 from ds_train.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    from ds_train.export.exporter import Exporter
+    from ds_train.checkpoint.export.exporter import Exporter
     from ds_train.family import Family
 
 
@@ -33,7 +35,7 @@ FAMILIES = {
     ),
     "bagel": _Entry("unified.recipe:BagelRecipe", "unified.bagel:Bagel"),
     "llada_o": _Entry("unified.recipe:LladaORecipe", "unified.llada_o:LladaO"),
-    "modus": _Entry("modus.recipe:ModusRecipe", "modus.family:Modus"),
+    "modus": _Entry("unified.modus.recipe:ModusRecipe", "unified.modus.family:Modus"),
 }
 
 
@@ -44,21 +46,33 @@ def recipe_type(name: str) -> type[Recipe]:
 
 
 def exporter_type(name: str) -> "type[Exporter[Any]]":
-    from ds_train.export.exporter import Exporter
+    from ds_train.checkpoint.export.exporter import Exporter
 
     return _bundled(FAMILIES[name].exporter) if name in FAMILIES else Exporter
+
+
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), defaults: Mapping[str, Sequence[str]] | None = None
+) -> Recipe:
+    """`name` is a path or a bundled recipe's name; each override reads `dotted.key=YAML`.
+
+    `defaults` holds overrides for single bundled recipes, and under "" for the schema.
+    """
+    return Draft.of_file(name, overrides, defaults).finish(recipe_type)
+
+
+def restore_recipe(values: Mapping[str, Any], name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """The recipe that a checkpoint holds."""
+    return Draft.of_values(values, name, overrides).finish(recipe_type)
 
 
 def load_family(
     recipe: Recipe, files: Path | None = None, is_training: bool = True
 ) -> "Family[Any]":
     """`files` is the folder in which a checkpoint keeps what the family saved."""
-    recipe = recipe.completed()
-    if recipe.family in FAMILIES:
-        family = _bundled(FAMILIES[recipe.family].family)(recipe)
-    else:
-        family = _own_family(recipe.family)(recipe)
-    family.is_training = is_training
+    recipe, name = recipe.completed(), recipe.family
+    kind = _bundled(FAMILIES[name].family) if name in FAMILIES else _own_family(name)
+    family = kind(recipe) if is_training else kind.for_inference(recipe)
     family.load_files(files)
     return family
 

@@ -1,4 +1,4 @@
-"""Pretrained language models, and the files that let a checkpoint stand without them."""
+"""Pretrained language and vision towers, and the files that let a checkpoint stand without them."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -8,15 +8,16 @@ from typing import Any
 from transformers import AutoConfig
 
 from ds_train.checkpoint.pretrained import loading, read_config, read_json
-from ds_train.checkpoint.weights import LazyTensor, open_model_weights
+from ds_train.checkpoint.weights import LazyTensor, open_model_weights, renamed
 from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families.config_keys import KnownKeys
 from ds_train.nn.decoder import DENSE_TYPES, Config
-from ds_train.recipe.towers import Tower
+from ds_train.recipe.family_schema import Tower
 
 MODEL_FILES_VERSION = 1
 _ARCHITECTURE = "architecture.json"
+_VISION_KEY = "model.vision.path"
 _CONFIG_KEYS = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
@@ -114,3 +115,25 @@ def load_model_files(folder: Path) -> tuple[dict[str, Any], Tokenizer]:
     if (version := architecture.pop("version")) > MODEL_FILES_VERSION:
         raise UserError(f"{folder} has model file format {version}. Upgrade ds_train.")
     return architecture, open_tokenizer("the checkpoint's tokenizer", str(folder))
+
+
+def vision_config(**values: Any) -> Config:
+    return config_of(values | {"model_type": "siglip_vision_model", "attention_dropout": 0.0})
+
+
+def siglip_config(tower: Tower) -> Config:
+    if not tower.path:
+        return vision_config(**sizes_in_config(tower))
+    stored = read_config(_VISION_KEY, tower.path)
+    if (kind := stored.get("model_type")) not in ("siglip", "siglip_vision_model"):
+        raise UserError(
+            f"{_VISION_KEY}: {tower.path} is a model of type {kind!r}. Name a SigLIP or "
+            "SigLIP2 of fixed resolution, such as google/siglip2-base-patch16-224."
+        )
+    return vision_config(**stored.get("vision_config", stored))
+
+
+def open_siglip(location: str) -> dict[str, LazyTensor]:
+    return renamed(
+        open_model_weights(_VISION_KEY, location), {r"^(vision_model\.)?(encoder\.)?": ""}
+    )

@@ -41,7 +41,7 @@ def score(hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool = 
 
 
 def _chunks(length: int, other_side: int, device: torch.device) -> list[slice]:
-    budget = CHUNK_ELEMENTS.get(device.type, CHUNK_ELEMENTS["cpu"])
+    budget = CHUNK_ELEMENTS["cpu" if device.type == "cpu" else "cuda"]
     size = max(budget // max(other_side, 1), _MIN_SIDE)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 

@@ -1,7 +1,7 @@
 """A language model made of transformers' layers, with packed attention and a chunked loss."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ds_train.nn.attention.kv_cache import KeyValueCache
 from ds_train.nn.attention.packed import packed_attention
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility
+from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.cross_entropy import Head, Scores
 from ds_train.nn.experts import IMPLEMENTATION
 from ds_train.nn.layers import run_layers
 from ds_train.nn.rows import Embedding
 
 Config = Any  # one of transformers' model configs
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Takes the place of a pack's own attention. It gets the layer, the queries, keys and values."""
 
 # Model types that are nothing but embeddings, these layers, a norm and a head: their classes' stem.
 DENSE_TYPES = {
@@ -37,7 +37,7 @@ _TYPES = DENSE_TYPES | {"glm4_moe": "Glm4Moe"}
 class Pack(NamedTuple):
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    layout: Segments | Visibility | KeyValueCache
+    pattern: Segments | Visibility | Attend
     rows: Tensor
     """[outputs]: the tokens whose outputs are wanted. No others reach the head."""
     targets: Tensor | None = None
@@ -117,19 +117,19 @@ class Decoder(nn.Module):
         positions = pack.positions if len(pack.positions) else F.pad(pack.positions, (0, 1))
         rotation = tuple(part[None] for part in self.shape.rotation(positions, hidden.dtype))
         hidden = run_layers(
-            self.layers, hidden[None], position_embeddings=rotation, layout=pack.layout
+            self.layers, hidden[None], position_embeddings=rotation, pattern=pack.pattern
         )
         return self.lm_head(self.norm(hidden[0, pack.rows]), pack.targets, with_entropy)
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, layout: Any, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, pattern: Any, **_: Any
 ) -> tuple[Tensor, None]:
     """What the layers call: [1, heads, tokens, dim] -> [1, tokens, heads, dim]."""
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    if isinstance(layout, KeyValueCache):
-        return layout.attend(module.layer_idx, query, key, value)[None], None
-    return packed_attention(query, key, value, layout)[None], None
+    if callable(pattern):
+        return pattern(module.layer_idx, query, key, value)[None], None
+    return packed_attention(query, key, value, pattern)[None], None
 
 
 AttentionInterface.register("ds_train", _attention)

@@ -1,4 +1,4 @@
-"""Picking and reordering the rows of a pack."""
+"""The rows of a pack: gathering, permuting, and cutting images into patches."""
 
 from typing import Any, NamedTuple
 
@@ -57,3 +57,18 @@ class _Permuted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         return gradients[0].index_select(0, ctx.inverse), None, None
+
+
+def patchify(images: Tensor, size: int) -> Tensor:
+    """[images, channels, height, width] -> [patches, size * size * channels]; remainders go.
+
+    Patches run row by row, and channels vary fastest.
+    """
+    patches = images.unfold(2, size, size).unfold(3, size, size)  # [n, c, rows, columns, y, x]
+    return patches.permute(0, 2, 3, 4, 5, 1).reshape(-1, size * size * images.shape[1])
+
+
+def unpatchify(patches: Tensor, size: int, rows: int, columns: int) -> Tensor:
+    channels = patches.shape[1] // size**2
+    grid = patches.reshape(-1, rows, columns, size, size, channels)
+    return grid.permute(0, 5, 1, 3, 2, 4).reshape(-1, channels, rows * size, columns * size)

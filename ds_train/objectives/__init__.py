@@ -1,1 +1,1 @@
-"""Training objectives and their samplers, apart from any architecture."""
+"""Training objectives, apart from any architecture."""

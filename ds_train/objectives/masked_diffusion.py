@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility
+from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.decoder import Pack, joined
 
 
@@ -82,10 +81,10 @@ class Diffusion:
             positions += [np.arange(len(clean)), np.arange(noisy.start, noisy.stop)]
             rows.append(first_row + len(clean) - noisy.start + np.flatnonzero(masked) - self.shift)
             first_row += len(clean) + len(noisy)
-        layout: Segments | Visibility
+        pattern: Segments | Visibility
         if self.block_size is None:
-            layout = Segments.of([len(sample.ids) for sample in samples])
+            pattern = Segments.of([len(sample.ids) for sample in samples])
         else:
-            layout = Visibility.of([self.spans(len(s.ids), s.prompt_length) for s in samples])
+            pattern = Visibility.of([self.spans(len(s.ids), s.prompt_length) for s in samples])
         targets = joined([sample.ids[sample.masked] for sample in samples])
-        return Pack(joined(ids), joined(positions), layout, joined(rows), targets)
+        return Pack(joined(ids), joined(positions), pattern, joined(rows), targets)

@@ -20,7 +20,7 @@ from ds_train.recipe.validation import (
     path_alone,
 )
 
-Layout = Literal["auto", "files", "metadata", "folders", "pairs"]
+FolderLayout = Literal["auto", "files", "metadata", "folders", "pairs"]
 
 
 @also_reads(str)
@@ -28,7 +28,7 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class HeldOutSource(HubSection):
+class Source(HubSection):
     repo_type: ClassVar[str] = "dataset"
 
     path: Name
@@ -53,7 +53,7 @@ class HeldOutSource(HubSection):
     """Use only its first samples."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
     """Of its caption files and its CSV files. By default, UTF-8."""
-    layout: Layout = "auto"
+    layout: FolderLayout = "auto"
     """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs."""
     lines: Literal["whole", "first", "each"] = "whole"
     """A folder's caption file is one caption, has it on its first line, or has one on each."""
@@ -63,7 +63,7 @@ class HeldOutSource(HubSection):
     """Use what a cut-off shard holds before the cut, and pass over an empty one."""
 
 
-class Source(HeldOutSource):
+class TrainingSource(Source):
     weight: Positive | None = None
     """Its relative share of the samples. With no weights at all, sources mix by their size."""
     holdout: Decay = 0.0
@@ -74,7 +74,7 @@ class Source(HeldOutSource):
 
 class DataSection(Section):
     sources: Annotated[
-        tuple[Annotated[Source, BeforeValidator(path_alone)], ...], Field(min_length=1)
+        tuple[Annotated[TrainingSource, BeforeValidator(path_alone)], ...], Field(min_length=1)
     ]
     """Where the samples come from. A path alone stands for `{path: ...}`."""
     workers: Whole = 4

@@ -1,14 +1,13 @@
 """A recipe is what it extends, then its own file, then the overrides on the command line."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ds_train.bundled import RECIPES
 from ds_train.errors import UserError
-from ds_train.families import recipe_type
 from ds_train.files import read_text
+from ds_train.recipe.bundled import RECIPES
 from ds_train.recipe.parsing import parse_yaml
 from ds_train.recipe.schema import ALTERNATIVES, Recipe
 from ds_train.recipe.validation import KeyPath, validate
@@ -17,36 +16,9 @@ Setting = tuple[KeyPath, Any]
 _COMMAND_LINE = "command line"
 
 
-def load_recipe(
-    name: str, overrides: Sequence[str] = (), defaults: Mapping[str, Sequence[str]] | None = None
-) -> Recipe:
-    """`name` is a path or a bundled recipe's name; each override reads `dotted.key=YAML`.
-
-    `defaults` holds overrides for single bundled recipes, and under "" for the schema.
-    """
-    path = RECIPES.find(name)
-    draft = _Draft(name, defaults)
-    label = path.stem if Path(name).expanduser().is_file() else name.replace("/", "-")
-    draft.values["run"] = {"dir": f"runs/{label}"}
-    draft.add_defaults("")
-    draft.add_file(path)
-    draft.add_overrides(overrides)
-    return draft.finish()
-
-
-def restore_recipe(values: Mapping[str, Any], name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """The recipe that a checkpoint holds."""
-    draft = _Draft(name)
-    draft.values = copy.deepcopy(dict(values))
-    draft.add_overrides(overrides)
-    return draft.finish()
-
-
 def values_of_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     """What they set, as nested mappings, before any schema is known."""
-    draft = _Draft(_COMMAND_LINE)
-    draft.add_overrides(overrides)
-    return draft.values
+    return Draft.of_values({}, _COMMAND_LINE, overrides).values
 
 
 def settings(values: Any, path: KeyPath = ()) -> Iterator[Setting]:
@@ -58,13 +30,32 @@ def settings(values: Any, path: KeyPath = ()) -> Iterator[Setting]:
         yield path, values
 
 
-class _Draft:
+class Draft:
     """The settings so far, and where each was written."""
 
     def __init__(self, name: str, defaults: Mapping[str, Sequence[str]] | None = None) -> None:
         self.name, self.defaults = name, defaults or {}
         self.values: dict[str, Any] = {}
         self.origins: dict[KeyPath, str] = {}
+
+    @classmethod
+    def of_file(
+        cls, name: str, overrides: Sequence[str], defaults: Mapping[str, Sequence[str]] | None
+    ) -> Self:
+        path, draft = RECIPES.find(name), cls(name, defaults)
+        label = path.stem if Path(name).expanduser().is_file() else name.replace("/", "-")
+        draft.values["run"] = {"dir": f"runs/{label}"}
+        draft.add_defaults("")
+        draft.add_file(path)
+        draft.add_overrides(overrides)
+        return draft
+
+    @classmethod
+    def of_values(cls, values: Mapping[str, Any], name: str, overrides: Sequence[str]) -> Self:
+        draft = cls(name)
+        draft.values = copy.deepcopy(dict(values))
+        draft.add_overrides(overrides)
+        return draft
 
     def add_file(self, path: Path, children: tuple[Path, ...] = ()) -> None:
         if path.resolve() in children:
@@ -136,7 +127,8 @@ class _Draft:
         within = {at for key, at in self.origins.items() if key[: len(path)] == path}
         return f"{origin} and the {_COMMAND_LINE}" if _COMMAND_LINE in within - {origin} else origin
 
-    def finish(self) -> Recipe:
+    def finish(self, recipe_type: Callable[[str], type[Recipe]]) -> Recipe:
+        """`recipe_type` gives the schema of a family's name."""
         family = self.values.get("family")
         if not isinstance(family, str):
             raise UserError(

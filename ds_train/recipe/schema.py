@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
-from ds_train.recipe.data_schema import DataSection, HeldOutSource
+from ds_train.recipe.data_schema import DataSection, Source
 from ds_train.recipe.option_schema import (
     EvaluationSection,
     FinalExportSection,
@@ -102,7 +102,7 @@ class LogSection(Section):
 
 
 class ValidationSection(Section):
-    sources: tuple[Annotated[HeldOutSource, BeforeValidator(path_alone)], ...] = ()
+    sources: tuple[Annotated[Source, BeforeValidator(path_alone)], ...] = ()
     """Data to validate on, beside what `data.sources` hold out. Each has a source's keys, but for
     `weight`, `holdout` and `mandatory`."""
     every: Whole = 1000
@@ -195,6 +195,10 @@ class Recipe(Section):
         `run` is the stored recipe of those weights, if they are a checkpoint's.
         """
         return self
+
+    @property
+    def has_validation_data(self) -> bool:
+        return bool(self.validation.sources) or any(each.holdout for each in self.data.sources)
 
     def columns_read(self) -> Collection[str] | None:
         """The names that a source's `columns` may fill. With None, any."""

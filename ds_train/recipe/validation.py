@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from ds_train.errors import UserError, closest, suggest
-from ds_train.hub_names import HubName
+from ds_train.recipe.hub_names import HubName
 from ds_train.redaction import HIDDEN
 
 KeyPath = tuple[str, ...]
@@ -58,14 +58,14 @@ class HubSection(Section):
 
 
 SectionT = TypeVar("SectionT", bound=Section)
-Reader = Callable[[Any], Any]
-OTHER_FORMS: dict[Reader, tuple[Any, ...]] = {}
+Parser = Callable[[Any], Any]
+OTHER_FORMS: dict[Parser, tuple[Any, ...]] = {}
 
 
-def also_reads(*types: Any) -> Callable[[Reader], Reader]:
+def also_reads(*types: Any) -> Callable[[Parser], Parser]:
     """States the shorthands that a `BeforeValidator` takes, so that editors accept them too."""
 
-    def note(reader: Reader) -> Reader:
+    def note(reader: Parser) -> Parser:
         OTHER_FORMS[reader] = types
         return reader
 
@@ -75,7 +75,7 @@ def also_reads(*types: Any) -> Callable[[Reader], Reader]:
 def one_of(choices: str) -> WrapValidator:
     """One message for a union of types, where pydantic has one for each member."""
 
-    def check(value: Any, validate_union: Reader) -> Any:
+    def check(value: Any, validate_union: Parser) -> Any:
         try:
             return validate_union(value)
         except ValidationError:
@@ -177,9 +177,15 @@ def _suggest_key(schema: type[Section], path: KeyPath) -> str:
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent]
     if "." in word and word in keys:
         return "In a file, write dotted keys as nested ones."
-    elsewhere = [key for key in keys if key == _SYNONYMS.get(word) or key.endswith(f".{word}")]
-    if elsewhere and not closest(word, siblings, cutoff=0.8):
-        return f"Did you mean {' or '.join(repr(key) for key in elsewhere)}?"
+    if (synonym := _SYNONYMS.get(word)) in keys:
+        return f"Did you mean '{synonym}'?"
     if match := closest(word, siblings):
         return f"Did you mean '{'.'.join([*parents, match])}'?"
+    # A key in the wrong section. Within a family's own sections, a word has its own meaning.
+    common = next(base for base in schema.__mro__ if base.__base__ in (Section, HubSection))
+    elsewhere = [
+        key for key in (dotted_keys(common) if parents else keys) if key.endswith(f".{word}")
+    ]
+    if len(elsewhere) == 1:
+        return f"Did you mean '{elsewhere[0]}'?"
     return suggest(word, siblings)

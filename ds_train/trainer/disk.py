@@ -19,7 +19,7 @@ def free_bytes(path: Path) -> float:
 
 
 @dataclass(frozen=True)
-class DiskNeed:
+class DiskEstimate:
     recipe: Recipe
     each: int
     """The bytes of one checkpoint."""
@@ -40,18 +40,17 @@ class DiskNeed:
         planner: Planner,
         progress: Progress,
         last_step: int,
-    ) -> "DiskNeed":
+    ) -> "DiskEstimate":
         each = num_trained * 4 * (3 if recipe.ema.decay is None else 4)
         shared = frozen_bytes if recipe.lora else 0
         remaining = _num_checkpoints(recipe, planner, progress.step, last_step)
-        is_validated = recipe.validation.sources or any(s.holdout for s in recipe.data.sources)
         return cls(
             recipe,
             each + frozen_bytes - shared,
             shared,
             remaining,
             len(oldest_first(recipe.run.path / "checkpoints")),
-            bool(is_validated) and 0 < recipe.validation.every < last_step,
+            recipe.has_validation_data and 0 < recipe.validation.every < last_step,
             free_bytes(recipe.run.path),
         )
 

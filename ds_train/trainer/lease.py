@@ -1,6 +1,7 @@
 """Lets one job at a time use a run folder, also where file locks do not reach other hosts."""
 
 import atexit
+import logging
 import os
 import socket
 import threading
@@ -15,9 +16,9 @@ from pydantic import BaseModel, ValidationError
 
 from ds_train.errors import UserError
 from ds_train.files import replacing, try_lock
-from ds_train.launchers import is_running
-from ds_train.terminal import say
+from ds_train.processes import is_running
 
+logger = logging.getLogger(__name__)
 JOB = ".job"
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 30.0
 _MOST_CLOCK_SKEW = 3600  # a lease that looks older has expired, without being watched
@@ -91,7 +92,7 @@ class Lease:
         if own.machine and holder.machine == own.machine:
             is_other = holder.folder == own.folder and holder.pid != own.pid
             return holder if is_other and is_running(holder.pid, holder.started) else None
-        say(f"Checking whether the job on {holder.host} still has {self._folder}.")
+        logger.info(f"Checking whether the job on {holder.host} still has {self._folder}.")
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.time() - renewed < _MOST_CLOCK_SKEW and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)

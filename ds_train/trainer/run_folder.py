@@ -1,13 +1,14 @@
 """The files of a run, which the first rank alone writes. docs/formats.md describes them."""
 
 import json
+import logging
 import math
 import os
 import re
 import shutil
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,18 @@ from PIL import ImageOps
 
 from ds_train.checkpoint.format import oldest_first, remove_partial_checkpoints
 from ds_train.data.samples import Skipped
-from ds_train.distributed.watch import Watch
+from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
 from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing, unused_path
+from ds_train.previews import Captioned, captioned, contact_sheet, save_sheet
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
-from ds_train.sheets import Captioned, captioned, contact_sheet, save_sheet
-from ds_train.trainer.callbacks.boards import Boards
 from ds_train.trainer.lease import JOB, Lease
-from ds_train.trainer.start import Start, preview_stem
+from ds_train.trainer.loggers import Loggers
+from ds_train.trainer.start.point import StartingPoint, preview_stem
 
+logger = logging.getLogger(__name__)
 RUN_FOLDER_VERSION = 1
 _HEADER = "# ds_train run folder, format"
 _LOGS = ("metrics.jsonl", "skipped.jsonl")
@@ -60,16 +62,16 @@ def check_run_folder(path: Path) -> None:
         )
 
 
-def claim_run_folder(recipe: Recipe, watch: Watch) -> Lease | None:
+def claim_run_folder(recipe: Recipe, watchdog: Watchdog) -> Lease | None:
     """For the first rank, after checking that every rank sees the same folder. Collective."""
     path, lease = recipe.run.path, None
-    if watch.ranks.is_first:
+    if watchdog.ranks.is_first:
         lease = Lease(path)
         remove_partial_checkpoints(path / "checkpoints")
         if not ((path / _RECIPE).exists() or oldest_first(path / "checkpoints")):
             _write_recipe(path, redacted(recipe.model_dump(mode="json")), _UNTRIED)
     file = path / JOB
-    token = watch.gather(lease and lease.text)[0]
+    token = watchdog.gather(lease and lease.text)[0]
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not (is_shared := file.is_file() and file.read_text() == token):
         if time.monotonic() > deadline:
@@ -78,7 +80,7 @@ def claim_run_folder(recipe: Recipe, watch: Watch) -> Lease | None:
         for folder in reversed(file.absolute().parents):
             with suppress(OSError):  # a network file system remembers a miss, until this
                 os.scandir(folder).close()
-    answers = enumerate(watch.gather(None if is_shared else socket.gethostname()))
+    answers = enumerate(watchdog.gather(None if is_shared else socket.gethostname()))
     if apart := [f"rank {rank} on {host}" for rank, host in answers if host]:
         raise UserError(
             f"run.dir: {apart[0]} does not share {path.absolute()} with rank 0. Put it on a disk "
@@ -97,7 +99,7 @@ def _as_yaml(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _set_aside_earlier_run(path: Path, say: Callable[[str], None]) -> None:
+def _set_aside_earlier_run(path: Path) -> None:
     """One that has no checkpoint to resume from. Its files would pass for the new run's."""
     metrics = path / "metrics.jsonl"
     if not ((metrics.exists() and metrics.stat().st_size) or any(path.glob("exports/step-*"))):
@@ -108,17 +110,18 @@ def _set_aside_earlier_run(path: Path, say: Callable[[str], None]) -> None:
     for name in (*_FOLDERS, _CHANGES, *_OPTIONAL_LOGS, *reversed(_LOGS)):
         with suppress(FileNotFoundError):
             (path / name).rename(aside / name)
-    say(f"{path} had no checkpoint to resume from. The earlier run's files are now in {aside}.")
+    logger.info(
+        f"{path} had no checkpoint to resume from. The earlier run's files are now in {aside}."
+    )
 
 
 class RunFolder:
     def __init__(
         self,
         recipe: Recipe,
-        start: Start,
+        start: StartingPoint,
         lease: Lease,
         given_recipe: Path | None,
-        say: Callable[[str], None],
     ) -> None:
         self.path, self._start, self._lease = recipe.run.path, start, lease
         values = recipe.model_dump(mode="json")
@@ -126,7 +129,7 @@ class RunFolder:
         # Writing it would then remove the secrets that the same command needs to resume.
         self._spares_recipe = is_given and redacted(values) != values
         if start.checkpoint is None:
-            _set_aside_earlier_run(self.path, say)
+            _set_aside_earlier_run(self.path)
             if not self._spares_recipe:
                 _write_recipe(self.path, start.recipe, _UNTRIED)
         resumed_step = start.progress.step
@@ -139,20 +142,20 @@ class RunFolder:
         if (self.path / _EVALUATION).exists():
             for row in map(json.loads, read_text(self.path / _EVALUATION).splitlines()):
                 self._evaluated.setdefault(row.pop("step"), {}).update(row)
-        self._boards = Boards(recipe, start.recipe, first_step, say)
+        self._loggers = Loggers(recipe, start.recipe, first_step)
 
     def record_settings(self) -> None:
         """Once a step has run with them, or none is left to run."""
         start = self._start
         if not self._spares_recipe:
             _write_recipe(self.path, start.recipe)
-        self._boards.add_text("recipe", self._first_step, _as_yaml(start.recipe))
+        self._loggers.add_text("recipe", self._first_step, _as_yaml(start.recipe))
         if start.changes:
             with replacing(self.path / _CHANGES) as scratch:
                 lines = (f"{change.model_dump_json()}\n" for change in start.changes)
                 scratch.write_text("".join(lines), encoding="utf-8")
             listing = "".join(f"step {change.step}: {change}\n" for change in start.changes)
-            self._boards.add_text("changes", self._first_step, listing)
+            self._loggers.add_text("changes", self._first_step, listing)
 
     def log(
         self, step: int, line: Mapping[str, float], skipped: Sequence[tuple[int, Skipped]]
@@ -160,7 +163,7 @@ class RunFolder:
         self._lease.check()
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
         self.log_skipped(skipped)
-        self._boards.add_figures(step, {_board_tag(name): value for name, value in line.items()})
+        self._loggers.add_figures(step, {_board_tag(name): value for name, value in line.items()})
 
     def log_skipped(self, skipped: Sequence[tuple[int, Skipped]]) -> None:
         self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
@@ -173,7 +176,7 @@ class RunFolder:
     ) -> None:
         self._append(_VALIDATION, [{"step": step} | _finite(line)])
         self.log_skipped([(step, skip) for skip in skipped])
-        self._boards.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
+        self._loggers.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
 
     def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:
         """Logs those that no start of this run has logged, and returns them."""
@@ -181,10 +184,10 @@ class RunFolder:
         new = {name: v for name, v in results.items() if known.get(_EVALUATED + name) != v}
         if line := {_EVALUATED + name: value for name, value in new.items()}:
             known |= line
-            self._boards.add_figures(step, line)
+            self._loggers.add_figures(step, line)
             for later, its_line in sorted(self._evaluated.items()):
                 if later > step:
-                    self._boards.restore_figures(
+                    self._loggers.restore_figures(
                         later, {t: its_line[t] for t in line if t in its_line}
                     )
             self._append(_EVALUATION, [{"step": step, **line}])
@@ -206,7 +209,7 @@ class RunFolder:
         sheet = contact_sheet(captions, pictures) if pictures else None
         if sheet:
             sheet.save(path.with_suffix(".png"))
-        self._boards.show("validation/answers", step, sheet, text)
+        self._loggers.show("validation/answers", step, sheet, text)
 
     def add_generated(self, step: int, source: str, shown: Sequence[Captioned]) -> None:
         """What the model made of a held-out source, beside what it should have."""
@@ -214,16 +217,16 @@ class RunFolder:
         sheet, text = save_sheet(
             self.path / "samples" / f"generated-{step:08d}-{source}.png", shown
         )
-        self._boards.show(f"validation/generated/{source}", step, sheet, text)
+        self._loggers.show(f"validation/generated/{source}", step, sheet, text)
 
     def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
         path = preview_stem(self.path, step)
         sheet, text = save_sheet(path, captioned(prompts, outputs))
-        self._boards.show("samples", step, sheet, text)
+        self._loggers.show("samples", step, sheet, text)
         return path.with_suffix(".png" if sheet else ".txt")
 
     def close(self) -> None:
-        self._boards.close()
+        self._loggers.close()
 
     def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a") as file:

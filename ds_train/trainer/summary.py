@@ -1,14 +1,16 @@
-"""What a run is about to do, in a few lines."""
+"""What a run is about to do, and what it has done, in a few lines."""
 
-import math
+import logging
 import re
+import shlex
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ds_train.checkpoint.format import Progress, checkpoint_path
 from ds_train.data.dataset import IndexedSource
 from ds_train.data.planner import Survey
 from ds_train.data.records.parsing import is_text
@@ -17,21 +19,25 @@ from ds_train.errors import SkipSample
 from ds_train.family import Family
 from ds_train.recipe.schema import Recipe
 
-if TYPE_CHECKING:  # it imports DeepSpeed, which `ds-train check` does without
-    from ds_train.distributed.state import ShardedState
+logger = logging.getLogger(__name__)
+
+
+def log_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        logger.info(line)
 
 
 def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[str]:
     total_weight = sum(source.weight for source in sources)
     for source in sources:
         share = f", {source.weight / total_weight:.1%} of the mix" if len(sources) > 1 else ""
-        yield _row(
+        yield labelled(
             "Data",
             f"{_title(source, sources)}: {source.num_samples:,} samples "
             f"in {len(source.shards):,} shard(s){share}",
         )
         if source.left_out:
-            yield _row("", f"  {source.left_out}")
+            yield labelled("", f"  {source.left_out}")
     is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
     scope = "epoch" if is_whole_epoch else f"{survey.num_drawn:,} samples"
     groups: dict[str, Counter[str]] = {}
@@ -39,13 +45,15 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
         if bucket:
             groups.setdefault(group, Counter())[bucket] = survey.buckets[group, bucket]
     for group, counts in groups.items():
-        yield _row("Buckets", f"{group}: {counts.total():,} samples in the first {scope}")
+        yield labelled("Buckets", f"{group}: {counts.total():,} samples in the first {scope}")
         cells = "  ".join(f"{name}: {n:,}".replace(" ", "\0") for name, n in counts.items())
-        yield from (_row("", f"  {line}".replace("\0", " ")) for line in textwrap.wrap(cells, 66))
+        yield from (
+            labelled("", f"  {line}".replace("\0", " ")) for line in textwrap.wrap(cells, 66)
+        )
     if survey.skipped:
         first = survey.skipped[0]
         example = f"such as {first.key}: {first.reason}"
-        yield _row("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
+        yield labelled("Skipped", f"{len(survey.skipped):,} in the first {scope}, {example}")
 
 
 def describe_remarks(family: Family[Any], visits: Sequence[Visit]) -> Iterator[str]:
@@ -67,32 +75,61 @@ def describe_remarks(family: Family[Any], visits: Sequence[Visit]) -> Iterator[s
                 keys[remark].append(sample.visit.key)
     for remark, found in keys.items():
         count = f"{len(found):,} of the first {len(visits):,}"
-        yield _row("Captions", f"{count} are {remark}, such as that of {found[0]}")
+        yield labelled("Captions", f"{count} are {remark}, such as that of {found[0]}")
 
 
 def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
     for source in sources:
-        yield _row("Held out", f"{_title(source, sources)}: {source.num_samples:,} samples")
+        yield labelled("Validation", f"{_title(source, sources)}: {source.num_samples:,} samples")
 
 
 def describe_choice(reasons: Sequence[str]) -> Iterator[str]:
     for number, reason in enumerate(reasons):
-        yield _row("" if number else "Chosen", reason)
+        yield labelled("" if number else "Chosen", reason)
 
 
 def describe_training(
-    recipe: Recipe, state: "ShardedState", hardware: str, last_step: int
+    recipe: Recipe, trained: int, total: int, hardware: str, last_step: int
 ) -> Iterator[str]:
-    sizes = {name: math.prod(shape) for name, shape in state.shapes.items()}
-    total, trained = sum(sizes.values()), sum(sizes[name] for name in state.trained)
     frozen = f", {total - trained:,} frozen" if trained < total else ""
-    yield _row("Model", f"{recipe.family}: {trained:,} trained parameters{frozen}")
-    yield _row("Engine", hardware)
+    yield labelled("Model", f"{recipe.family}: {trained:,} trained parameters{frozen}")
+    yield labelled("Engine", hardware)
     train = recipe.train
     batch = (
         f"{train.batch_size:,} samples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     )
-    yield _row("Run", f"{recipe.run.dir}: {last_step:,} steps of {batch}")
+    yield labelled("Run", f"{recipe.run.dir}: {last_step:,} steps of {batch}")
+
+
+def describe_result(progress: Progress, is_finished: bool, has_trained: bool) -> Iterator[str]:
+    if is_finished:
+        if not has_trained:
+            yield "No step was left to train."
+        skips = (
+            f"; {progress.skipped:,} skipped, named in skipped.jsonl" if progress.skipped else ""
+        )
+        yield f"Finished at step {progress.step:,}: {progress.samples:,} samples{skips}."
+    if idle := progress.step - progress.updates:
+        yield f"{idle:,} step(s) changed no weights: no data, or NaN or Inf."
+
+
+def describe_next_steps(
+    family: Family[Any], progress: Progress, is_finished: bool
+) -> Iterator[str]:
+    recipe, best = family.recipe, progress.best
+    path = checkpoint_path(recipe.run.path / "checkpoints", best.step if best else progress.step)
+    if best:
+        yield f"Best checkpoint: {path} (validation {recipe.validation.metric} {best.value:.4f})"
+    elif progress.step:
+        yield f"Last checkpoint: {path}"
+    if not is_finished:
+        yield "Start the same command again to resume."
+        return
+    if type(family).generate is not Family.generate:
+        prompt = [] if recipe.sample.prompts else ["--prompt", "YOUR PROMPT"]
+        yield f"To try it: {shlex.join(['ds-train', 'sample', str(path), *prompt])}"
+    if not (recipe.export or (out := recipe.run.path / "exports" / path.name).exists()):
+        yield f"To export it: {shlex.join(['ds-train', 'export', str(path), str(out)])}"
 
 
 def _title(source: IndexedSource, among: Sequence[IndexedSource]) -> str:
@@ -100,8 +137,8 @@ def _title(source: IndexedSource, among: Sequence[IndexedSource]) -> str:
     return f"{source.path} ({source.name})" if is_repeated else source.path
 
 
-def _row(label: str, text: str) -> str:
-    return f"{label:<9}{text}"
+def labelled(label: str, text: str) -> str:
+    return f"{label:<11}{text}"
 
 
 def _in_numeric_order(text: str) -> str:

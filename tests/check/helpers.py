@@ -2,8 +2,8 @@
 
 from html.parser import HTMLParser
 
-from ds_train.check.command import check
-from ds_train.commands.preflight import preflight
+from ds_train.commands.check.command import check
+from ds_train.commands.train.preflight import preflight
 
 QUICK = ["data.workers=0", "train={steps: 2, batch_size: 4}"]
 

@@ -6,7 +6,7 @@ from transformers import Gemma2Config
 
 from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
 from ds_train.errors import UserError
-from ds_train.families.unified.convert.published import open_release
+from ds_train.families.unified.convert import open_release
 from tests.check.helpers import QUICK, Page, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import published_overrides
@@ -21,11 +21,12 @@ def test_training_takes_the_folder_and_agrees(tmp_path, small, capsys):
         "lora={rank: 2, allow_random_base: true}",
     ]
     report = checked(tmp_path, *settings)
-    printed, sketch = capsys.readouterr().out, report.need.sketch
+    printed, meta_model = capsys.readouterr().out, report.need.meta_model
     assert "rank: 2" in printed and "5 steps of 5 samples; 10 per epoch" in printed
     run = train(tmp_path, *settings)
     assert (
-        f"{sketch.count(True):,} trained parameters, {sketch.count(False):,} frozen" in run.output
+        f"{meta_model.count(True):,} trained parameters, {meta_model.count(False):,} frozen"
+        in run.output
     )
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["step"] == report.length.count
 
@@ -48,7 +49,7 @@ def test_a_family_without_the_optional_methods(tmp_path, shards):
     recipe = tmp_path / "bytes.yaml"
     recipe.write_text("{family: 'tests.own_family:Bytes', train: {steps: 2, batch_tokens: 200}}")
     report = checked(tmp_path / "run", source(shards), recipe=recipe, samples=2, decode=5)
-    assert report.need.sketch.count(True) == 256 * 16 + 17  # the tied weight counts once
+    assert report.need.meta_model.count(True) == 256 * 16 + 17  # the tied weight counts once
     page = Page(tmp_path / "run")
     assert not report.need.gaps and len(page.all("img")) == 2 and '{"captions"' in page.text()
 
@@ -81,7 +82,7 @@ def test_a_published_folder_gives_its_sizes(tmp_path, shards):
     settings += ["encoders.vae=null", "model.interpolate_positions=true"]  # it has no VAE
     settings += ["model.init_allow=['vae2llm.*', 'llm2vae.*']"]
     report = checked(tmp_path / "run", *settings, recipe="bagel/tiny")
-    assert report.need.sketch.count(True, "head") == 128 * 32
+    assert report.need.meta_model.count(True, "head") == 128 * 32
 
 
 def test_a_silent_hub_does_not_start_a_download(monkeypatch):

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.profiler import profile
 
+from ds_train.distributed.choice import Recompute
 from ds_train.distributed.layout.activations import peak_bytes
-from ds_train.distributed.layout.choice import Recompute
 from ds_train.distributed.layout.hardware import GIB, USABLE
-from ds_train.distributed.layout.sketch import Sketch
+from ds_train.distributed.layout.meta_model import MetaModel
 from ds_train.distributed.ranks import Ranks
 from tests.check.helpers import checked
 from tests.helpers import build_family, build_planner, run_ranks, zero_config
@@ -40,7 +40,7 @@ def test_activations_are_near_those_of_a_real_pass(small):
     events = [e for e in traced.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     family.sketch_encoders(torch.float32)
-    estimate = peak_bytes(family, Sketch.of(family, torch.float32).model, batch, Recompute())
+    estimate = peak_bytes(family, MetaModel.of(family, torch.float32).model, batch, Recompute())
     assert estimate == pytest.approx(max(itertools.accumulate(changes)), rel=0.1)
 
 

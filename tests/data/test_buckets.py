@@ -1,6 +1,6 @@
 import pytest
 
-from ds_train.data.buckets import grids_within, nearest_bucket
+from ds_train.data.records.buckets import grids_within, nearest_bucket
 
 
 @pytest.mark.parametrize("max_aspect", [1, 1.5, 4, 64])

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ds_train.cache.command import cache
+from ds_train.commands.cache.command import cache
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.errors import SkipSample, UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from tests.helpers import image_bytes, refusal, train, visits_of, write_files, write_tar
 from tests.text_helpers import source
 

@@ -4,7 +4,7 @@ import pytest
 
 from ds_train.data.records.conversations import read_conversation
 from ds_train.errors import SkipSample
-from ds_train.recipe.text_schema import ChatSection
+from ds_train.recipe.family_schema import ChatSection
 
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 

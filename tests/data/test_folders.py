@@ -8,13 +8,13 @@ import shutil
 import datasets
 import pytest
 
-from ds_train.commands.preflight import preflight
-from ds_train.commands.shards import pack
-from ds_train.data.caching import Builders
+from ds_train.commands.shards.command import pack
+from ds_train.commands.train.preflight import preflight
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.sources.caching import Builders
 from ds_train.errors import UserError
-from ds_train.families.unified.data.documents import Reader, Role
+from ds_train.families.unified.data.documents import DocumentReader, Role
 from tests.helpers import build_family, image_bytes, refusal, train, write_files
 from tests.text_helpers import first_epoch, source
 
@@ -107,7 +107,7 @@ def test_edit_pairs(tmp_path, files):
     for path in (folder, tmp_path / "out"):
         recipe, _ = preflight("bagel/tiny", [source(path)])
         (visit,) = visits_in_order(open_sources(recipe.data))
-        reader = Reader(sample := visit.read(), recipe)
+        reader = DocumentReader(sample := visit.read(), recipe)
         steps = reader.entries(reader.task("auto"))
         found = [(role, sample.files.get(option, option)) for role, (option,) in steps]
         assert found == [(Role.GIVEN, A), (Role.PROMPT, "widen"), (Role.DRAWN, B)]

@@ -6,9 +6,9 @@ import tarfile
 
 import pytest
 
-from ds_train.data.sources.locate import locate
+from ds_train.data.source_kinds import locate
 from ds_train.errors import UserError
-from ds_train.recipe.data_schema import Source
+from ds_train.recipe.data_schema import TrainingSource
 from tests.helpers import (
     build_family,
     build_planner,
@@ -26,7 +26,7 @@ def samples_of(shard, **keys):
 
 
 def paths_of(path):
-    return locate(Source(path=str(path))).paths
+    return locate(TrainingSource(path=str(path))).paths
 
 
 def test_members_are_grouped_into_samples(tmp_path):

@@ -10,7 +10,7 @@ from ds_train.data.records.chat import Chat
 from ds_train.data.records.conversations import read_conversation
 from ds_train.data.records.tokenizers import CHATML, add_tokens, open_tokenizer
 from ds_train.errors import FilteredOut, SkipSample, UserError
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER, ChatSection
+from ds_train.recipe.family_schema import BUILTIN_TOKENIZER, ChatSection
 from tests.helpers import build_family
 from tests.text_helpers import first_epoch, source, write_jsonl
 

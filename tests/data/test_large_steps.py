@@ -35,7 +35,7 @@ def test_the_planned_work_counts_the_pairs_that_the_pack_sees(tmp_path, name, se
     for visit, cost in zip(plan.visits, plan.costs, strict=True):
         batch = family.collate([family.encode(visit.read())])
         # Which of an answer's tokens are masked is drawn later, so planning scores them all.
-        pieces = family.outliner.outline(visit, visit.rng())
+        pieces = family.planner.outline(visit, visit.rng())
         outputs = sum(each.answer.length for each in pieces if getattr(each, "answer", None))
         unscored = family.decoder.flops(0, 0, outputs - len(batch.stream.outputs))
         assert cost.work == pytest.approx(family.flops(batch) + unscored, rel=1e-9)

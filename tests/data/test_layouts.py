@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from ds_train.commands.preflight import preflight
-from ds_train.commands.shards import pack
-from ds_train.data.caching import Builders
+from ds_train.commands.shards.command import pack
+from ds_train.commands.train.preflight import preflight
+from ds_train.data.sources.caching import Builders
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.trainer.feed import open_data
+from ds_train.trainer.data import open_data
 from ds_train.trainer.summary import describe_remarks
 from tests.helpers import (
     build_family,

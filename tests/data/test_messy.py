@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from ds_train.commands.preflight import preflight
-from ds_train.commands.shards import pack
+from ds_train.commands.shards.command import pack
+from ds_train.commands.train.preflight import preflight
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from tests.helpers import build_family, image_bytes, read_lines, refusal, train, write_tar
 from tests.text_helpers import first_epoch, source, write_jsonl
 

@@ -4,7 +4,7 @@ import os
 import pytest
 import webdataset
 
-from ds_train.commands.shards import Lines, pack
+from ds_train.commands.shards.command import Lines, pack
 from ds_train.data.index import index_job
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.sources.tar import TarReader

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from ds_train.data.binpack import bin_pack
-from ds_train.data.mixing import whose_turn
+from ds_train.data.planner import whose_turn
 from ds_train.data.samples import Cost
 from ds_train.errors import UserError
 from tests.helpers import (

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ds_train.cache.command import cache
+from ds_train.commands.cache.command import cache
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.records.images import cover_and_crop, decode_image
-from ds_train.data.records.reduced import StoredPicture
+from ds_train.data.records.reduced import LazyImage
 from ds_train.errors import SkipSample
 from ds_train.families.unified.data.segments import Latents
 from tests.data.test_images import STORED_AS
@@ -42,7 +42,7 @@ def distance(first, second):
 @pytest.mark.parametrize(("size", "factor"), [((128, 112), 2), ((64, 72), 4), ((40, 32), 8)])
 def test_a_reduced_picture_shows_the_same_region(options, size, factor):
     content = waves((433, 321), **options)  # each side ends in an eighth of a reduced pixel
-    stored, whole = StoredPicture(content, True), decode_image(content)
+    stored, whole = LazyImage(content, True), decode_image(content)
     assert (stored.size, stored.factor_for(size)) == ((433, 321), factor)
     assert 0 < distance(stored.cover_and_crop(size), cover_and_crop(whole, size)) < 3
     for how in (BICUBIC, Image.Resampling.LANCZOS):
@@ -50,7 +50,7 @@ def test_a_reduced_picture_shows_the_same_region(options, size, factor):
 
 
 def test_no_side_is_decoded_smaller_than_it_is_needed():
-    stored = StoredPicture(image_bytes((400, 100), "JPEG"), True)
+    stored = LazyImage(image_bytes((400, 100), "JPEG"), True)
     sizes = [(200, 50), (201, 50), (20, 51), (100, 25), (101, 25), (1, 1), (800, 800)]
     assert [stored.factor_for(size) for size in sizes] == [2, 1, 1, 4, 2, 8, 1]
 
@@ -58,7 +58,7 @@ def test_no_side_is_decoded_smaller_than_it_is_needed():
 @pytest.mark.parametrize(("format", "may_reduce"), [("JPEG", False), ("PNG", True)])
 def test_other_pictures_keep_every_bit(format, may_reduce):
     content = waves((201, 133), 6, format=format)
-    stored, whole = StoredPicture(content, may_reduce), decode_image(content)
+    stored, whole = LazyImage(content, may_reduce), decode_image(content)
     assert stored.cover_and_crop((24, 16)).tobytes() == cover_and_crop(whole, (24, 16)).tobytes()
     assert stored.resize((24, 16), BICUBIC).tobytes() == whole.resize((24, 16), BICUBIC).tobytes()
 
@@ -70,14 +70,14 @@ def test_a_lossless_jpeg_is_decoded_whole():
         0xDA: b"\1\1\0\1\0\0",
     }
     header = b"".join(struct.pack(">BBH", 255, m, len(b) + 2) + b for m, b in segments.items())
-    stored = StoredPicture(b"\xff\xd8" + header + bytes(640) + b"\xff\xd9", True)
+    stored = LazyImage(b"\xff\xd8" + header + bytes(640) + b"\xff\xd9", True)
     assert (np.asarray(stored.cover_and_crop((8, 8))) == 128).all()
 
 
 @pytest.mark.parametrize("length", [2, 100, 2000])
 def test_a_cut_jpeg_is_skipped(length):
     with pytest.raises(SkipSample, match="cannot be decoded"):
-        StoredPicture(waves((200, 200))[:length], True).cover_and_crop((16, 16))
+        LazyImage(waves((200, 200))[:length], True).cover_and_crop((16, 16))
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.sources import remote
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from tests.helpers import train, write_tar
 from tests.servers import serving
 from tests.text_helpers import source

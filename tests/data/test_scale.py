@@ -9,14 +9,14 @@ import pytest
 from pyarrow import parquet
 
 from ds_train.data import shards
-from ds_train.data.caching import Builders
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import Planner
-from ds_train.data.sources import table_sources
+from ds_train.data.sources.caching import Builders
+from ds_train.data.sources.tables import kinds as table_sources
 from ds_train.data.sources.tar import TarReader
 from ds_train.errors import UserError
-from ds_train.recipe.data_schema import Source
+from ds_train.recipe.data_schema import TrainingSource
 from tests.helpers import (
     assert_same_state,
     build_family,
@@ -116,7 +116,10 @@ def test_hosts_with_caches_of_their_own_share_their_indexes(tmp_path, monkeypatc
     def summaries(host):
         monkeypatch.setenv("DS_TRAIN_CACHE", str(tmp_path / host))
         builders = Builders(exchange=tmp_path / "run")
-        return [shard.summary for shard in shards.open_shards(Source(path=str(folder)), builders)]
+        return [
+            shard.summary
+            for shard in shards.open_shards(TrainingSource(path=str(folder)), builders)
+        ]
 
     first = summaries("first")
     monkeypatch.setattr(TarReader, "scan", None)

@@ -9,7 +9,7 @@ import random
 import pytest
 
 from ds_train.data.records import parsing
-from ds_train.data.sources import table_files
+from ds_train.data.sources.tables import files as table_files
 from ds_train.errors import UserError
 from tests.helpers import image_bytes, visits_of, write_files
 

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
 from ds_train.data.records.images import is_image
-from ds_train.data.sources import table as table_reader
+from ds_train.data.sources.tables import reader as table_reader
 from ds_train.errors import UserError
 from tests.helpers import build_family, image_bytes, write_picture_shards
 from tests.text_helpers import first_epoch, source, write_jsonl

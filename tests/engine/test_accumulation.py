@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_train.distributed import accumulation
+from ds_train.distributed import internals as accumulation
 from ds_train.nn.rows import take_rows
 from tests import faults
 from tests.faults import train_with

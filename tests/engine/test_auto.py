@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.check.data import Data
-from ds_train.commands.preflight import preflight
+from ds_train.commands.check.data import Data
+from ds_train.commands.train.preflight import preflight
 from ds_train.data.binpack import bin_pack
+from ds_train.distributed.choice import Recompute
 from ds_train.distributed.layout.auto import choose
-from ds_train.distributed.layout.choice import Recompute
 from ds_train.distributed.layout.hardware import GIB, USABLE, Hardware
 from ds_train.distributed.layout.memory import Estimator
 from ds_train.errors import UserError
@@ -114,7 +114,7 @@ def test_check_says_what_was_chosen_and_what_a_host_needs(tmp_path, small, capsy
         assert "a rank's whole share of a step" in text and "A host with 2 GPU(s) needs" in text
     items = {item.name: item.num_bytes for item in need.host_items}
     # Master weights, two moments and the EMA.
-    assert items["a checkpoint's copy"] == pytest.approx(16 * need.sketch.count(True), rel=0.01)
+    assert items["a checkpoint's copy"] == pytest.approx(16 * need.meta_model.count(True), rel=0.01)
     assert 0 < items["pinned buffers' rounding"] < items["offloaded state"] == 2 * need.offloaded
 
 
@@ -147,7 +147,7 @@ def count_collectives(file):
 
     from deepspeed.comm.torch import TorchBackend
 
-    from ds_train.trainer import loop
+    pass
 
     counts = Counter()
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):

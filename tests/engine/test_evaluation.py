@@ -11,13 +11,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ds_train.checkpoint.format import Best, Progress, checkpoint_path, oldest_first
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from ds_train.recipe.schema import CheckpointSection
 from ds_train.trainer.callbacks.eval_results import ResultFiles, read_results
-from ds_train.trainer.callbacks.evaluation import Evaluation
-from ds_train.trainer.callbacks.retention import Retention
 from ds_train.trainer.lease import Lease
 from ds_train.trainer.run_folder import RunFolder
 from tests import faults

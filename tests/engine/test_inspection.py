@@ -14,12 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto.wandb_internal_pb2 import Record
 
 from ds_train import errors
-from ds_train.commands import preflight
-from ds_train.distributed.ranks import check_traced_ranks
+from ds_train.commands.train import preflight
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
-from ds_train.trainer.callbacks.boards import Boards
-from ds_train.trainer.callbacks.stages import Load, StageClock, load_figures
+from ds_train.families import load_recipe
+from ds_train.trainer.loggers import Loggers
+from ds_train.trainer.timing import Load, StageClock, load_figures
 from tests import faults
 from tests.helpers import train
 
@@ -148,7 +147,7 @@ def test_wandb_keeps_its_run_across_starts_and_takes_late_steps(tmp_path, monkey
     try:
         for first_step, offline in [(0, "true"), (21, "false")]:
             settings = [f"run.dir={path}", f"log.wandb={{project: p, offline: {offline}}}"]
-            boards = Boards(load_recipe("lumina/tiny", settings), {}, first_step, said.append)
+            boards = Loggers(load_recipe("lumina/tiny", settings), {}, first_step, said.append)
             boards.add_figures(first_step + 20, {"loss/total": 0.5})
             boards.add_figures(10, {"lmms_eval/a": 0.25})
             boards.show("samples", 20, Image.new("RGB", (4, 4)), "<script>")

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.distributed import internals
 from ds_train.distributed.ranks import Ranks
-from ds_train.distributed.watch import Watch, _collectives_begun
-from ds_train.trainer.session import Session
+from ds_train.distributed.watchdog import Watchdog, _collectives_begun
 from tests.helpers import run_ranks
 
 pytestmark = pytest.mark.timeout(200)
@@ -20,7 +19,7 @@ def check_internals(overrides):
 
     assert "get_all_parameters" in vars(coordinator), "remember_walks would replace nothing"
     recipe, zero = preflight("lumina/tiny", overrides)
-    session = Session(recipe, zero, Watch(Ranks.from_environment(), recipe.run).__enter__())
+    session = Session(recipe, zero, Watchdog(Ranks.from_environment(), recipe.run).__enter__())
     engine, stage = session.engine, session.engine.zero_optimization_stage()
     assert deepspeed.comm.comm.cdb.shm_comm_op is None, "the shared-memory operator was built"
     parameters = list(engine.module.parameters())

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.trainer.initial import initial_weights
-from ds_train.trainer.schedule import rate_factor
+from ds_train.trainer.start.weights import initial_weights
+from ds_train.trainer.step import lr_factor
 from tests.helpers import (
     assert_same_state,
     build_family,
@@ -47,7 +47,7 @@ def plain_pytorch(overrides):
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), recipe.optimizer.clip).item())
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_factor(recipe.schedule, step, recipe.train.steps)
+            group["lr"] = group["peak"] * lr_factor(recipe.schedule, step, recipe.train.steps)
         optimizer.step()
         for name, value in trained.items():
             ema[name] = recipe.ema.decay * ema[name] + (1 - recipe.ema.decay) * value.detach()

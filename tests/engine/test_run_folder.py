@@ -10,9 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from ds_train.train import main
-from ds_train.trainer.callbacks.progress import Display
 from tests.helpers import image_bytes, read_lines, refusal, run_ranks, train, write_tar
 
 pytestmark = pytest.mark.timeout(200)

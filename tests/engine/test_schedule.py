@@ -1,7 +1,7 @@
 import pytest
 
 from ds_train.recipe.train_schema import ScheduleSection
-from ds_train.trainer.schedule import rate_factor
+from ds_train.trainer.step import lr_factor
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,4 @@ from ds_train.trainer.schedule import rate_factor
 )
 def test_rates(settings, expected):
     schedule = ScheduleSection(**settings)
-    assert [rate_factor(schedule, update, 6) for update in range(6)] == pytest.approx(expected)
+    assert [lr_factor(schedule, update, 6) for update in range(6)] == pytest.approx(expected)

@@ -8,7 +8,6 @@ import pytest
 import torch.distributed as dist
 
 from ds_train.distributed.heartbeats import BEAT_SECONDS, Judge, Status
-from ds_train.distributed.watch import is_lost_connection
 from ds_train.recipe.schema import RunSection
 from tests import faults
 from tests.faults import train_with

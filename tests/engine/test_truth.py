@@ -11,9 +11,8 @@ from typer.testing import CliRunner
 from ds_train.checkpoint.format import Progress, checkpoint_path, oldest_first
 from ds_train.cli import app
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
 from ds_train.trainer import disk
-from ds_train.trainer.callbacks.retention import Retention
 from tests import faults
 from tests.check.helpers import checked
 from tests.engine.test_damage import steps_in

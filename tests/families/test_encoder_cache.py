@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ds_train.nn.encoders.encoder_cache import EncoderCache
+from ds_train.nn.encoders.cache import EncoderCache
 from tests.families.lumina.conftest import encoders, gemma, vae  # noqa: F401
 from tests.families.unified.helpers import SMALL, write_mixture
 from tests.helpers import assert_same_state, build_family, build_planner, train

@@ -11,14 +11,13 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_train.data.loader import to_device
-from ds_train.distributed.blocks import adapt_blocks
-from ds_train.distributed.layout.choice import Choice, Recompute
-from ds_train.distributed.layout.sketch import META, Sketch
+from ds_train.distributed.choice import Choice, Recompute
+from ds_train.distributed.engine import adapt_blocks
+from ds_train.distributed.layout.meta_model import META, MetaModel
 from ds_train.distributed.trainable import build_trainable
 from ds_train.errors import SkipSample
-from ds_train.nn import compiling
-from ds_train.nn.attention.backend import choose_kernels, kernels
+from ds_train.nn.execution import compiling
+from ds_train.nn.execution.transfer import to_device
 from tests.engine.test_survival import settings_of
 from tests.helpers import assert_same_state, build_family, build_planner, train, zero_config
 
@@ -69,7 +68,7 @@ def test_the_host_never_waits_for_the_device(tmp_path, shards, monkeypatch, name
     monkeypatch.setattr(kernels, "plain", "flash")
     family, batches = family_and_batches(name, tmp_path, shards, 2)
     family.load_encoders(META, torch.bfloat16)
-    model = Sketch.of(family, torch.bfloat16).model
+    model = MetaModel.of(family, torch.bfloat16).model
     first, *others = (to_device(batch, META) for batch in [*batches, family.collate([])])
     run(family, model, first)  # which moves a few constants
     with Transfers() as transfers:

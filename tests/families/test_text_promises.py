@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
-from ds_train.trainer.schedule import rate_factor
+from ds_train.trainer.step import lr_factor
 from tests.helpers import (
     Run,
     assert_same_state,
@@ -93,7 +93,7 @@ class Setup:
             (loss := sum(weighted) / num_targets).backward()
             torch.nn.utils.clip_grad_norm_(trained, recipe.optimizer.clip)
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * rate_factor(
+                group["lr"] = group["peak"] * lr_factor(
                     recipe.schedule, updates, recipe.train.steps
                 )
             optimizer.step()

@@ -5,11 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ds_train.data.loader import to_device
-from ds_train.nn.attention.backend import kernels
 from ds_train.nn.attention.packed import flash_attention, packed_attention
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility, count_pairs, is_visible
+from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs, is_visible
+from ds_train.nn.execution.transfer import to_device
 from ds_train.objectives.masked_diffusion import Diffusion
 
 

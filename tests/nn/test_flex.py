@@ -3,13 +3,11 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from ds_train.data.loader import to_device
 from ds_train.nn.attention import flex
-from ds_train.nn.attention.backend import kernels
 from ds_train.nn.attention.flex import BLOCK, Blocks
 from ds_train.nn.attention.packed import packed_attention
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility, is_visible
+from ds_train.nn.attention.patterns import Segments, Visibility, is_visible
+from ds_train.nn.execution.transfer import to_device
 from ds_train.objectives.masked_diffusion import Diffusion
 
 

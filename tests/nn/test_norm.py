@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ds_train.nn.norm import RMSNorm
+from ds_train.nn.layers import RMSNorm
 
 
 @pytest.mark.parametrize("shape", [(7, 24), (5, 3, 24), (0, 24)])

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.objectives.block_decoding import write_blocks
+from ds_train.families.unified.generate.text import write_blocks
+from ds_train.generation.sampling import sample_tokens
 from ds_train.objectives.masked_diffusion import Diffusion, Noised, draw_mask
-from ds_train.objectives.tokens import propose
-from ds_train.recipe.text_schema import BlockSampleSection, TextSampleSection
+from ds_train.recipe.family_schema import BlockSampleSection, TextSampleSection
 from tests.helpers import build_family
 from tests.text_helpers import starting_model
 
@@ -139,5 +139,5 @@ def test_decoding_stops_once_everything_before_an_end_token_is_settled():
 )
 def test_proposals_and_their_confidence(settings, expected):
     logits = torch.tensor([[0.2, 0.5, 0.3]]).log().repeat(200, 1)
-    tokens, confidence = propose(logits, TextSampleSection(**settings), torch.Generator())
+    tokens, confidence = sample_tokens(logits, TextSampleSection(**settings), torch.Generator())
     assert dict(zip(tokens.tolist(), confidence.tolist(), strict=True)) == pytest.approx(expected)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from ds_train.generation.solvers import solve
 from ds_train.objectives import flow
-from ds_train.objectives.solvers import solve
 
 MEAN, SPREAD = 2.0, 0.5
 NOISE = torch.linspace(-2, 2, 9, dtype=torch.float64)

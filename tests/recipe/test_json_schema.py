@@ -9,10 +9,10 @@ import yaml
 from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
-from ds_train.bundled import RECIPES
 from ds_train.cli import app
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
+from ds_train.recipe.bundled import RECIPES
 from tests.helpers import ROOT
 
 

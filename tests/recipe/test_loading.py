@@ -4,10 +4,10 @@ import sys
 import pytest
 import yaml
 
-from ds_train.bundled import RECIPES
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.recipe.loading import load_recipe
+from ds_train.families import load_recipe
+from ds_train.recipe.bundled import RECIPES
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from ds_train.bundled import ZERO_CONFIGS
-from ds_train.commands.preflight import preflight
+from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.recipe import zero_schema
+from ds_train.recipe.bundled import ZERO_CONFIGS
+from ds_train.recipe.zero import schema as zero_schema
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}
 WITH_AUTO_VALUES = {

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ds_train.data.records.chat_template import ChatTemplate, Rendered
+from ds_train.data.records.conversations import Tokens
 from ds_train.data.records.messages import Message
-from ds_train.data.records.token_ids import Tokens
 from ds_train.data.records.tokenizers import Tokenizer, first_tokens
 from ds_train.errors import FilteredOut, SkipSample, UserError
-from ds_train.recipe.text_schema import ChatSection
+from ds_train.recipe.family_schema import ChatSection
 
 
 class Chat:
@@ -129,4 +129,5 @@ def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str]
 
 
 def asking(system: str, question: str) -> list[Message]:
-    return [Message("system", system)] * bool(system) + [Message("user", question)]
+    opening = [Message("system", system)] if system else []
+    return [*opening, Message("user", question)]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import get_args
 
 from ds_train.data.records.captions import DEFAULT_FIELDS
-from ds_train.recipe.text_schema import Rating
+from ds_train.recipe.family_schema import Rating
 
 IMAGES = ("images", "image", "image_path")
 PATHS = ("image", "image_path", "path", "file_name")

@@ -15,7 +15,7 @@ from ds_train.data.records.captions import SIDE_OF_AN_EDIT
 from ds_train.data.records.images import in_numeric_order, is_image
 from ds_train.data.records.pairs import with_pair_columns
 from ds_train.data.records.parsing import Spelled, unpacked
-from ds_train.errors import SkipSample, UserError, suggest
+from ds_train.errors import SkipSample, SourceError, suggest
 
 ImageRef = bytes | Path
 IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -114,8 +114,8 @@ class Normalizer:
             exists = self._exists(str(record.get("file_name")))
             return declared if len(declared) == 1 else ["file_name"] * exists
         if len(declared) > 1:
-            raise UserError(
-                f"data.sources: a dataset has several image columns ({', '.join(declared)}). "
+            raise SourceError(
+                f"a dataset has several image columns ({', '.join(declared)}). "
                 f"Choose one, as in columns: {{image: {declared[0]}}}."
             )
         return declared or ["file_name"] * is_image(str(record.get("file_name")))
@@ -167,9 +167,8 @@ def check_columns(
             return
     for ours, theirs in mapped.items():
         if found and not column_named(theirs, found):
-            raise UserError(
-                f"data.sources: columns.{ours}: {table} has no column '{theirs}'. "
-                + suggest(theirs, found)
+            raise SourceError(
+                f"columns.{ours}: {table} has no column '{theirs}'. " + suggest(theirs, found)
             )
 
 

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_train.errors import SkipSample
 from ds_train.files import decode
@@ -116,3 +116,15 @@ def _parse_json(text: str) -> Any:
     if level:
         raise SkipSample(TOO_DEEP)
     return value
+
+
+class Member(NamedTuple):
+    """One file of a sample."""
+
+    offset: int
+    """In a tar shard."""
+    num_bytes: int
+    width: int
+    """Of the upright image; 0 if the file is not a readable image."""
+    height: int
+    checksum: int = 0

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from ds_train.data.buckets import Size
 from ds_train.data.records import images
-from ds_train.data.records.colors import as_viewed
+from ds_train.data.records.buckets import Size
+from ds_train.data.records.images import as_viewed
 
 _JPEG_START = b"\xff\xd8"
 _LOSSLESS_FRAME = re.compile(rb"\xff[\xc3\xc7\xcb\xcf](?=...(....))", re.DOTALL)  # height and width
@@ -27,7 +27,7 @@ class _Jpeg(NamedTuple):
     orientation: int
 
 
-class StoredPicture:
+class LazyImage:
     """Stands in for the upright picture, which it decodes once it knows the size that is wanted."""
 
     def __init__(self, content: bytes, may_reduce: bool) -> None:
@@ -81,7 +81,7 @@ class StoredPicture:
             return _Jpeg(image.size, images.orientation_of(image))
 
 
-Picture = Image.Image | StoredPicture
+Resizable = Image.Image | LazyImage
 
 
 def _resized(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ds_train.checkpoint.pretrained import fetch, find_files, from_pretrained, loading, read_config
 from ds_train.errors import UserError
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
+from ds_train.recipe.family_schema import BUILTIN_TOKENIZER
 
 Tokenizer = Any  # one of transformers' fast tokenizers
 

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from ds_train.data.encoded import Header
 from ds_train.data.records.images import is_image, is_uncompressed, upright_size
-from ds_train.data.records.parsing import is_text
-from ds_train.data.samples import Member
+from ds_train.data.records.parsing import Member, is_text
+from ds_train.data.sources.encoded import Header
 from ds_train.data.sources.remote import Url
 
 _WHOLE_BYTES, _END_BYTES = 2**16, 2**12
@@ -41,7 +40,7 @@ class Scan(NamedTuple):
     """Other files that the rows name. The index is out of date once one of them changes."""
 
 
-class Reader(Protocol):
+class ShardReader(Protocol):
     """One shard. It travels to the loader's workers with each sample, so it holds no data."""
 
     @property

@@ -12,7 +12,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
 
 from ds_train.data.sources.downloads import open_download
-from ds_train.errors import UserError, first_line
+from ds_train.errors import SourceError, UserError, first_line
 from ds_train.redaction import secrets_of, without_secrets
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def matching(pattern: str) -> list[Url]:
         return [_beside(url, path, each) for each in sorted(paths) if "/._" not in each]
 
     if not (found := _retrying(url, listed)):
-        raise UserError(f"data.sources: no file matches {url}.")
+        raise SourceError(f"no file matches {url}.")
     return list(map(Url, found))
 
 
@@ -237,4 +237,4 @@ def _file_system(url: Url) -> tuple[Any, str]:
     try:
         return url_to_fs(url.address)
     except (ImportError, ValueError) as error:
-        raise UserError(f"data.sources: {url}: {url.reason(error)}") from None
+        raise SourceError(f"{url}: {url.reason(error)}") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from ds_train.errors import UserError
+from ds_train.errors import SourceError
 
 T = TypeVar("T")
 ALL, TRAIN = "all", "train"
@@ -41,7 +41,7 @@ def wanted(split: str | None) -> str:
     if split is None or split == ALL:
         return ""
     if not (found := _split_in(_IN_A_NAME.fullmatch(split))):
-        raise UserError(f"data.sources: split: choose from {', '.join((*_NAMES, ALL))}.")
+        raise SourceError(f"split: choose from {', '.join((*_NAMES, ALL))}.")
     return found
 
 
@@ -54,16 +54,18 @@ def in_split(items: Sequence[T], labels: Sequence[str], split: str | None) -> li
     if not ((own := wanted(split)) and any(labels)):
         return list(items)
     if not (kept := [i for i, label in zip(items, labels, strict=True) if (label or TRAIN) == own]):
-        raise UserError(f"data.sources: none of a source's files is of its split '{split}'.")
+        raise SourceError(f"none of a source's files is of its split '{split}'.")
     return kept
 
 
-def refuse_mixed(examples: Mapping[str, str], source: object, fix: str = FIX) -> None:
+def refuse_mixed(
+    examples: Mapping[str, str], source: object, fix: str = FIX, key: str = "data.sources"
+) -> None:
     """`examples` has a name for each label that was found."""
     if len({label or TRAIN for label in examples}) > 1:
         split = "test" if "test" in examples else "validation"
-        raise UserError(
-            f"{source} holds {split} data among the rest, such as {examples[split]}. {fix}"
+        raise SourceError(
+            f"{source} holds {split} data among the rest, such as {examples[split]}. {fix}", key
         )
 
 

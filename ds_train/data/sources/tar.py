@@ -1,30 +1,60 @@
 """Reads WebDataset shards: uncompressed tar files, on a disk or at a URL."""
 
+import glob
 import hashlib
 import io
 import os
 import posixpath
+import re
+import shlex
 import tarfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
-from ds_train.data.caching import file_identity
-from ds_train.data.encoded import mirrored_samples, read_header
 from ds_train.data.records.images import is_image
-from ds_train.data.records.parsing import in_utf8
-from ds_train.data.samples import Member
+from ds_train.data.records.parsing import Member, in_utf8
 from ds_train.data.sources import splits
-from ds_train.data.sources.locate import refuse_compressed
+from ds_train.data.sources.caching import file_identity
+from ds_train.data.sources.encoded import mirrored_samples, read_header
+from ds_train.data.sources.kind import ReadOptions, SourceKind, SourcePath, each_once
 from ds_train.data.sources.reader import IndexRow, Scan, identity_of, is_unchanged, scanned
-from ds_train.data.sources.remote import Url
+from ds_train.data.sources.remote import Url, look_up
 from ds_train.errors import UserError
+from ds_train.recipe.data_schema import Source
 
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd"}
+_COMPRESSED = {
+    ".tar.gz": "gzip",
+    ".tgz": "gzip",
+    ".tar.bz2": "bzip2",
+    ".tar.xz": "xz",
+    ".tar.zst": "zstd",
+}
 _Files = list[tuple[str, Member]]
 _Grouped = list[tuple[str, dict[str, Member]]]
+
+
+class TarShards(SourceKind):
+    description = "tar shards"
+    keys = ("encoding", "allow_damaged", "split", "columns")
+
+    @classmethod
+    def find(cls, path: SourcePath) -> Self | None:
+        if path.is_url:
+            return cls(urls=path.urls())
+        shards = [shard for match in path.matches for shard in _shards_at(match)]
+        return cls(each_once(shards)) if shards else None
+
+    def takes(self, key: str, source: Source) -> bool:
+        return source.columns.keys() <= {"image"} if key == "columns" else key in self.keys
+
+    def readers(self, source: Source, options: ReadOptions) -> Iterator["TarReader"]:
+        look_up(self.urls if source.limit is None else [])
+        for path in self.paths or self.urls:
+            yield TarReader(path, source.encoding, source.columns.get("image"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +78,8 @@ class TarReader:
         damage = f"is not a complete tar file ({cut})" if cut else ""
         if header:
             rows = [IndexRow(o.key, members, o.identity, o.problem) for o, members in mirrored]
-            return Scan(rows, header.digest + f"/{len(rows)}" * bool(cut), damage, cache=header)
+            mirrors = f"{header.digest}/{len(rows)}" if cut else header.digest
+            return Scan(rows, mirrors, damage, cache=header)
 
         samples = _group_by_sample(files)[: -1 if cut else None]  # the last may have lost a file
         digest = hashlib.sha256()
@@ -57,7 +88,7 @@ class TarReader:
                 digest.update(os.fsencode(f"{key}.{field}\n{member.num_bytes}\n"))
         rows, note = _with_repeats_resolved(samples)
         rows = [_with_image(row, self.image) for row in rows] if self.image else rows
-        return Scan(rows, digest.hexdigest(), damage or "holds no samples" * (not rows), note)
+        return Scan(rows, digest.hexdigest(), damage or ("" if rows else "holds no samples"), note)
 
     def read(self, row: int, members: Mapping[str, Member]) -> dict[str, bytes]:
         spans = [(member.offset, member.num_bytes) for member in members.values()]
@@ -82,7 +113,7 @@ def _files_in(shard: Path | Url, stream: IO[bytes]) -> tuple[_Files, str]:
     head = stream.read(tarfile.BLOCKSIZE)
     for signature, tool in _COMPRESSORS.items():
         if head.startswith(signature) and b"ustar" not in head:
-            raise refuse_compressed(shard, tool)
+            raise _refuse_compressed(shard, tool)
     entries: list[tuple[tarfile.TarInfo, Member | None]] = []
     cut, end = "", stream.seek(0, os.SEEK_END)
     stream.seek(0)
@@ -166,7 +197,8 @@ def _with_repeats_resolved(samples: _Grouped) -> tuple[list[IndexRow], str]:
             problem = f"its repeated .{next(iter(members))} file replaces the earlier one"
             row = row._replace(problem=problem, is_filtered=True)
         else:
-            reused += [key] * (key in latest)
+            if key in latest:
+                reused.append(key)
             latest[key] = members
         rows.append(row)
     if not reused:
@@ -196,3 +228,33 @@ def _with_image(row: IndexRow, name: str) -> IndexRow:
         return row._replace(problem=row.problem or problem)
     others = {field: member for field, member in row.members.items() if field not in images}
     return row._replace(members={chosen[0].rpartition(".")[2]: row.members[chosen[0]]} | others)
+
+
+def _shards_at(path: Path) -> list[Path]:
+    files = [path]
+    if path.is_dir():
+        # glob leaves out hidden files, such as macOS's ._ twins, and follows linked folders.
+        names = glob.glob("**/*.[tT]*", root_dir=path, recursive=True)  # noqa: PTH207
+        files = [path / name for name in sorted(names)]
+    for file in files:
+        for ending, tool in _COMPRESSED.items():
+            if file.name.lower().endswith(ending):
+                raise _refuse_compressed(file, tool)
+    return [file for file in files if file.suffix.lower() == ".tar"]
+
+
+def _refuse_compressed(shard: object, tool: str) -> UserError:
+    name, problem = str(shard), "is compressed, so its samples cannot be read out of order"
+    if "://" in name:
+        return UserError(f"{name} {problem}. Download it, and repack it with {tool} -d.")
+    plain = re.sub(r"(\.tar\.\w+|\.tgz)$", ".tar", name, flags=re.IGNORECASE)
+    plain = name.removesuffix(".tar") + "-plain.tar" if plain == name else plain
+    if Path(plain).exists():
+        return UserError(
+            f"{name} {problem}. If {plain} is its repacked copy, move it out of the source."
+        )
+    packed, plain, kept = map(shlex.quote, (name, plain, f"{name}.bak"))
+    return UserError(  # neither command replaces a file
+        f"{name} {problem}. To repack it, run: "
+        f"(set -C; {tool} -dc {packed} > {plain}) && mv -n {packed} {kept}"
+    )

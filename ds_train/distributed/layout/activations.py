@@ -1,34 +1,32 @@
 """The memory of one micro-batch, found by running it on the meta device, which computes nothing."""
 
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_train.data.loader import to_device
-from ds_train.distributed.layout.choice import Recompute, blocks_of
-from ds_train.distributed.layout.sketch import META
+from ds_train.distributed.choice import Recompute, blocks_of
+from ds_train.distributed.layout.meta_model import META
 from ds_train.family import Family
-from ds_train.nn.attention import sdpa
-from ds_train.nn.attention.backend import kernels
-from ds_train.nn.cross_entropy import CHUNK_ELEMENTS
+from ds_train.nn.execution.recompute import Forward
+from ds_train.nn.execution.transfer import to_device
 
 aten = torch.ops.aten
 
 
 def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> int:
     """Through the frozen encoders, the forward pass and the backward pass."""
-    with _as_on_a_gpu(), ExitStack() as changes, _Tally() as tally:
+    with ExitStack() as changes, _FusedAttention(), _Tally() as tally:
         for number, block in enumerate(blocks_of(model, family)):
-            forward = recompute.wrapped(block.forward, number)
-            changes.enter_context(patch.object(block, "forward", forward))
+            block.forward = recompute.wrapped(_fusing_attention(block.forward), number)
+            changes.callback(delattr, block, "forward")
         for parameter in model.parameters():
             if parameter.requires_grad:  # ZeRO takes each gradient away as it arrives
                 hook = parameter.register_post_accumulate_grad_hook(_drop_gradient)
@@ -74,32 +72,28 @@ def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-@contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    tiled = sdpa.tiled_attention
+class _FusedAttention(TorchFunctionMode):
+    """The meta device would choose the kernel that keeps a score for every pair of tokens."""
 
-    def sharing_heads_once(query: Tensor, key: Tensor, value: Tensor, visibility: Any) -> Tensor:
-        return tiled(query, *_with_heads_of(query, -2, key, value), visibility)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is F.scaled_dot_product_attention
+        return (_fused_attention if is_attention else func)(*args, **(kwargs or {}))
 
-    with (
-        patch.multiple(kernels, plain="sdpa", can_compile=False),  # flex has no meta kernel
-        patch.object(sdpa, "tiled_attention", sharing_heads_once),
-        patch.object(F, "scaled_dot_product_attention", _fused_attention),
-        patch.dict(CHUNK_ELEMENTS, meta=CHUNK_ELEMENTS["cuda"]),
-    ):
-        yield
+
+def _fusing_attention(forward: Forward) -> Forward:
+    """The backward pass, in which a block is recomputed, runs outside all such modes."""
+
+    def fused(*args: Any, **kwargs: Any) -> Tensor:
+        with _FusedAttention():
+            return forward(*args, **kwargs)
+
+    return fused
 
 
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
 ) -> Tensor:
-    """The meta device would choose the kernel that keeps a score for every pair of tokens."""
-    key, value = _with_heads_of(query, -3, key, value)
+    if (shared := query.shape[-3] // key.shape[-3]) > 1:
+        key, value = key.repeat_interleave(shared, -3), value.repeat_interleave(shared, -3)
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask)[0]
-
-
-def _with_heads_of(query: Tensor, dim: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    if (shared := query.shape[dim] // key.shape[dim]) == 1:
-        return key, value
-    return key.repeat_interleave(shared, dim), value.repeat_interleave(shared, dim)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ds_train.distributed.layout.auto import choose
 from ds_train.distributed.layout.hardware import GIB, USABLE, in_bytes
-from ds_train.distributed.layout.memory import Estimator, Need
+from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
 from ds_train.errors import UserError
 
 _OFFLOAD, _LORA = "deepspeed=zero3_offload", "lora.rank=16"
@@ -17,7 +17,7 @@ _MOST_GPUS = 1024
 
 class Remedy(NamedTuple):
     overrides: list[str]
-    need: Need
+    need: MemoryEstimate
 
     @property
     def outcome(self) -> str:
@@ -26,7 +26,7 @@ class Remedy(NamedTuple):
         return f"{in_bytes(need.on_gpu)} per {'rank' if need.gpus.is_cpu else 'GPU'}{host}"
 
 
-def remedies(estimator: Estimator, need: Need) -> list[Remedy]:
+def remedies(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
     """Alternatives that each fit, or else the one that comes nearest."""
     found = [_squeezed(estimator, [])]
     if not found[0].need.fits:
@@ -43,7 +43,7 @@ def remedies(estimator: Estimator, need: Need) -> list[Remedy]:
     return fitting or [min(found, key=lambda each: each.need.on_gpu)]
 
 
-def after_running_out(estimator: Estimator, need: Need) -> Iterator[str]:
+def after_running_out(estimator: Estimator, need: MemoryEstimate) -> Iterator[str]:
     """Ever leaner alternatives for a run that has proved too large. None alters its results.
 
     Its estimate may have been too low, so they aim to halve its activations at least.
@@ -92,18 +92,18 @@ def _squeezed(estimator: Estimator, base: list[str], count: int | None = None) -
     return best
 
 
-def _partitioning(need: Need) -> Iterator[str]:
+def _partitioning(need: MemoryEstimate) -> Iterator[str]:
     zero = need.zero
     if need.gpus.count > 1 and (zero.stage < 3 or zero.hybrid_per_host):
         yield "deepspeed=zero3"
 
 
-def _recomputing(need: Need) -> Iterator[str]:
+def _recomputing(need: MemoryEstimate) -> Iterator[str]:
     if need.zero.recipe.train.activation_checkpointing in (False, "selective"):
         yield _RECOMPUTE
 
 
-def _smaller_micro_batches(need: Need) -> Iterator[str]:
+def _smaller_micro_batches(need: MemoryEstimate) -> Iterator[str]:
     """Halves, from the first that would fit if activations were in proportion to tokens."""
     tokens, least = need.tokens, max((each.cost.tokens for each in need.largest), default=0)
     while tokens > least:
@@ -112,7 +112,7 @@ def _smaller_micro_batches(need: Need) -> Iterator[str]:
             yield _TOKENS.format(tokens)
 
 
-def _on_more_gpus(estimator: Estimator, need: Need) -> list[Remedy]:
+def _on_more_gpus(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
     count = need.gpus.count
     while (count := 2 * count) <= _MOST_GPUS:
         if (remedy := _squeezed(estimator, [], count)).need.fits:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ds_train.distributed import devices
-from ds_train.distributed.layout.choice import Choice, Recompute, blocks_of
+from ds_train.distributed.choice import Choice, Recompute, blocks_of
 from ds_train.distributed.layout.fitting import CAREFUL_TOKENS, fit_to_memory
 from ds_train.distributed.layout.memory import Estimator
 from ds_train.distributed.layout.workload import tokens_of
@@ -55,11 +55,11 @@ def _compiling(estimator: Estimator, choice: Choice) -> Chosen:
 
 def _eager_minutes(estimator: Estimator) -> float:
     """A step takes as long as its matmuls, or as the host takes to launch its kernels."""
-    workload, gpus, family = estimator.workload, estimator.gpus, estimator.sketched.family
+    workload, gpus, family = estimator.workload, estimator.gpus, estimator.meta_family.family
     samples = workload.costliest(workload.survey.longest)
     flops = family.flops(estimator.batch(samples)) / max(tokens_of(samples), 1)
     rate = _EAGER_MFU * 1e12 * (devices.stated_tflops(gpus.name) or _UNKNOWN_TFLOPS) * gpus.count
-    launching = _HOST_SECONDS_PER_BLOCK * len(blocks_of(estimator.sketch.model, family))
+    launching = _HOST_SECONDS_PER_BLOCK * len(blocks_of(estimator.meta_model.model, family))
     return workload.num_steps * max(flops * workload.tokens_per_step / rate, launching) / 60
 
 
@@ -67,7 +67,7 @@ def _caching(estimator: Estimator, choice: Choice) -> Chosen:
     """Each rank keeps its own encoder cache, and a sample may go to any rank."""
     family, workload = estimator.family, estimator.workload
     gib, size = estimator.recipe.data.encoder_cache_gib, workload.planner.epoch_size
-    is_of_use = gib and family.has_costly_encoders and not family.is_cached
+    is_of_use = gib and family.has_costly_encoders and not workload.encoder_use.is_cached
     is_small = size <= _MOST_CACHED_SAMPLES
     if not (is_of_use and is_small and workload.epochs >= _FEWEST_VISITS * estimator.gpus.count):
         return Chosen(choice, [])

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ds_train.distributed import devices
-from ds_train.distributed.layout.choice import Choice, Recompute, blocks_of
+from ds_train.distributed.choice import Choice, Recompute, blocks_of
 from ds_train.distributed.layout.hardware import in_bytes
-from ds_train.distributed.layout.memory import Estimator, Need
-from ds_train.distributed.layout.sketch import Sketch
-from ds_train.recipe.zero import is_offloaded
+from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
+from ds_train.distributed.layout.meta_model import MetaModel
+from ds_train.recipe.zero.config import is_offloaded
 
 CAREFUL_TOKENS = 16_384  # without an estimate, and at most on a CPU
 _MOST_TOKENS = 65_536  # more gain nothing, as their matmuls dwarf the cost of launching them
@@ -29,9 +29,11 @@ def fit_to_memory(estimator: Estimator, careful: Choice) -> tuple[Choice, list[s
     if "auto" not in (train.micro_batch_tokens, train.activation_checkpointing, recipe.deepspeed):
         if not estimator.zero.may_keep_gathered(gpus.count):
             return careful, []
-        sketch = Sketch.of(estimator.family, devices.DTYPES[estimator.precision])
-        if sketch.num_bytes < _NEGLIGIBLE * gpus.room:  # which spares small models the estimate
-            return replace(careful, keeps_gathered=True), [_gathering(True, sketch)]
+        meta_model = MetaModel.of(
+            estimator.family, recipe.lora, devices.DTYPES[estimator.precision]
+        )
+        if meta_model.num_bytes < _NEGLIGIBLE * gpus.room:  # which spares small models the estimate
+            return replace(careful, keeps_gathered=True), [_gathering(True, meta_model)]
 
     smallest = _smallest(estimator, careful)
     if gaps := estimator.need(smallest).gaps:
@@ -91,7 +93,7 @@ def _first_fitting(estimator: Estimator, ever_leaner: list[Choice]) -> Choice | 
 
 def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
     """From the quickest to the leanest."""
-    total = len(blocks_of(estimator.sketch.model, estimator.family))
+    total = len(blocks_of(estimator.meta_model.model, estimator.family))
     counts = sorted({math.ceil(total * level / _LEVELS) for level in range(1, _LEVELS + 1)} - {0})
     if estimator.recipe.train.attention == "flex" and not choice.compile:
         return [Recompute(), *(Recompute(full=count) for count in counts)]
@@ -99,7 +101,7 @@ def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
     return [Recompute(), *selective, *(Recompute(count, total - count) for count in counts)]
 
 
-def _with_largest_micro_batch(estimator: Estimator, small: Choice) -> Need:
+def _with_largest_micro_batch(estimator: Estimator, small: Choice) -> MemoryEstimate:
     need = estimator.need(small)
     if estimator.recipe.train.micro_batch_tokens != "auto" or not need.fits:
         return need
@@ -129,15 +131,15 @@ def _with_weights_at_hand(estimator: Estimator, choice: Choice) -> list[Choice]:
     return []
 
 
-def _reasons(estimator: Estimator, need: Need) -> Iterator[str]:
+def _reasons(estimator: Estimator, need: MemoryEstimate) -> Iterator[str]:
     recipe, choice = estimator.recipe, need.choice
     if choice.deepspeed:
         why = "the GPUs cannot hold the state" if need.offloaded else "the fastest stage that fits"
         yield f"{choice.deepspeed}: {why}"
     elif need.zero.may_keep_gathered(need.gpus.count):
-        yield _gathering(choice.keeps_gathered, need.sketch)
+        yield _gathering(choice.keeps_gathered, need.meta_model)
     if recipe.train.activation_checkpointing == "auto":
-        total = len(blocks_of(need.sketch.model, estimator.family))
+        total = len(blocks_of(need.meta_model.model, estimator.family))
         why = "the least that fits" if any(choice.recompute) else "the activations fit"
         if any(choice.recompute) and need.offloaded and recipe.train.micro_batch_tokens == "auto":
             why = "larger micro-batches fetch the offloaded state less often"
@@ -153,8 +155,8 @@ def _reasons(estimator: Estimator, need: Need) -> Iterator[str]:
     yield f"about {in_bytes(need.on_gpu)} of a usable {in_bytes(need.gpus.room)} in all{verdict}"
 
 
-def _gathering(is_kept: bool, sketch: Sketch) -> str:
-    size = in_bytes(sketch.num_bytes)
+def _gathering(is_kept: bool, meta_model: MetaModel) -> str:
+    size = in_bytes(meta_model.num_bytes)
     if is_kept:
         return f"weights stay gathered through a step: there is room for their {size}"
     return f"weights are gathered block by block: there is no room to spare for their {size}"

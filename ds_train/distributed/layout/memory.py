@@ -1,6 +1,5 @@
 """What one device, and its host, need for a recipe under a choice of layout."""
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,26 +9,26 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ds_train.distributed import devices
+from ds_train.distributed.choice import Choice
 from ds_train.distributed.layout.activations import peak_bytes
-from ds_train.distributed.layout.choice import Choice
 from ds_train.distributed.layout.hardware import GIB, Hardware
-from ds_train.distributed.layout.sketch import Sketch, SketchedFamily
+from ds_train.distributed.layout.meta_model import MetaFamily, MetaModel
 from ds_train.distributed.layout.state import Item, ZeroState
 from ds_train.distributed.layout.workload import Planned, Workload, tokens_of
 from ds_train.errors import SkipSample, UserError, first_line
 from ds_train.family import Family
-from ds_train.recipe.loading import restore_recipe
+from ds_train.recipe.loading import Draft
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.train_schema import Precision
-from ds_train.recipe.zero import ZeroConfig, load_zero_config
+from ds_train.recipe.zero.config import ZeroConfig, load_zero_config
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryEstimate:
     zero: ZeroConfig
     gpus: Hardware
     choice: Choice
-    sketch: Sketch
+    meta_model: MetaModel
     largest: list[Planned]
     """The micro-batch whose activations were counted."""
     lasting: list[Item]
@@ -81,8 +80,8 @@ class Need:
 class _Memo:
     """Shared by a recipe and its variations."""
 
-    sketched: SketchedFamily | None = None
-    sketches: dict[str, Sketch] = field(default_factory=dict)
+    meta_family: MetaFamily | None = None
+    meta_models: dict[str, MetaModel] = field(default_factory=dict)
     batch: tuple[object, Any] = (None, None)
     """Only the latest, as they can be large."""
     passes: dict[object, tuple[int, int]] = field(default_factory=dict)
@@ -103,7 +102,8 @@ class Estimator:
 
     def varied(self, overrides: Sequence[str], count: int | None = None) -> "Estimator":
         name, gpus = self.zero.recipe_name, self.hardware
-        recipe = restore_recipe(self.recipe.model_dump(mode="json"), name, overrides)
+        draft = Draft.of_values(self.recipe.model_dump(mode="json"), name, overrides)
+        recipe = draft.finish(lambda _: type(self.recipe))
         gpus = gpus.times(count) if count else gpus
         return replace(self, zero=load_zero_config(recipe, name), hardware=gpus)
 
@@ -120,30 +120,32 @@ class Estimator:
         return self.zero.precision(self.hardware.precision)
 
     @property
-    def sketched(self) -> SketchedFamily:
-        if self.memo.sketched is None:
+    def meta_family(self) -> MetaFamily:
+        if self.memo.meta_family is None:
             dtype = devices.encoder_dtype(self.precision)
-            self.memo.sketched = SketchedFamily(self.spare_family(), dtype)
-        return self.memo.sketched
+            self.memo.meta_family = MetaFamily(
+                self.spare_family(), self.workload.encoder_use, dtype
+            )
+        return self.memo.meta_family
 
     @property
-    def sketch(self) -> Sketch:
-        if (adapters := str(self.recipe.lora)) not in self.memo.sketches:
-            family = copy.copy(self.sketched.family)
-            family.recipe = self.recipe
-            self.memo.sketches[adapters] = Sketch.of(family, devices.DTYPES[self.precision])
-        return self.memo.sketches[adapters]
+    def meta_model(self) -> MetaModel:
+        if (adapters := str(self.recipe.lora)) not in self.memo.meta_models:
+            dtype = devices.DTYPES[self.precision]
+            model = MetaModel.of(self.meta_family.family, self.recipe.lora, dtype)
+            self.memo.meta_models[adapters] = model
+        return self.memo.meta_models[adapters]
 
     def batch(self, samples: Sequence[Planned]) -> Any:
         if (key := _identity(samples)) != self.memo.batch[0]:
-            family, encoded = self.sketched.family, []
+            family, encoded = self.meta_family.family, []
             for each in samples:
                 with suppress(SkipSample):
                     encoded.append(family.encode(each.visit.read()))
             self.memo.batch = key, family.collate(encoded)
         return self.memo.batch[1]
 
-    def need(self, choice: Choice) -> Need:
+    def need(self, choice: Choice) -> MemoryEstimate:
         zero, gpus, recipe = self.zero.named(choice.deepspeed), self.gpus, self.recipe
         if recipe.train.micro_batch_tokens == "auto":
             largest = self.workload.costliest(choice.micro_batch_tokens)
@@ -152,16 +154,16 @@ class Estimator:
         config = zero.for_deepspeed(
             self.precision, gpus.count, gpus.per_host, choice.keeps_gathered
         )
-        state = ZeroState(self.sketch.weights, config, gpus.count)
+        state = ZeroState(self.meta_model.weights, config, gpus.count)
         size, has_ema = devices.encoder_dtype(self.precision).itemsize, recipe.ema.decay is not None
         lasting = state.held(has_ema)
-        lasting += [Item(name, numel * size) for name, numel in self.sketched.encoders.items()]
+        lasting += [Item(name, numel * size) for name, numel in self.meta_family.encoders.items()]
         if buffers := state.buffers():
             lasting.append(Item("ZeRO's buffers", buffers))
 
         peak, loaded, gaps = 0, 0, []
-        if self.sketched.gap:
-            gaps.append(f"The frozen encoders and the activations: {self.sketched.gap}")
+        if self.meta_family.gap:
+            gaps.append(f"The frozen encoders and the activations: {self.meta_family.gap}")
         else:
             try:
                 peak, loaded = self._pass(largest, choice)
@@ -184,13 +186,19 @@ class Estimator:
             Item("loaded steps", int(shares * loaded)),
             Item("encoder cache, at most", int(cache)),
         ]
-        return Need(zero, gpus, choice, self.sketch, largest, lasting, passing, beside, gaps)
+        return MemoryEstimate(
+            zero, gpus, choice, self.meta_model, largest, lasting, passing, beside, gaps
+        )
 
     def _pass(self, samples: Sequence[Planned], choice: Choice) -> tuple[int, int]:
         """The bytes of a micro-batch's activations, and of the micro-batch itself."""
-        key = id(self.sketch), choice.recompute, _identity(samples)
+        key = id(self.meta_model), choice.recompute, _identity(samples)
         if key not in self.memo.passes:
-            family, model, batch = self.sketched.family, self.sketch.model, self.batch(samples)
+            family, model, batch = (
+                self.meta_family.family,
+                self.meta_model.model,
+                self.batch(samples),
+            )
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
             peak = peak_bytes(family, model, batch, choice.recompute)
             self.memo.passes[key] = peak, size

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ds_train.distributed.layout.sketch import Weight
-from ds_train.recipe.zero import is_offloaded
+from ds_train.distributed.layout.meta_model import Weight
+from ds_train.recipe.zero.config import is_offloaded
 
 _FP32 = 4
 # DeepSpeed's own, in elements.

@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 
+from ds_train.distributed.choice import Choice, Recompute
 from ds_train.distributed.layout.advice import after_running_out
 from ds_train.distributed.layout.auto import choose
-from ds_train.distributed.layout.choice import Choice, Recompute
 from ds_train.distributed.layout.hardware import Hardware
 from ds_train.distributed.layout.memory import Estimator
 from ds_train.distributed.layout.workload import Workload
-from ds_train.distributed.watch import Watch
+from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.recipe.zero import ZeroConfig
+from ds_train.recipe.zero.config import ZeroConfig
 
 _IN_GENERATING = (
     "If that was in generating, lower the sizes in the recipe's sample section, or set "
     "'sample.prompts=[]' validation.examples=0."
 )
+_CUDA_ALLOCATION_FAILED = 2  # cudaErrorMemoryAllocation
+# PyTorch raises these as plain runtime errors, with neither a class nor a code.
+_UNTYPED = {"DefaultCPUAllocator": "host", "CUBLAS_STATUS_ALLOC_FAILED": "GPU"}
 _NO_SETTING = "No layout is leaner. It needs more memory, smaller samples, or a run with LoRA."
 
 
@@ -34,15 +37,17 @@ class Tuner:
         spare_family: Callable[[], Family[Any]],
         zero: ZeroConfig,
         workload: Workload,
-        watch: Watch,
+        watchdog: Watchdog,
     ) -> None:
         """The first rank chooses, for the device that has the least memory. Collective."""
-        self._watch, ranks = watch, watch.ranks
+        self._watchdog, ranks = watchdog, watchdog.ranks
         own = asdict(Hardware.found(ranks.device, ranks.count, ranks.per_host))
-        hardware = Hardware(**min(watch.gather(own), key=lambda each: each["gib"]))
+        hardware = Hardware(**min(watchdog.gather(own), key=lambda each: each["gib"]))
         self._new_estimator = partial(Estimator, family, spare_family, zero, workload, hardware)
         chosen = choose(self._new_estimator()) if ranks.is_first else None
-        values, self.reasons = watch.gather(chosen and [asdict(chosen.choice), chosen.reasons])[0]
+        values, self.reasons = watchdog.gather(chosen and [asdict(chosen.choice), chosen.reasons])[
+            0
+        ]
         self.choice = Choice(**values | {"recompute": Recompute(*values["recompute"])})
 
     @contextmanager
@@ -51,11 +56,10 @@ class Tuner:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if (holder := _out_of_memory(error)) is None:
                 raise
             traceback.clear_frames(error.__traceback__)  # which hold the activations
-            phase, device = self._watch.phase, self._watch.ranks.device
-            holder = "GPU" if device.type == "cuda" and "CUDA" in str(error) else "host"
+            phase, device = self._watchdog.phase, self._watchdog.ranks.device
             sentences = [f"the {holder} ran out of memory while {phase}."]
             if phase.startswith(("sampling", "validating")):
                 sentences.append(_IN_GENERATING)
@@ -76,8 +80,11 @@ class Tuner:
         return "\n  ".join([opening, *lines]) if lines else _NO_SETTING
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch has a class for the failures of its CUDA allocator alone."""
-    others = ("DefaultCPUAllocator", "CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC")
-    is_known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_known or any(words in str(error) for words in others)
+def _out_of_memory(error: BaseException) -> str | None:
+    """Whose memory has run out, if any."""
+    if isinstance(error, MemoryError):
+        return "host"
+    code = getattr(error, "error_code", None)
+    if isinstance(error, torch.OutOfMemoryError) or code == _CUDA_ALLOCATION_FAILED:
+        return "GPU"
+    return next((holder for mark, holder in _UNTYPED.items() if mark in str(error)), None)

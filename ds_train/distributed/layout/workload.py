@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ds_train.data.binpack import bin_pack
 from ds_train.data.planner import Planner, StepPlan, Survey
 from ds_train.data.samples import Cost, Visit
+from ds_train.family import EncoderUse
 from ds_train.recipe.train_schema import TrainSection
 
 PACKED_STEPS, PACKED_SAMPLES = 100, 10_000
@@ -39,6 +40,7 @@ class Workload:
     survey: Survey
     train: TrainSection
     num_steps: int
+    encoder_use: EncoderUse
 
     @cached_property
     def plans(self) -> list[StepPlan]:

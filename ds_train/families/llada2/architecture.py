@@ -6,15 +6,15 @@ The mixture of experts is transformers' `glm4_moe`, which computes the same func
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ds_train.checkpoint.description import read_description
 from ds_train.checkpoint.pretrained import read_config
 from ds_train.data.records.tokenizers import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
-from ds_train.export.description import read_description
 from ds_train.families.backbones import config_of, dense_config, values_of
 from ds_train.families.config_keys import KnownKeys
 from ds_train.families.llada2.recipe import Llada2Model, Llada2Recipe, Sizes
 from ds_train.nn.decoder import Config
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
+from ds_train.recipe.family_schema import BUILTIN_TOKENIZER
 
 _KEY = "model.init_from"
 _PUBLISHED_SETTINGS = {

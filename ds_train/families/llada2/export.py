@@ -3,15 +3,15 @@
 from functools import cached_property
 from pathlib import Path
 
+from ds_train.checkpoint.export.exporter import Exporter
+from ds_train.checkpoint.export.folder import ExportFolder
+from ds_train.checkpoint.export.key_map import Fusion, KeyMap
 from ds_train.checkpoint.pretrained import fetch, read_config
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
-from ds_train.export.exporter import Exporter
-from ds_train.export.folder import Folder
-from ds_train.export.layout import Fusion, Layout
 from ds_train.families import backbones
 from ds_train.families.llada2.architecture import published_values, read_published_config
-from ds_train.families.llada2.published import open_published
+from ds_train.families.llada2.convert import open_published
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.nn.decoder import DENSE_TYPES, Config
 
@@ -44,16 +44,16 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
     def published_weights(self, location: str, ema: bool) -> Weights:
         return open_published(location, self.config)
 
-    def layout(self) -> Layout:
+    def key_map(self) -> KeyMap:
         if not self.is_in_published_layout:
-            return Layout(_TO_TRANSFORMERS)
+            return KeyMap(_TO_TRANSFORMERS)
         config = self.config
         heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
         rows = {f"{x}_proj": n * config.head_dim for x, n in zip("qkv", heads, strict=True)}
-        return Layout(_TO_PUBLISHED, joined=Fusion("query_key_value", rows))
+        return KeyMap(_TO_PUBLISHED, joined=Fusion("query_key_value", rows))
 
-    def write(self, weights: Weights, out: Folder) -> None:
-        out.sharded("model.safetensors", self.layout().weights(_experts_apart(weights)))
+    def write(self, weights: Weights, out: ExportFolder) -> None:
+        out.sharded("model.safetensors", self.key_map().weights(_experts_apart(weights)))
         padding = {}
         if family := self.family_or_note(out):
             out.tokenizer(tokenizer := family.chat.tokenizer)
@@ -67,7 +67,7 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
             out.json("config.json", backbones.values_of(self.config) | own)
             out.notes.append("It is a diffusion model: give it a 4-D mask, or it attends causally.")
 
-    def _with_code(self, out: Folder) -> dict[str, object]:
+    def _with_code(self, out: ExportFolder) -> dict[str, object]:
         """Copies the published model's code without running it, and returns that model's config."""
         values, code = dict[str, object](), list[Path]()
         try:

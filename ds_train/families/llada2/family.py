@@ -8,24 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.loader import to_device
-from ds_train.data.records.chat import Chat, asking, first_exchange
+from ds_train.data.records.chat import Chat, first_exchange
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.errors import SkipSample, UserError
+from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.llada2 import showing
 from ds_train.families.llada2.architecture import describe
-from ds_train.families.llada2.batches import Batch, BatchMaker, Example
-from ds_train.families.llada2.published import open_published
+from ds_train.families.llada2.convert import open_published
+from ds_train.families.llada2.data import Batch, BatchMaker, Example
+from ds_train.families.llada2.generate import answer, prompt_ids
+from ds_train.families.llada2.losses import masked_losses, rows_of_terms, term_weights
 from ds_train.families.llada2.recipe import Llada2Recipe
+from ds_train.families.preview import token_runs
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility, count_pairs
-from ds_train.nn.decoder import Decoder, DecoderShape, Pack
-from ds_train.objectives.block_decoding import write_blocks
+from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs
+from ds_train.nn.decoder import Decoder, DecoderShape
 from ds_train.objectives.masked_diffusion import Diffusion
-from ds_train.objectives.tokens import sums_by_sample
 
 # The first that a parameter's name contains applies; the others are embeddings and the head.
 _PARTS = {
@@ -82,21 +80,23 @@ class Llada2(Family[Llada2Recipe]):
         return self.batches.encode(sample)
 
     def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
-        return showing.show(self.chat.tokenizer, encoded)
+        ids, masked, _ = encoded.noised
+        return token_runs(self.chat.tokenizer, ids, has_loss=masked, is_masked=masked)
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)
 
     def counts(self, batch: Batch) -> Mapping[str, float]:
-        return {term: int(rows.sum()) for term, rows in self._rows_of_terms(batch).items()}
+        terms = rows_of_terms(batch, self.recipe.diffusion.confidence)
+        return {term: int(rows.sum()) for term, rows in terms.items()}
 
     def flops(self, batch: Batch) -> float:
-        layout = batch.pack.layout
-        assert isinstance(layout, Segments | Visibility)
-        if isinstance(layout, Segments):
-            pairs = sum(count * length**2 for count, length in layout.runs)
+        pattern = batch.pack.pattern
+        assert isinstance(pattern, Segments | Visibility)
+        if isinstance(pattern, Segments):
+            pairs = sum(count * length**2 for count, length in pattern.runs)
         else:
-            pairs = count_pairs(layout.spans)
+            pairs = count_pairs(pattern.spans)
         return self.decoder.flops(len(batch.pack.ids), pairs, len(batch.pack.rows))
 
     def build_model(self) -> nn.Module:
@@ -120,60 +120,21 @@ class Llada2(Family[Llada2Recipe]):
         return {"": backbones.dense_weights("model.backbone", model.backbone, self.config)}
 
     def losses(self, model: nn.Module, inputs: Batch) -> Losses:
-        scores = model(inputs.pack, with_entropy=bool(self.recipe.diffusion.confidence))
-        sums, per_sample = {}, {}
-        for term, rows in self._rows_of_terms(inputs).items():
-            is_entropy = term == "confidence"
-            values = scores.entropy * scores.is_correct if is_entropy else scores.loss * rows
-            sums[term] = values.sum()
-            per_sample[term] = sums_by_sample(
-                values, rows, inputs.sample_of_output, inputs.num_samples
-            )
-        return Losses(sums, per_sample=per_sample)
+        return masked_losses(model, inputs, self.recipe.diffusion.confidence)
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """The answer and the fill are logged apart, but make one mean over all masked tokens."""
-        masked = max(counts["answer"] + counts["fill"], 1)
-        weights = {term: counts[term] / masked for term in ("answer", "fill")}
-        return weights | {"confidence": self.recipe.diffusion.confidence}
+        return term_weights(counts, self.recipe.diffusion.confidence)
+
+    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
+        return [answer(model, prompt, self.batches, self.recipe.sample) for prompt in prompts]
 
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:
             raise UserError("--image, sample.images: LLaDA2 reads text alone. Leave it out.")
-        self._prompt_ids(prompt)
-
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
-        device = next(model.parameters()).device
-        size, ends = self.recipe.diffusion.block_size, self.batches.end_ids
-
-        def predict(pack: Pack) -> Tensor:
-            return model(to_device(pack, device))[:, : self.chat.num_tokens]
-
-        return [
-            self.chat.decode(
-                write_blocks(predict, self.diffusion, size, ids, ends, self.recipe.sample)
-            )
-            for ids in map(self._prompt_ids, prompts)
-        ]
+        prompt_ids(prompt, self.chat)
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         if (exchange := first_exchange(self.batches.read(sample))) is None:
             return None
-        system, question, answer = exchange
-        return Prompt(question, system=system), answer
-
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
-        try:
-            ids = self.chat.prompt(asking(prompt.system, prompt.text)).tolist()
-        except SkipSample as reason:
-            raise UserError(f"a prompt cannot be used: {reason}.") from None
-        self.chat.check_prompt_length(len(ids))
-        return ids
-
-    def _rows_of_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """[outputs] each. The confidence term is divided by the number of all masked tokens, which,
-        unlike that of the correct ones, is known before the step runs."""
-        rows = {"answer": ~batch.is_fill, "fill": batch.is_fill}
-        if self.recipe.diffusion.confidence:
-            rows["confidence"] = torch.ones_like(batch.is_fill)
-        return rows
+        system, question, expected = exchange
+        return Prompt(question, system=system), expected

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from ds_train.data.records import columns
+from ds_train.recipe.family_schema import BlockSampleSection, ChatSection
 from ds_train.recipe.schema import ModelSection, Recipe
-from ds_train.recipe.text_schema import BlockSampleSection, ChatSection
 from ds_train.recipe.validation import Count, Fraction, Location, Name, NonNegative, Section, Whole
 
 

@@ -1,45 +1,99 @@
-"""Finds the frozen encoders that belong to published weights. Imports no torch."""
+"""Lumina's frozen encoders, and the model's inputs that they make of a micro-batch."""
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from ds_train.checkpoint.pretrained import find_files, read_config
-from ds_train.export.description import read_description
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-AUTO = "auto"
-RELEASE = "Alpha-VLLM/Lumina-Image-2.0"
-_KEY = "model.init_from"
-_TEXT, _VAE = "text_encoder/config.json", "vae/config.json"
-
-
-class Subfolders(NamedTuple):
-    """Both are empty for a model that is no pipeline."""
-
-    model: str
-    tokenizer: str
-
-    @classmethod
-    def of(cls, key: str, location: str) -> "Subfolders":
-        return cls("text_encoder", "tokenizer") if find_files(key, location, _TEXT) else cls("", "")
+from ds_train.families.lumina.data import Batch
+from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, POOLING, LuminaRecipe
+from ds_train.families.lumina.text_encoder import open_text_encoder
+from ds_train.family import EncoderUse
+from ds_train.nn.encoders.cache import EncoderCache, picked
+from ds_train.nn.encoders.meta import meta_vae
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, vae_identity
+from ds_train.nn.rows import patchify
 
 
-def encoders_of(location: str | None) -> dict[str, Any]:
-    """As a recipe's `encoders`: those beside the weights, or named there, or else the release's."""
-    encoders: dict[str, Any] = {"text": {"path": RELEASE}, "vae": {"path": RELEASE}}
-    if location is None:
-        return encoders
-    if Path(location).name == "transformer" and Path(location).is_dir():
-        location = str(Path(location).parent)
-    if description := read_description(_KEY, location):
-        encoders |= description.recipe.get("encoders", {})
-    held = find_files(_KEY, location, _TEXT, _VAE)
-    if _TEXT in held:
-        encoders["text"] = {"path": location}
-    if _VAE in held:
-        config = read_config(_KEY, location, _VAE)
-        encoders["vae"] = {
-            "path": location,
-            "channels": config["latent_channels"],
-            "stride": 2 ** (len(config["block_out_channels"]) - 1),
-        }
-    return encoders
+class Inputs(NamedTuple):
+    latents: Tensor  # [patches, features]
+    noise: Tensor  # [patches, features]
+    t: Tensor  # [images]
+    captions: Tensor  # [caption tokens, caption width]
+    layout: PackIndex
+    places: Tensor  # [pictures]
+
+
+class FrozenEncoders:
+    def __init__(self, recipe: LuminaRecipe) -> None:
+        self.recipe, self._patch_size = recipe, recipe.model.architecture().patch_size
+        self.text = open_text_encoder(recipe.encoders.text)
+        self.codec: ImageCodec = Pixels()
+        self.cache = EncoderCache()
+
+    @property
+    def are_costly(self) -> bool:
+        settings = self.recipe.encoders
+        return settings.vae is not None or settings.text.path != BUILTIN_TEXT_ENCODER
+
+    def identities(self) -> dict[str, str]:
+        return self.text.identities() | {"encoders.vae": vae_identity(self.recipe.encoders.vae)}
+
+    def load(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
+        if use.is_cached and not use.prompts:
+            return
+        self.text.load(device, dtype)
+        if use.is_cached:  # only the previews need it, and their texts are known
+            positives, negative = self.recipe.sampling_texts([each.text for each in use.prompts])
+            self.text.keep_only([*map(self.text.tokenize, (*positives, negative))])
+        if (settings := self.recipe.encoders.vae) is not None:
+            self.codec = Vae.load(settings, device, dtype)
+        self.cache = EncoderCache(use.cache_bytes)
+
+    def load_on_meta(self, use: EncoderUse, dtype: torch.dtype) -> dict[str, nn.Module]:
+        """Returns those that would stay on the device."""
+        found = {}
+        if not use.is_cached and (model := self.text.load_on_meta(dtype)):
+            found["text encoder"] = model
+        if (settings := self.recipe.encoders.vae) and (use.prompts or not use.is_cached):
+            self.codec = vae = meta_vae(settings, dtype)
+            found["VAE"] = vae.model
+        return found
+
+    def prepare(self, batch: Batch) -> Inputs:
+        latents = list(map(self._known_latents, batch.buckets, batch.digests))
+        if self.recipe.flow.pooled_weight:
+            latents += [F.avg_pool2d(bucket, POOLING) for bucket in latents]
+        patches = [patchify(bucket, self._patch_size) for bucket in latents]
+        captions = self._captions(batch)
+        packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
+        return Inputs(packed, batch.noise, batch.t, captions, batch.layout, batch.places)
+
+    def latents_of(self, pictures: Tensor) -> Tensor:
+        if pictures.is_floating_point():  # from a cache
+            return pictures.float()
+        return self.codec.encode(pictures.permute(0, 3, 1, 2) / 127.5 - 1)
+
+    def _known_latents(self, images: Tensor, digests: Sequence[Hashable]) -> Tensor:
+        if not (digests and self.recipe.encoders.vae):
+            return self.latents_of(images)
+
+        def encode(places: list[int]) -> Tensor:
+            return self.latents_of(picked(images, places))
+
+        return torch.stack(self.cache.outputs(digests, encode, images.device))
+
+    def _captions(self, batch: Batch) -> Tensor:
+        missing = [t for t, known in zip(batch.texts, batch.features, strict=True) if known is None]
+        if not batch.texts:
+            return batch.noise.new_empty(0, self.text.width)
+
+        def encode(places: list[int]) -> Sequence[Tensor]:
+            texts = [missing[place] for place in places]
+            return self.text.encode(texts).split([len(text) for text in texts])
+
+        new = iter(self.cache.outputs(missing, encode, batch.noise.device))
+        return torch.cat([(next(new) if each is None else each).float() for each in batch.features])

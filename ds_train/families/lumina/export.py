@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ds_train.checkpoint.description import Description
+from ds_train.checkpoint.export.exporter import Exporter
+from ds_train.checkpoint.export.folder import ExportFolder
+from ds_train.checkpoint.export.key_map import Fusion, KeyMap
 from ds_train.checkpoint.lora import Adapter, stored_adapters
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
-from ds_train.export.description import Description
-from ds_train.export.exporter import Exporter
-from ds_train.export.folder import Folder
-from ds_train.export.layout import Fusion, Layout
-from ds_train.families.lumina.encoders import AUTO
-from ds_train.families.lumina.pipeline import write_local_encoders, write_pipeline
-from ds_train.families.lumina.published import EMA, RAW, check_config, open_published
-from ds_train.families.lumina.recipe import PUBLISHED_KEYS, SIZES, LuminaRecipe
+from ds_train.families.lumina.architecture import AUTO, PUBLISHED_KEYS, SIZES
+from ds_train.families.lumina.convert import EMA, RAW, check_config, open_published
+from ds_train.families.lumina.export_encoders import write_local_encoders, write_pipeline
+from ds_train.families.lumina.recipe import LuminaRecipe
 
 _QK_NORM_EPS = 1e-5  # neither layout has a key for it
 _TO_DIFFUSERS = {
@@ -53,16 +53,16 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         check_config(self.recipe.model, location)
         return open_published(location, ema)
 
-    def layout(self) -> Layout:
+    def key_map(self) -> KeyMap:
         if self.format == "upstream":
-            return Layout()
+            return KeyMap()
         shape = self.recipe.model.architecture()
         rows = shape.kv_heads * shape.head_dim
-        return Layout(
+        return KeyMap(
             _TO_DIFFUSERS, Fusion("qkv", {"to_q": shape.width, "to_k": rows, "to_v": rows})
         )
 
-    def write(self, weights: Weights, out: Folder) -> None:
+    def write(self, weights: Weights, out: ExportFolder) -> None:
         config = self._config(weights)
         if self.format == "upstream":
             self._write_upstream(weights, config, out)
@@ -71,11 +71,11 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         config["sample_size"] = max(self.recipe.sample_size()) // 8
         out.json("transformer/config.json", {"_class_name": "Lumina2Transformer2DModel"} | config)
         out.sharded(
-            "transformer/diffusion_pytorch_model.safetensors", self.layout().weights(weights)
+            "transformer/diffusion_pytorch_model.safetensors", self.key_map().weights(weights)
         )
         write_pipeline(self.recipe, config["cap_feat_dim"], self.is_published, out)
 
-    def description(self, out: Folder) -> Description | None:
+    def description(self, out: ExportFolder) -> Description | None:
         if description := super().description(out):
             for name, subfolder in (("text", "text_encoder"), ("vae", "vae")):
                 if (out.path / subfolder).is_dir():
@@ -85,7 +85,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         return description
 
     def write_adapters(
-        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: Folder
+        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: ExportFolder
     ) -> None:
         if self.format == "upstream":
             super().write_adapters(adapters, whole, base, out)
@@ -109,7 +109,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
             "axes_lens": [max(300, recipe.encoders.text.max_tokens + 1), side, side],
         }
 
-    def _write_upstream(self, weights: Weights, config: dict[str, Any], out: Folder) -> None:
+    def _write_upstream(self, weights: Weights, config: dict[str, Any], out: ExportFolder) -> None:
         shape = self.recipe.model.architecture()
         unused = {
             "norm_final.weight": LazyTensor.of([shape.width], lambda: torch.ones(shape.width))

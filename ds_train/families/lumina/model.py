@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ds_train.families.lumina.layout import Layout
-from ds_train.families.lumina.recipe import Architecture
+from ds_train.families.lumina.architecture import Architecture
+from ds_train.families.lumina.packing import PackIndex
 from ds_train.nn.attention.packed import packed_attention
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.norm import RMSNorm
+from ds_train.nn.attention.patterns import Segments
+from ds_train.nn.layers import RMSNorm
 from ds_train.nn.rows import take_rows
 
 TIME_FEATURES = 256
@@ -146,7 +146,7 @@ class NextDiT(nn.Module):
         self.layers = blocks(shape.layers, modulated=True)
         self.final_layer = FinalLayer(shape, patch_features)
 
-    def forward(self, patches: Tensor, t: Tensor, captions: Tensor, layout: Layout) -> Tensor:
+    def forward(self, patches: Tensor, t: Tensor, captions: Tensor, layout: PackIndex) -> Tensor:
         """The velocity, in the shape of `patches`.
 
         patches: [patches, features]; t: [images]; captions: [caption tokens, caption width].
@@ -203,7 +203,7 @@ def block_flops(shape: Architecture, length: int) -> float:
     return 6.0 * weights * length + 12.0 * shape.width * length**2
 
 
-def pack_flops(shape: Architecture, layout: Layout) -> float:
+def pack_flops(shape: Architecture, layout: PackIndex) -> float:
     streams = (
         (layout.captions, shape.refiner_layers),
         (layout.images, shape.refiner_layers),

@@ -1,20 +1,24 @@
-"""Lumina's recipe keys, and the sizes that follow from them."""
+"""Lumina's recipe keys, and the system prompts that the published model was trained with."""
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ds_train.data.buckets import Size, grids_within
+from ds_train.data.records.buckets import Size, grids_within
 from ds_train.data.records.captions import DEFAULT_FIELDS
 from ds_train.data.records.columns import IMAGES
 from ds_train.errors import suggest
-from ds_train.families.lumina.encoders import AUTO, encoders_of
-from ds_train.families.lumina.prompts import SYSTEM_PROMPTS
+from ds_train.families.lumina.architecture import (
+    AUTO,
+    PUBLISHED_KEYS,
+    SIZES,
+    Architecture,
+    encoders_of,
+)
 from ds_train.recipe.data_schema import DataSection
-from ds_train.recipe.image_schema import ImageSize, Side, Solver, VaeSection
+from ds_train.recipe.family_schema import ImageSize, Side, Solver, VaeSection
 from ds_train.recipe.schema import ModelSection, Recipe, SampleSection
 from ds_train.recipe.validation import (
     Count,
@@ -30,61 +34,35 @@ from ds_train.recipe.validation import (
     validate,
 )
 
+_OPENING = "You are an assistant designed to generate "
+SYSTEM_PROMPTS = {
+    "align": _OPENING + "high-quality images with the highest degree of image-text alignment "
+    "based on textual prompts.",
+    "base": _OPENING + "high-quality images based on user prompts.",
+    "real": _OPENING + "superior images with the superior degree of image-text alignment "
+    "based on textual prompts or user prompts.",
+    "aesthetics": _OPENING + "high-quality images with highest degree of aesthetics "
+    "based on user prompts.",
+    "4grid": _OPENING + "four high-quality images with highest degree of aesthetics "
+    "arranged in 2x2 grids based on user prompts.",
+}
+
+
+def with_system_prompt(system_prompt: str, caption: str) -> str:
+    """`system_prompt` is `none`, a name, or the sentence itself."""
+    if system_prompt == "none":
+        return caption
+    return f"{SYSTEM_PROMPTS.get(system_prompt, system_prompt)} <Prompt Start> {caption}"
+
+
+def training_text(system_prompt: str, field: str, caption: str) -> str:
+    if system_prompt == "auto":
+        system_prompt = "align" if field.endswith("super_high_quality_caption") else "base"
+    return with_system_prompt(system_prompt, caption)
+
+
 POOLING = 4  # the auxiliary loss averages latents over squares of this side
 BUILTIN_TEXT_ENCODER = "builtin"
-
-
-@dataclass(frozen=True)
-class Architecture:
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    rope_dims: tuple[int, int, int]
-    refiner_layers: int = 2
-    patch_size: int = 2
-    ffn_multiple: int = 256
-    ffn_multiplier: float = 1.0
-    qk_norm: bool = True
-    qk_norm_eps: float = 1e-5
-    norm_eps: float = 1e-5
-
-    @property
-    def head_dim(self) -> int:
-        return self.width // self.heads
-
-    @property
-    def ffn_width(self) -> int:
-        wanted = int(self.ffn_multiplier * 4 * self.width)
-        return self.ffn_multiple * math.ceil(wanted / self.ffn_multiple)
-
-
-SIZES = {
-    "2B": Architecture(2304, 26, 24, 8, (32, 32, 32)),
-    "3B": Architecture(2592, 30, 24, 8, (36, 36, 36)),
-    "4B": Architecture(2880, 32, 24, 8, (40, 40, 40)),
-    "7B": Architecture(3840, 32, 32, 8, (40, 40, 40)),
-    "tiny": Architecture(
-        96, 3, 6, 3, (4, 6, 6), refiner_layers=1, patch_size=4, ffn_multiple=32, ffn_multiplier=0.5
-    ),
-}
-
-_SHARED_KEYS = {
-    "patch_size": "patch_size",
-    "ffn_multiple": "multiple_of",
-    "ffn_multiplier": "ffn_dim_multiplier",
-    "norm_eps": "norm_eps",
-}
-# For each published layout, what its config calls our sizes.
-PUBLISHED_KEYS = {
-    "upstream": _SHARED_KEYS
-    | {"width": "dim", "layers": "n_layers", "refiner_layers": "n_refiner_layers"}
-    | {"heads": "n_heads", "kv_heads": "n_kv_heads", "rope_dims": "axes_dims"}
-    | {"qk_norm": "qk_norm"},
-    "diffusers": _SHARED_KEYS
-    | {"width": "hidden_size", "layers": "num_layers", "refiner_layers": "num_refiner_layers"}
-    | {"heads": "num_attention_heads", "kv_heads": "num_kv_heads", "rope_dims": "axes_dim_rope"},
-}
 
 
 def _check_system_prompt(value: str) -> str:
@@ -303,6 +281,14 @@ class LuminaRecipe(Recipe):
     def sampling_system_prompt(self) -> str:
         choices = (self.sample.system_prompt, self.captions.system_prompt, "real")
         return next(choice for choice in choices if choice != "auto")
+
+    def sampling_texts(self, prompts: Sequence[str]) -> tuple[list[str], str]:
+        """The prompts as the encoder gets them, and the text that guidance steers away from."""
+        system_prompt, negative = self.sampling_system_prompt(), self.sample.negative_prompt
+        return (
+            [with_system_prompt(system_prompt, prompt) for prompt in prompts],
+            negative and with_system_prompt(system_prompt, negative),
+        )
 
     def columns_read(self) -> Collection[str]:
         keys = [f.removeprefix("json.") for f in self.captions.fields if f.startswith("json.")]

@@ -5,11 +5,16 @@ from typing import Any, Literal
 
 from ds_train.data.records.tokenizers import Tokenizer, add_tokens, open_tokenizer, use_chatml
 from ds_train.errors import UserError
-from ds_train.families.backbones import config_of, dense_config, sizes_in_config, values_of
+from ds_train.families.backbones import (
+    config_of,
+    dense_config,
+    siglip_config,
+    sizes_in_config,
+    values_of,
+)
 from ds_train.families.nanovlm.recipe import NanoVlmModel
-from ds_train.families.siglip import siglip_config
 from ds_train.nn.decoder import Config
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
+from ds_train.recipe.family_schema import BUILTIN_TOKENIZER
 
 PLACEHOLDER, GLOBAL_VIEW = "<|image|>", "<|global_image|>"
 GRID_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 9) for column in range(1, 9)]

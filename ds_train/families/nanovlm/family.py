@@ -9,26 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.loader import to_device
 from ds_train.data.records.chat import Chat, first_exchange
 from ds_train.data.records.images import decode_image
 from ds_train.data.records.messages import IMAGE
-from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.nanovlm import published, showing
-from ds_train.families.nanovlm.architecture import GLOBAL_VIEW, Architecture, from_recipe
-from ds_train.families.nanovlm.batches import Batch, BatchMaker, Example
-from ds_train.families.nanovlm.formats import Format, NanoVlmFormat, SmolVlmFormat
-from ds_train.families.nanovlm.model import Tiles, VisionLanguageModel, in_range, tile_flops
+from ds_train.families.backbones import open_siglip
+from ds_train.families.nanovlm import convert
+from ds_train.families.nanovlm.architecture import Architecture, from_recipe
+from ds_train.families.nanovlm.data import Batch, BatchMaker, Example
+from ds_train.families.nanovlm.generate import answer
+from ds_train.families.nanovlm.model import VisionLanguageModel, tile_flops
+from ds_train.families.nanovlm.preview import show_example
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
-from ds_train.families.siglip import open_siglip
 from ds_train.family import Family, Losses, Prompt, Shown
 from ds_train.nn import layers
-from ds_train.nn.decoder import DecoderShape, Pack
-from ds_train.objectives.next_token import write
-from ds_train.objectives.tokens import sums_by_sample
+from ds_train.nn.decoder import DecoderShape
+from ds_train.objectives.next_token import sums_by_sample
 
 
 class NanoVlm(Family[NanoVlmRecipe]):
@@ -41,27 +39,21 @@ class NanoVlm(Family[NanoVlmRecipe]):
             values, tokenizer = backbones.load_model_files(folder)
             self.architecture = Architecture.from_json(values)
         elif model.init_from:
-            self.architecture = published.read_architecture(
-                model.init_from, model.ignore_config_keys
-            )
-            tokenizer = published.read_tokenizer(
-                model.init_from, model.tokenizer, self.architecture
-            )
+            self.architecture = convert.read_architecture(model.init_from, model.ignore_config_keys)
+            tokenizer = convert.read_tokenizer(model.init_from, model.tokenizer, self.architecture)
         else:
             self.architecture, tokenizer = from_recipe(model)
         backbones.check_length(self.architecture.language, self.recipe.chat.max_tokens)
         self.decoder = DecoderShape(self.architecture.language)
         self.chat = Chat(tokenizer, self.recipe.chat)
-        self.batches = BatchMaker(
-            self.recipe, self.chat, self._format(tokenizer), self.architecture.tile_tokens
-        )
+        self.batches = BatchMaker(self.recipe, self.chat, self.architecture)
 
     def save_files(self, folder: Path) -> None:
         backbones.save_model_files(folder, self.architecture.to_json(), self.chat.tokenizer)
 
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
-        pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.format)]
+        pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.tiling)]
         return json.dumps(["nanovlm 2", self.chat.fingerprint(), pictures, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
@@ -82,7 +74,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
         return self.batches.encode(sample)
 
     def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
-        return showing.show(self.batches, encoded)
+        return show_example(self.batches, encoded)
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)
@@ -107,7 +99,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def published_weights(self, location: str, ema: bool) -> Weights:
         if ema:
             raise UserError(f"model.init_ema: {location} has no EMA. Set it to false.")
-        return published.open_published(location, self.architecture)
+        return convert.open_published(location, self.architecture)
 
     def backbones(self) -> Mapping[str, Weights]:
         model, found = self.recipe.model, {}
@@ -119,7 +111,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
         return found
 
     def prepare(self, batch: Batch) -> Batch:
-        return batch._replace(tiles=self._prepared(batch.tiles))
+        return batch._replace(tiles=batch.tiles.in_range(self.architecture.pixel_range))
 
     def losses(self, model: nn.Module, inputs: Batch) -> Losses:
         loss = model(inputs.pack, inputs.tiles).loss
@@ -131,50 +123,20 @@ class NanoVlm(Family[NanoVlmRecipe]):
         self.batches.encode_prompt(prompt)
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
-        return [self._answer(model, prompt) for prompt in prompts]
+        return [answer(model, prompt, self.batches) for prompt in prompts]
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
         conversation, fields = self.batches.read(sample)
         if (exchange := first_exchange(conversation)) is None:
             return None
-        system, question, answer = exchange
+        system, question, expected = exchange
         if question.count(IMAGE) > 1:
             return None
         picture = decode_image(sample.files[fields[0]]) if IMAGE in question else None
-        return Prompt(question.removeprefix(IMAGE), picture, system), answer
-
-    def _answer(self, model: nn.Module, prompt: Prompt) -> str:
-        device = next(model.parameters()).device
-        ids, tiles = self.batches.encode_prompt(prompt)
-        unseen = [self._prepared(to_device(tiles, device))]  # only the first pass holds the picture
-
-        def predict(pack: Pack) -> Tensor:
-            logits = model(to_device(pack, device), unseen.pop() if unseen else None)
-            return logits[:, : self.chat.num_tokens]
-
-        return self.chat.decode(write(predict, ids, self.batches.end_ids, self.recipe.sample))
-
-    def _prepared(self, tiles: Tiles) -> Tiles:
-        return tiles._replace(pixels=in_range(tiles.pixels, self.architecture.pixel_range))
+        return Prompt(question.removeprefix(IMAGE), picture, system), expected
 
     def _flops(self, tokens: int, pairs: float, outputs: int, tiles: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.
         share = 1 if self.recipe.optimizer.peak_lr("vision") else 1 / 3
         vision = share * tiles * tile_flops(self.architecture)
         return vision + self.decoder.flops(tokens, pairs, outputs)
-
-    def _format(self, tokenizer: Tokenizer) -> Format:
-        architecture, images = self.architecture, self.recipe.images
-        is_smolvlm, tile = architecture.format == "smolvlm", architecture.tile_size
-        format = (SmolVlmFormat if is_smolvlm else NanoVlmFormat)(
-            tile,
-            images.max_side or architecture.max_side,
-            architecture.enlarge if images.enlarge is None else images.enlarge,
-            has_global_view=is_smolvlm or GLOBAL_VIEW in tokenizer.get_added_vocab(),
-        )
-        if format.max_side % tile or format.max_side > format.max_grid * tile:
-            raise UserError(
-                f"images.max_side is {format.max_side}, but must be 1 to {format.max_grid} times "
-                f"the model's tile of {tile} pixels."
-            )
-        return format

@@ -16,6 +16,10 @@ class Tiles(NamedTuple):
     pixels: Tensor  # [tiles, 3, side, side]: bytes in a batch, and the model's range once prepared
     rows: Tensor  # [tiles * tokens of a tile]: the placeholders in the pack
 
+    def in_range(self, pixel_range: tuple[float, float]) -> "Tiles":
+        low, high = pixel_range
+        return self._replace(pixels=self.pixels.to(torch.float32) * ((high - low) / 255) + low)
+
 
 class Vision(nn.Module):
     """SigLIP without its pooling head."""
@@ -64,8 +68,3 @@ def tile_flops(architecture: Architecture) -> float:
     layer = 6 * width * (4 * width + 2 * vision.intermediate_size) + 12 * width * patches
     ends = 6 * width * (3 * vision.patch_size**2 + architecture.language.hidden_size)
     return patches * (vision.num_hidden_layers * layer + ends)
-
-
-def in_range(pixels: Tensor, pixel_range: tuple[float, float]) -> Tensor:
-    low, high = pixel_range
-    return pixels.to(torch.float32) * ((high - low) / 255) + low

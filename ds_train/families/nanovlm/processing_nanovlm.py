@@ -44,7 +44,7 @@ class NanoVlmProcessor(ProcessorMixin):
             tiles.append([])
             for number, piece in enumerate(pieces):
                 words, own = self._tiled(next(remaining))
-                prompt += f"<image: {number}>" * (len(pieces) > 1) + words + piece
+                prompt += (f"<image: {number}>" if len(pieces) > 1 else "") + words + piece
                 tiles[-1] += own
             prompts.append(prompt)
         padding = options.get("padding", len(prompts) > 1)

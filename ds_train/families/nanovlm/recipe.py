@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator
 
 from ds_train.data.records import columns
+from ds_train.recipe.family_schema import ChatSection, TextSampleSection, Tower
 from ds_train.recipe.schema import ModelSection, Recipe
-from ds_train.recipe.text_schema import ChatSection, TextSampleSection
-from ds_train.recipe.towers import Tower
 from ds_train.recipe.validation import Count, Location, Section, path_alone
 
 

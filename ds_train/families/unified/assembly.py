@@ -7,15 +7,15 @@ from pathlib import Path
 from ds_train.data.records.tokenizers import Tokenizer, open_tokenizer
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.unified.convert import published
-from ds_train.families.unified.data.outline import Sizers
+from ds_train.families.unified import convert
+from ds_train.families.unified.data.encoders import teacher_width
+from ds_train.families.unified.data.planning import Sizers
 from ds_train.families.unified.data.sizing import Sizer
 from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.families.unified.model.architecture import Architecture, from_recipe
-from ds_train.families.unified.model.encoders import teacher_width
 from ds_train.families.unified.model.network import Branches
 from ds_train.families.unified.recipe import UnifiedRecipe
-from ds_train.recipe.text_schema import BUILTIN_TOKENIZER
+from ds_train.recipe.family_schema import BUILTIN_TOKENIZER
 
 
 def describe(
@@ -31,7 +31,7 @@ def describe(
         architecture = Architecture.from_json(values).agreeing_with(model)
     else:
         if model.init_from:
-            architecture = published.read_architecture(model, model.init_from).agreeing_with(model)
+            architecture = convert.read_architecture(model, model.init_from).agreeing_with(model)
         else:
             architecture = from_recipe(model)
         own = model.init_from and (model.init_config or model.init_from)

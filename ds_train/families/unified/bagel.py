@@ -7,8 +7,8 @@ from ds_train.families.unified.data.answers import CausalAnswers
 from ds_train.families.unified.data.segments import Segment
 from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.families.unified.family import Unified
-from ds_train.families.unified.generate.context import Runner
-from ds_train.families.unified.generate.writing import write_tokens
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.generate.text import write_tokens
 from ds_train.families.unified.recipe import BagelRecipe
 
 
@@ -22,4 +22,4 @@ class Bagel(Unified[BagelRecipe]):
         return CausalAnswers(self.recipe.text, self.vocabulary)
 
     def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]:
-        return write_tokens(runner, prompt, self.vocabulary, self.recipe.sample)
+        return write_tokens(runner, runner.read(prompt), self.vocabulary, self.recipe.sample)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from tokenizers.models import BPE
 
+from ds_train.checkpoint.description import Description, read_description
+from ds_train.checkpoint.export.exporter import Exporter
+from ds_train.checkpoint.export.folder import ExportFolder
 from ds_train.checkpoint.pretrained import fetch_file, find_files, read_config
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.errors import UserError
-from ds_train.export.description import Description, read_description
-from ds_train.export.exporter import Exporter
-from ds_train.export.folder import Folder
 from ds_train.families.backbones import values_of
 from ds_train.families.config_keys import KnownKeys
-from ds_train.families.unified.convert import published
+from ds_train.families.unified import convert
 from ds_train.families.unified.model.architecture import (
     LATENT_PATCH,
     VIT_GRID,
@@ -37,14 +37,14 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
     def architecture(self) -> Architecture:
         if self.files:
             return self.family().architecture
-        return published.read_architecture(self.recipe.model, str(self.base))
+        return convert.read_architecture(self.recipe.model, str(self.base))
 
     def published_weights(self, location: str, ema: bool) -> Weights:
-        return published.open_release(location, ema)
+        return convert.open_release(location, ema)
 
-    def write(self, weights: Weights, out: Folder) -> None:
+    def write(self, weights: Weights, out: ExportFolder) -> None:
         # The published loaders never tie the head.
-        weights = {published.HEAD: weights[published.EMBEDDINGS], **weights}
+        weights = {convert.HEAD: weights[convert.EMBEDDINGS], **weights}
         has_codes = any(name.endswith("_pos_embed.embedding") for name in weights)
         if self.recipe.family == "llada_o":
             out.sharded("ema.safetensors", weights, always=True)
@@ -63,9 +63,9 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
                 raise
             out.notes.append(f"It has no VAE. {error}")
 
-    def description(self, out: Folder) -> Description | None:
+    def description(self, out: ExportFolder) -> Description | None:
         """A release does not say whether it is BAGEL or MODUS, and so neither can its copy."""
-        if self.is_published and not read_description(published.KEY, str(self.base)):
+        if self.is_published and not read_description(convert.KEY, str(self.base)):
             return None
         if description := super().description(out):
             values = description.recipe
@@ -73,12 +73,10 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
                 vae |= {"path": None, "subfolder": "vae"}
             if (settings := self.recipe.alignment_settings()) and not settings.hub_names():
                 del values["alignment"]  # sampling asks for a local teacher if it needs one
-            description.architecture = {
-                n: getattr(self.architecture, n) for n in published.DESCRIBED
-            }
+            description.architecture = {n: getattr(self.architecture, n) for n in convert.DESCRIBED}
         return description
 
-    def _write_configs(self, out: Folder) -> None:
+    def _write_configs(self, out: ExportFolder) -> None:
         language, vision = self.architecture.language, self.architecture.vision
         values = _known(values_of(language), language_keys(language.model_type))
         values |= {"tie_word_embeddings": False, "dtype": out.dtype_name}
@@ -90,7 +88,7 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
         if self.recipe.family == "llada_o" and language.model_type == "llama":
             values |= {"model_type": "llada", "architectures": ["LLaDAModelLM"]}
         out.json("llm_config.json", values)
-        vit = _known(values_of(vision), published.vision_keys())
+        vit = _known(values_of(vision), convert.vision_keys())
         vit["image_size"] = self.architecture.vit_grid * vision.patch_size  # it sizes their table
         one_more = {"num_hidden_layers": vision.num_hidden_layers + 1}  # loaders drop the last
         out.json("vit_config.json", vit | one_more)
@@ -98,15 +96,13 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
             self._write_serving_configs(values, vit, out)
         if modalities := self.recipe.model.model_dump(mode="json").get("modalities"):
             out.json("modalities.json", modalities)
-        elif self.is_published and find_files(published.KEY, str(self.base), "modalities.json"):
-            out.json(
-                "modalities.json", read_config(published.KEY, str(self.base), "modalities.json")
-            )
+        elif self.is_published and find_files(convert.KEY, str(self.base), "modalities.json"):
+            out.json("modalities.json", read_config(convert.KEY, str(self.base), "modalities.json"))
         if unusual := ", ".join(self._unusual()):
             out.notes.append(f"The published loader must be told of its settings: {unusual}.")
 
     def _write_serving_configs(
-        self, language: dict[str, Any], vit: dict[str, Any], out: Folder
+        self, language: dict[str, Any], vit: dict[str, Any], out: ExportFolder
     ) -> None:
         """The release's two files for vLLM, which builds as many ViT layers as they state."""
         architecture, model, vae = self.architecture, self.recipe.model, self.recipe.encoders.vae
@@ -157,7 +153,7 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
             if found != assumed:
                 yield f"{key}={found}"
 
-    def _write_vae(self, out: Folder) -> None:
+    def _write_vae(self, out: ExportFolder) -> None:
         if not self.recipe.model.generation:
             return
         if (settings := self.recipe.encoders.vae) is None:
@@ -182,7 +178,7 @@ def _known(values: dict[str, Any], keys: KnownKeys) -> dict[str, Any]:
     return {key: value for key, value in values.items() if keys.knows(key)}
 
 
-def _write_tokenizer(tokenizer: Tokenizer, out: Folder) -> None:
+def _write_tokenizer(tokenizer: Tokenizer, out: ExportFolder) -> None:
     out.tokenizer(tokenizer)
     if isinstance(model := tokenizer.backend_tokenizer.model, BPE):  # BAGEL's reads these files
         model.save(str(out.path))

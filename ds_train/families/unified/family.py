@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from PIL.Image import Image
@@ -14,56 +14,64 @@ from torch import Tensor, nn
 
 from ds_train.checkpoint.pretrained import identity
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.measures import Measurer
-from ds_train.data.records.images import decode_image
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.data.shards import RowFilter
 from ds_train.errors import UserError
 from ds_train.families import backbones
-from ds_train.families.unified import assembly, showing
-from ds_train.families.unified.caching import UnifiedCacher, with_posteriors
-from ds_train.families.unified.convert import published, towers
+from ds_train.families.unified import assembly, convert, towers
+from ds_train.families.unified.cache import UnifiedCacher, with_posteriors
 from ds_train.families.unified.data.answers import Answers
-from ds_train.families.unified.data.batches import SegmentMaker, SourceMeasurer
-from ds_train.families.unified.data.documents import Reader, Role, Task
-from ds_train.families.unified.data.outline import Drawing, Load, Outliner, Piece, load_of
+from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.encoders import Encoded, FrozenEncoders
 from ds_train.families.unified.data.packing import Batch, Packer
+from ds_train.families.unified.data.planning import (
+    PlannedLatents,
+    SamplePlanner,
+    size_of,
+)
 from ds_train.families.unified.data.segments import Grid, Segment
+from ds_train.families.unified.data.sources import DocumentSource, SourceReader
 from ds_train.families.unified.data.vocabulary import Vocabulary
-from ds_train.families.unified.generate.context import Runner
-from ds_train.families.unified.generate.drawing import Contexts, Guidance, draw_latents
-from ds_train.families.unified.generate.prompting import Order, Prompter
-from ds_train.families.unified.losses import Term, item_losses, terms_of
-from ds_train.families.unified.model.encoders import Clean, Teacher, encode_pictures
+from ds_train.families.unified.generate.images import (
+    sample_image,
+)
+from ds_train.families.unified.generate.prompts import Prompter
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.losses import Term, terms_of, unified_losses
 from ds_train.families.unified.model.experts import GEN, Layer
 from ds_train.families.unified.model.network import UnifiedNetwork, initial_value
 from ds_train.families.unified.model.vit import VitLayer, vit_flops
-from ds_train.families.unified.model_schema import PARTS
-from ds_train.families.unified.recipe import PromptSection, UnifiedHeldOut, UnifiedRecipe
-from ds_train.family import Family, Losses, Output, Prompt, Shown
-from ds_train.nn.attention.visibility import count_pairs
+from ds_train.families.unified.preview import show_example
+from ds_train.families.unified.recipe import UnifiedRecipe, UnifiedSource
+from ds_train.families.unified.recipe.model import PARTS
+from ds_train.family import EncoderUse, Family, Losses, Output, Prompt, Shown
+from ds_train.nn.attention.patterns import count_pairs
 from ds_train.nn.decoder import DecoderShape
-from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_pictures, vae_identity
-from ds_train.nn.patches import unpatchify
-from ds_train.objectives import flow
-from ds_train.objectives.tokens import sums_by_sample
-from ds_train.recipe.data_schema import HeldOutSource
-from ds_train.recipe.image_schema import VaeSection
+from ds_train.nn.encoders.vae import vae_identity
+from ds_train.recipe.data_schema import Source
 
 RecipeT = TypeVar("RecipeT", bound=UnifiedRecipe)
-_QUESTION = PromptSection(text="", task="answer")
 
 
 class Unified(Family[RecipeT]):
     blocks = (Layer, VitLayer)
-    codec: ImageCodec = Pixels()
-    teacher: Teacher | None = None
-    _edits_with_class_token = False
-    merges_segments = False
     adds_tokens = False
     """Whether it may have more tokens than the published checkpoint that it starts from."""
 
+    def __init__(self, recipe: RecipeT, is_training: bool = True) -> None:
+        super().__init__(recipe)
+        self._is_training = is_training
+
+    @classmethod
+    def for_inference(cls, recipe: RecipeT) -> Self:
+        return cls(recipe, is_training=False)
+
     # What each family decides
+
+    @property
+    def merges_segments(self) -> bool:
+        return False
 
     @abstractmethod
     def make_vocabulary(self, tokenizer: Tokenizer) -> Vocabulary: ...
@@ -84,52 +92,55 @@ class Unified(Family[RecipeT]):
         language = self.architecture.language
         backbones.check_length(language, recipe.chat.max_tokens, each_has_a_position=False)
         self.decoder = DecoderShape(language)
-        self.branches = branches = assembly.branches(recipe, self.architecture, self.is_training)
+        self.branches = branches = assembly.branches(recipe, self.architecture, self._is_training)
         self.architecture = replace(self.architecture, reg_width=branches.reg_width)
-        self.outliner = Outliner(
+        self.planner = SamplePlanner(
             recipe,
             self.make_answers(),
             assembly.sizers(recipe, self.architecture),
             has_class_token=bool(branches.reg_width),
         )
         patch = self.architecture.latent_patch
-        self.maker = SegmentMaker(self.outliner, self.vocabulary, branches, patch)
+        self.maker = SegmentMaker(self.planner, self.vocabulary, branches, patch)
         self.packer = Packer(self.architecture, branches, self.merges_segments)
         self.prompter = Prompter(self.maker, self.packer)
+        vae = recipe.encoders.vae if recipe.model.generation else None
+        vae = vae and vae.model_copy(update={"path": self.architecture.vae})
+        self.encoders = FrozenEncoders(vae, patch)
 
     def save_files(self, folder: Path) -> None:
         backbones.save_model_files(folder, self.architecture.to_json(), self.vocabulary.tokenizer)
 
     # Data
 
-    def measurer_for(self, source: HeldOutSource) -> Measurer:
-        assert isinstance(source, UnifiedHeldOut)
-        return SourceMeasurer(self.recipe, self.vocabulary, source.task)
+    def measurer_for(self, source: Source) -> SourceReader:
+        assert isinstance(source, UnifiedSource)
+        return DocumentSource(self.maker, source)
+
+    def row_filter(self, source: Source) -> RowFilter | None:
+        return self.measurer_for(source).row_filter()
 
     def cost(self, visit: Visit) -> Cost:
-        task = Task(visit.measures[0]).name.lower()
-        return self.cost_of(self.outliner.outline(visit, visit.rng()), task)
-
-    def cost_of(self, pieces: Sequence[Piece], task: str) -> Cost:
-        load = load_of(pieces, self.outliner.answers)
-        work = self._work(load, any(isinstance(piece, Drawing) for piece in pieces))
-        return Cost(load.tokens, work, task, _length_bucket(load.tokens), load.pictures)
-
-    def _work(self, load: Load, has_latents: bool) -> float:
-        pairs = load.tokens**2 if self.merges_segments and not has_latents else load.pairs
-        return self._flops(load.tokens, pairs, load.outputs, load.patches, load.patch_pairs)
+        segments, group, bucket = self.measurer_for(visit.settings).plan(visit)
+        size = size_of(segments, self.planner.answers)
+        is_merged = self.merges_segments and not any(
+            isinstance(s, PlannedLatents) for s in segments
+        )
+        pairs = size.tokens**2 if is_merged else size.pairs
+        work = self._flops(size.tokens, pairs, size.outputs, size.patches, size.patch_pairs)
+        return Cost(size.tokens, work, group, bucket or _length_bucket(size.tokens), size.pictures)
 
     def remarks(self, sample: Sample) -> Sequence[str]:
-        if sample.visit.measures[0] != Task.DRAW:
-            return ()
-        prompt, _ = Reader(sample, self.recipe).entries(Task.DRAW)
-        return ["blank"] * (not any(prompt.options))
+        return self.measurer_for(sample.visit.settings).remarks(sample)
 
     def encode(self, sample: Sample) -> list[Segment]:
-        return with_posteriors(sample, self.maker.encode(sample))
+        return with_posteriors(sample, self.measurer_for(sample.visit.settings).encode(sample))
+
+    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
+        return self.measurer_for(sample.visit.settings).example(sample)
 
     def show(self, sample: Sample, encoded: list[Segment]) -> Sequence[Shown]:
-        return showing.show(self.vocabulary, encoded)
+        return show_example(self.vocabulary, encoded)
 
     def collate(self, samples: Sequence[Sequence[Segment]]) -> Batch:
         return self.packer.pack(samples)
@@ -161,11 +172,11 @@ class Unified(Family[RecipeT]):
         return next(part for part, pattern in PARTS.items() if re.match(pattern, name))
 
     def published_weights(self, location: str, ema: bool) -> Weights:
-        return published.open_published(location, ema, self.architecture)
+        return convert.open_published(location, ema, self.architecture)
 
     def adapted(self, weights: Weights) -> Weights:
         rows = self.architecture.language.vocab_size
-        tables = weights.keys() & {published.EMBEDDINGS, published.HEAD}
+        tables = weights.keys() & {convert.EMBEDDINGS, convert.HEAD}
         # A release's tokenizer may lack tokens that its loader adds, and whose rows are trained.
         has_codes = any(name.endswith("_pos_embed.embedding") for name in weights)
         are_new = self._has_own_files or (self.adds_tokens and not has_codes)
@@ -192,57 +203,46 @@ class Unified(Family[RecipeT]):
             found["vit_model.vision_model."] = weights
         return found
 
-    @property
-    def vae_settings(self) -> VaeSection | None:
-        if (vae := self.recipe.encoders.vae) and self.recipe.model.generation:
-            return vae.model_copy(update={"path": self.architecture.vae})
-        return None
+    # Frozen encoders
 
     def encoder_identities(self) -> dict[str, str]:
-        identities = {"encoders.vae": vae_identity(self.vae_settings)}
-        if self.is_training and (alignment := self.recipe.alignment_settings()):
-            identities["alignment.teacher"] = identity(alignment.teacher)
+        identities = {"encoders.vae": vae_identity(self.encoders.vae_settings)}
+        if teacher := self._teacher(EncoderUse()):
+            identities["alignment.teacher"] = identity(teacher)
         return identities
 
     def cacher(self) -> UnifiedCacher | None:
-        return UnifiedCacher(self) if self.vae_settings else None
+        cacher = UnifiedCacher(self, self.planner.sizers.latents, self.encoders)
+        return cacher if self.has_costly_encoders else None
 
-    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
-        if settings := self.vae_settings:
-            self.codec = Vae.load(settings, device, dtype)
-        alignment = self.recipe.alignment_settings()
-        if alignment and (self.is_training or self._edits_with_class_token):
-            self.teacher = Teacher.load(alignment.teacher, device, dtype)
+    def load_encoders_for(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
+        self.encoders.load(self._teacher(use), use.cache_bytes, device, dtype)
 
-    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
-        return showing.sketch_encoders(self, dtype)
+    def sketch_encoders_for(self, use: EncoderUse, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return self.encoders.load_on_meta(self._teacher(use), dtype)
 
     @property
     def has_costly_encoders(self) -> bool:
-        return self.vae_settings is not None
+        return self.encoders.vae_settings is not None
 
-    def prepare(self, batch: Batch) -> tuple[Batch, Clean]:
+    def prepare(self, batch: Batch) -> tuple[Batch, Encoded]:
         patches = batch.patches._replace(pixels=batch.patches.pixels / 127.5 - 1)
-        patch_size = self.architecture.latent_patch
-        clean = encode_pictures(
-            batch.pictures, self.codec, patch_size, self.teacher, self.encoder_cache
-        )
-        return batch._replace(patches=patches), clean
+        return batch._replace(patches=patches), self.encoders.encode(batch.pictures)
 
-    def losses(self, model: nn.Module, inputs: tuple[Batch, Clean]) -> Losses:
-        (batch, clean), branches = inputs, self.branches
-        patches = batch.patches if branches.understanding else None
-        latents = clean.noised(batch.pictures) if branches.latent_width else None
-        losses = item_losses(model(batch.stream, patches, latents), batch, clean)
-        sums, per_sample, binned = {}, {}, {}
-        for name, (loss, counts, samples) in self.terms(batch).items():
-            weighted = losses[loss] * counts
-            sums[name] = weighted.sum()
-            per_sample[name] = sums_by_sample(weighted, counts, samples, batch.num_samples)
-            if loss == "flow":
-                bins = flow.bin_by_time(losses[loss], 1 - batch.pictures.t, counted=counts > 0)
-                binned[f"loss_by_time/{name}"] = bins
-        return Losses(sums, binned, per_sample)
+    def _teacher(self, use: EncoderUse) -> str | None:
+        """Where it is, if it is needed."""
+        alignment = self.recipe.alignment_settings()
+        is_needed = alignment and (self._is_training or any(map(self._needs_teacher, use.prompts)))
+        return alignment.teacher if alignment and is_needed else None
+
+    def _needs_teacher(self, prompt: Prompt) -> bool:
+        """Under REG, an image that is edited comes with its class token."""
+        return bool(self.branches.reg_width and prompt.image and self.prompter.is_drawing(prompt))
+
+    # Losses
+
+    def losses(self, model: nn.Module, inputs: tuple[Batch, Encoded]) -> Losses:
+        return unified_losses(model, *inputs, self.branches, self.terms(inputs[0]))
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         weights = {"text": self.recipe.text.weight, "flow": self.recipe.flow.weight}
@@ -253,15 +253,15 @@ class Unified(Family[RecipeT]):
     # Sampling
 
     def check_prompt(self, prompt: Prompt) -> None:
-        if not self.prompter.is_drawing(prompt):
+        if self.prompter.is_drawing(prompt):
+            self.prompter.image_request(prompt, 0)
+        else:
             self.prompter.question(prompt)
-        elif self.prompter.order(prompt, 0).conditions and self.branches.reg_width:
-            if not self.recipe.alignment_settings():
-                raise UserError(
-                    "the model was trained with REG, so an edit needs its teacher. Set "
-                    "alignment.teacher and alignment.reg_weight."
-                )
-            self._edits_with_class_token = True
+        if self._needs_teacher(prompt) and not self.recipe.alignment_settings():
+            raise UserError(
+                "the model was trained with REG, so an edit needs its teacher. Set "
+                "alignment.teacher and alignment.reg_weight."
+            )
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
         runner = Runner(model, self.packer, self.prepare)
@@ -269,35 +269,13 @@ class Unified(Family[RecipeT]):
 
     def generate_one(self, runner: Runner, prompt: Prompt, number: int) -> Output:
         if self.prompter.is_drawing(prompt):
-            return self._draw(runner, self.prompter.order(prompt, number))
+            request = self.prompter.image_request(prompt, number)
+            rows = sample_image(runner, request, self.maker, self.recipe.sample)
+            return self.decode_latents(rows, request.start.grid)
         return self.vocabulary.decode(self.write(runner, self.prompter.question(prompt)))
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        if sample.visit.measures[0] != Task.ANSWER:
-            return None
-        entries = Reader(sample, self.recipe).entries(Task.ANSWER)
-        roles = [role for role, _ in entries]
-        *asked, (_, (answer,)) = entries[: roles.index(Role.ANSWER) + 1]
-        texts = [options[0] for role, options in asked if role == Role.PROMPT]
-        fields = [field for role, options in asked if not role.is_text for field in options]
-        if len(fields) > 1 or len(texts) not in (1, 2):
-            return None
-        picture = decode_image(sample.files[fields[0]]) if fields else None
-        return Prompt(texts[-1], picture, "".join(texts[:-1]), _QUESTION), answer
-
-    def _draw(self, runner: Runner, order: Order) -> Image:
-        settings, (conditions, text, start) = self.recipe.sample, order
-        given = runner.read(conditions)
-        full = runner.read([text], given)
-        negative = [self.maker.prompt(settings.negative_prompt)] if settings.negative_prompt else []
-        text_alone = runner.read([text]) if conditions else full
-        contexts = Contexts(full, runner.read(negative, given), text_alone)
-        guidance = Guidance.of(settings, has_image=bool(conditions))
-        return self.picture(draw_latents(runner, contexts, start, guidance, settings), start.grid)
-
-    def picture(self, rows: Tensor, grid: Grid) -> Image:
-        latents = unpatchify(rows, self.architecture.latent_patch, *grid)
-        return to_pictures(self.codec.decode(latents))[0]
+    def decode_latents(self, rows: Tensor, grid: Grid) -> Image:
+        return self.encoders.decode(rows, grid)
 
     def _language_shapes(self) -> towers.Shapes:
         with torch.device("meta"):

@@ -8,8 +8,8 @@ from ds_train.families.unified.data.answers import MaskedAnswers
 from ds_train.families.unified.data.segments import Segment
 from ds_train.families.unified.data.vocabulary import IMAGE_MARKERS, Vocabulary
 from ds_train.families.unified.family import Unified
-from ds_train.families.unified.generate.context import Runner
-from ds_train.families.unified.generate.writing import write_blocks
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import LladaORecipe
 
 _ENDS = ("<|startoftext|>", "<|endoftext|>")
@@ -18,9 +18,9 @@ _ENDS = ("<|startoftext|>", "<|endoftext|>")
 class LladaO(Unified[LladaORecipe]):
     recipe_type = LladaORecipe
 
-    def __init__(self, recipe: LladaORecipe) -> None:
-        super().__init__(recipe)
-        self.merges_segments = recipe.text.merge_segments
+    @property
+    def merges_segments(self) -> bool:
+        return self.recipe.text.merge_segments
 
     def make_vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
         mask = self.recipe.model.mask_token or tokenizer.mask_token or "<|mdm_mask|>"

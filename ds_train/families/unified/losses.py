@@ -1,16 +1,19 @@
 """The loss terms: each one's sum over a pack, and its count."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from ds_train.families.unified.data.encoders import Encoded
 from ds_train.families.unified.data.packing import Batch
-from ds_train.families.unified.model.encoders import Clean
 from ds_train.families.unified.model.network import Branches, Outputs
+from ds_train.family import Losses
 from ds_train.nn.cross_entropy import Scores
 from ds_train.objectives import flow
+from ds_train.objectives.next_token import sums_by_sample
 
 
 class Term(NamedTuple):
@@ -38,18 +41,35 @@ def terms_of(batch: Batch, branches: Branches) -> dict[str, Term]:
     return terms
 
 
-def item_losses(outputs: Outputs, batch: Batch, clean: Clean) -> dict[str, Tensor]:
+def unified_losses(
+    model: nn.Module, batch: Batch, clean: Encoded, branches: Branches, terms: Mapping[str, Term]
+) -> Losses:
+    patches = batch.patches if branches.understanding else None
+    latents = clean.noised(batch.pictures) if branches.latent_width else None
+    losses = item_losses(model(batch.stream, patches, latents), batch, clean)
+    sums, per_sample, binned = {}, {}, {}
+    for name, (loss, counts, samples) in terms.items():
+        weighted = losses[loss] * counts
+        sums[name] = weighted.sum()
+        per_sample[name] = sums_by_sample(weighted, counts, samples, batch.num_samples)
+        if loss == "flow":
+            bins = flow.bin_by_time(losses[loss], batch.pictures.t.float(), counted=counts > 0)
+            binned[f"loss_by_time/{name}"] = bins
+    return Losses(sums, binned, per_sample)
+
+
+def item_losses(outputs: Outputs, batch: Batch, clean: Encoded) -> dict[str, Tensor]:
     """For each item of each term. Those that weigh nothing keep their modules in the graph."""
     assert isinstance(outputs.text, Scores)
     pictures, losses = batch.pictures, {"text": outputs.text.loss}
     of_row, count = pictures.picture_of_row, len(pictures.t)
-    if outputs.velocity is not None:  # it points from the picture to the noise
+    if outputs.velocity is not None:
         losses["flow"] = flow.image_errors(
-            -outputs.velocity, clean.latents, pictures.noise, of_row, count
+            outputs.velocity, clean.latents, pictures.noise, of_row, count
         )
     features = clean.features
     if outputs.class_velocity is not None:
-        errors = outputs.class_velocity - (pictures.class_noise - clean.classes)
+        errors = outputs.class_velocity - (clean.classes - pictures.class_noise)
         losses["reg"] = errors.square().mean(dim=1)
         features = torch.cat([features, clean.classes])
         of_row = torch.cat([of_row, torch.arange(count, device=of_row.device)])

@@ -18,14 +18,14 @@ _MIN_BLOCKS = 2  # with one, the compiler would make a kernel for that size alon
 _MIN_HEAD_DIM = 16
 
 
-class Listing(NamedTuple):
+class BlockList(NamedTuple):
     """For each block, those that it meets."""
 
     counts: Tensor  # [1, 1, blocks]
     indices: Tensor  # [1, 1, blocks, blocks], the counted ones first
 
     @classmethod
-    def of(cls, meets: np.ndarray) -> "Listing":
+    def of(cls, meets: np.ndarray) -> "BlockList":
         arrays = meets.sum(axis=1), np.argsort(~meets, axis=1, kind="stable")
         return cls(*(torch.from_numpy(np.ascontiguousarray(a[None, None], "i4")) for a in arrays))
 
@@ -35,10 +35,10 @@ class Blocks(NamedTuple):
 
     edges: Sequence[Tensor]
     """Four of [padded tokens]: the start and stop of each token's two runs."""
-    partial_keys: Listing
-    whole_keys: Listing
-    partial_queries: Listing
-    whole_queries: Listing
+    partial_keys: BlockList
+    whole_keys: BlockList
+    partial_queries: BlockList
+    whole_queries: BlockList
 
     @classmethod
     def of(cls, spans: np.ndarray) -> "Blocks":
@@ -54,7 +54,7 @@ class Blocks(NamedTuple):
             whole |= _times_covered(*inside, count) == BLOCK
         partial = (touched > 0) & ~whole
         edges = tuple(torch.from_numpy(np.array(column, np.int32)) for column in spans.T)
-        return cls(edges, *map(Listing.of, (partial, whole, partial.T, whole.T)))
+        return cls(edges, *map(BlockList.of, (partial, whole, partial.T, whole.T)))
 
     def mask(self) -> BlockMask:
         first_start, first_stop, second_start, second_stop = self.edges
@@ -116,6 +116,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    from ds_train.nn.compiling import compiled
+    from ds_train.nn.execution.compiling import Compiler
 
-    return compiled(_attend, eager=lambda *_: None)
+    return Compiler().compile(_attend, eager=lambda *_: None)

@@ -3,28 +3,26 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_train.nn.attention.backend import kernels
 from ds_train.nn.attention.flex import block_sparse_attention
+from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.attention.sdpa import sdpa_attention, with_heads
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Segments | Visibility
+    query: Tensor, key: Tensor, value: Tensor, pattern: Segments | Visibility
 ) -> Tensor:
     """[tokens, heads, dim] for the query and the result; keys and values may have fewer heads."""
-    if len(layout.boundaries) == 1:
+    if len(pattern.boundaries) == 1:
         # An empty pack still passes gradients to all three projections: under ZeRO, a parameter
         # that gets none on one rank leaves the other ranks waiting.
         return query + key.sum() + value.sum()
-    if layout.blocks is not None:
-        output = block_sparse_attention(query, key, value, layout.blocks)
+    if pattern.blocks is not None:
+        output = block_sparse_attention(query, key, value, pattern.blocks)
         if output is not None:
             return output
-    if kernels.plain == "flash" and isinstance(layout, Segments):
-        return flash_attention(query, key, value, layout)
-    return sdpa_attention(query, key, value, layout)
+    if isinstance(pattern, Segments) and pattern.uses_flash:
+        return flash_attention(query, key, value, pattern)
+    return sdpa_attention(query, key, value, pattern)
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

@@ -8,32 +8,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Run, Visibility, is_visible
+from ds_train.nn.attention.patterns import Run, Segments, Visibility, is_visible
 
 
 def sdpa_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Segments | Visibility
+    query: Tensor, key: Tensor, value: Tensor, pattern: Segments | Visibility
 ) -> Tensor:
     if torch.compiler.is_compiling():
-        if isinstance(layout, Visibility):
-            return _opaque(query, key, value, layout.boundaries, layout.spans, False)
-        return _opaque(query, key, value, layout.boundaries, None, layout.causal)
-    if isinstance(layout, Visibility):
-        return tiled_attention(query, key, value, layout)
-    sizes = [count * length for count, length in layout.runs]
-    stretches = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+        if isinstance(pattern, Visibility):
+            return _opaque(query, key, value, pattern.boundaries, pattern.spans, False)
+        return _opaque(query, key, value, pattern.boundaries, None, pattern.causal)
+    if isinstance(pattern, Visibility):
+        return tiled_attention(query, key, value, pattern)
+    sizes = [count * length for count, length in pattern.runs]
+    parts = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
     outputs = []
-    for run, stretch in zip(layout.runs, stretches, strict=True):
-        q, k, v = (x.unflatten(0, run) for x in stretch)
-        outputs.append(attend(q, k, v, causal=layout.causal))
+    for run, part in zip(pattern.runs, parts, strict=True):
+        q, k, v = (x.unflatten(0, run) for x in part)
+        outputs.append(attend(q, k, v, causal=pattern.causal))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility) -> Tensor:
     """Each tile of queries meets only the keys that some of them see."""
     sizes = [group.length for group in visibility.groups]
-    if query.is_cuda:  # once, or each tile would keep its own copy for the backward pass
+    if not query.is_cpu:  # once, or each tile would keep its own copy for the backward pass
         key, value = (with_heads(x, query.shape[1]) for x in (key, value))
     # Split first: the gradient of each slice below is as large as the tensor that it was cut from.
     parts = (x.split(sizes) for x in (query, key, value, visibility.spans))
@@ -58,7 +57,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     """[sequences, length, heads, dim] -> [tokens, heads, dim]."""
-    if query.is_cuda:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
+    if not query.is_cpu:  # with shared key heads, CUDA falls back to a kernel of quadratic memory
         key, value = (with_heads(x, query.shape[2]) for x in (key, value))
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     is_shared = q.shape[1] != k.shape[1]
@@ -71,7 +70,7 @@ def with_heads(x: Tensor, heads: int) -> Tensor:
 
 
 # The calls above differ from pack to pack, so a compiler must not look inside. As one operation
-# they take tensors alone: each call reads the layout back, and the backward pass attends again.
+# they take tensors alone: each call reads the pattern back, and the backward pass attends again.
 
 
 @torch.library.custom_op("ds_train::attention", mutates_args=())
@@ -83,18 +82,18 @@ def _opaque(
     spans: Tensor | None,
     causal: bool,
 ) -> Tensor:
-    return sdpa_attention(query, key, value, _layout(boundaries, spans, causal)).contiguous()
+    return sdpa_attention(query, key, value, _pattern(boundaries, spans, causal)).contiguous()
 
 
 @torch.library.custom_op("ds_train::attention_backward", mutates_args=())
 def _opaque_backward(
     of_output: Tensor, inputs: list[Tensor], boundaries: Tensor, spans: Tensor | None, causal: bool
 ) -> list[Tensor]:
-    function = partial(sdpa_attention, layout=_layout(boundaries, spans, causal))
+    function = partial(sdpa_attention, pattern=_pattern(boundaries, spans, causal))
     return [each.contiguous() for each in torch.func.vjp(function, *inputs)[1](of_output)]
 
 
-def _layout(boundaries: Tensor, spans: Tensor | None, causal: bool) -> Segments | Visibility:
+def _pattern(boundaries: Tensor, spans: Tensor | None, causal: bool) -> Segments | Visibility:
     lengths = boundaries.diff().tolist()
     if spans is None:
         return Segments.of(lengths, causal)

@@ -9,18 +9,6 @@ import torch
 from ds_train.checkpoint.weights import LazyTensor, Weights, renamed
 
 _SCALE, _SHIFT = 0.3611, 0.1159
-_NAMES = {
-    r"down\.(\d+)\.block": r"down_blocks.\1.resnets",
-    r"down\.(\d+)\.downsample": r"down_blocks.\1.downsamplers.0",
-    r"mid\.block_1": "mid_block.resnets.0",
-    r"mid\.block_2": "mid_block.resnets.1",
-    r"mid\.attn_1\.norm": "mid.attn_1.group_norm",
-    r"mid\.attn_1\.([qkv])\.": r"mid.attn_1.to_\1.",
-    r"mid\.attn_1\.proj_out": "mid.attn_1.to_out.0",
-    r"mid\.attn_1": "mid_block.attentions.0",
-    r"nin_shortcut": "conv_shortcut",
-    r"\.norm_out": ".conv_norm_out",
-}
 _TO_FLUX = {
     r"down_blocks\.(\d+)\.resnets": r"down.\1.block",
     r"down_blocks\.(\d+)\.downsamplers\.0": r"down.\1.downsample",
@@ -38,15 +26,11 @@ _TO_FLUX = {
 def load_flux_autoencoder(stored: Weights, dtype: torch.dtype) -> Any:
     """The file has no config, so the sizes follow from its tensors."""
     from diffusers import AutoencoderKL
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
     widths = list(_rows_of_each(stored, "encoder.down.{}.block.0.conv1.weight"))
     if not widths or "decoder.conv_in.weight" not in stored or "quant_conv.weight" in stored:
         raise ValueError("it is not in the layout of FLUX's ae.safetensors.")
-    names = dict(_NAMES)
-    for level in range(len(widths)):  # the decoder's levels are numbered from the other end
-        block = f"up_blocks.{len(widths) - 1 - level}"
-        names[rf"\.up\.{level}\.block"] = f".{block}.resnets"
-        names[rf"\.up\.{level}\.upsample"] = f".{block}.upsamplers.0"
     with torch.device("meta"):
         model = AutoencoderKL(
             down_block_types=["DownEncoderBlock2D"] * len(widths),
@@ -59,13 +43,13 @@ def load_flux_autoencoder(stored: Weights, dtype: torch.dtype) -> Any:
             use_quant_conv=False,
             use_post_quant_conv=False,
         )
-    state = {name: tensor.read().to(dtype) for name, tensor in renamed(stored, names).items()}
-    for name in state:
-        if ".attentions." in name:
-            state[name] = state[name].squeeze()  # 1 x 1 kernels there, and linear layers here
+    state = {name: tensor.read().to(dtype) for name, tensor in stored.items()}
     try:
-        model.load_state_dict(state, assign=True)
-    except RuntimeError as error:
+        converted = convert_ldm_vae_checkpoint(state, model.config)
+        if len(converted) != len(state) or any(each is None for each in converted.values()):
+            raise ValueError("its tensors are not those of FLUX's ae.safetensors.")
+        model.load_state_dict(converted, assign=True)
+    except (KeyError, RuntimeError) as error:
         raise ValueError(" ".join(str(error).split())[:300]) from None
     return model
 

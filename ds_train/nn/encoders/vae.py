@@ -18,7 +18,7 @@ from ds_train.checkpoint.pretrained import (
 from ds_train.checkpoint.weights import open_weight_file
 from ds_train.errors import UserError
 from ds_train.nn.encoders.flux_autoencoder import load_flux_autoencoder
-from ds_train.recipe.image_schema import VaeSection
+from ds_train.recipe.family_schema import VaeSection
 
 _KEY = "encoders.vae.path"
 # Sixteen pictures of 1024 px at once would make activations of 2**31 elements each.

@@ -1,1 +1,1 @@
-"""A run's periodic work: metrics, checkpoints, validation, evaluation, traces and stop requests."""
+"""A run's periodic work. `commands/train/callbacks.py` lists these in their order."""

@@ -1,116 +1,103 @@
-"""Takes a run's checkpoints: those that are due, and the last one of a run that fails."""
+"""When checkpoints are written, and which stay: the latest, the best, and those in use."""
 
+import math
+import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ds_train.checkpoint.format import Manifest, checkpoint_path
-from ds_train.checkpoint.revisions import Revisions
-from ds_train.data.dataset import IndexedSource
-from ds_train.distributed.state import ShardedState
-from ds_train.distributed.watch import Watch
-from ds_train.family import Family
-from ds_train.trainer.callbacks.saving import Saver
-from ds_train.trainer.lease import Lease
-from ds_train.trainer.resume import source_records
-from ds_train.trainer.start import Start
+from ds_train.checkpoint.format import Best, checkpoint_path, hidden, oldest_first
+from ds_train.trainer.callback import Callback
+from ds_train.trainer.step import Request, StepResult
+
+if TYPE_CHECKING:
+    from ds_train.trainer.trainer import Trainer
 
 
-class Checkpointer:
-    def __init__(
-        self,
-        family: Family[Any],
-        start: Start,
-        revisions: Revisions,
-        sources: Sequence[IndexedSource],
-        state: ShardedState,
-        watch: Watch,
-        lease: Lease | None,
-        on_saved: Callable[[Path], None],
-    ) -> None:
-        """Collective. Saving is not, so that it works while a collective hangs."""
-        self._settings, self._progress = family.recipe.checkpoint, start.progress
-        self._state, self._watch, self._lease = state, watch, lease
-        self._folder = family.recipe.run.path / "checkpoints"
-        self.saver = Saver(self._folder, watch, family.save_files, on_saved)
-        self.saved_step = start.progress.step
-        self._has_failed_in_an_update = False
-        base = sorted(state.frozen) if family.recipe.lora else []
-        self._manifest = Manifest(
-            version=2 if base else 1,
-            base=base,
-            defaults=start.defaults,
-            revisions=dict(revisions),
-            origin=start.origin,
-            encoders=start.encoders,
-            changes=start.changes,
-            progress=start.progress,
-            recipe=start.recipe,
-            sources=source_records(sources),
-            adam_steps={},
-            loss_scaler={},
-            shapes=state.shapes,
-            trained=state.trained,
-            kinds=list(state.kinds),
-            slices=state.slices(),
+class Checkpointing(Callback):
+    def __init__(self, trainer: "Trainer") -> None:
+        super().__init__(trainer)
+        self._folder, self._settings = trainer.checkpointer.folder, trainer.recipe.checkpoint
+        self._progress = trainer.progress
+        self._bests = [trainer.progress.best] if trainer.progress.best else []
+        """All that this start has had."""
+        self._lap, self._saved_at = self._current_lap(), time.monotonic()
+        if trainer.run.start.checkpoint and trainer.ranks.is_first:
+            self._link_best()
+
+    def requests(self) -> Iterator[Request]:
+        minutes = self._settings.every_minutes
+        is_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        if is_time and self.trainer.checkpointer.has_room_for_timed:
+            yield Request.TIMED_CHECKPOINT
+
+    def after_step(self, result: StepResult) -> None:
+        trainer, progress, jobs = self.trainer, self._progress, self.trainer.recipe.evaluation
+        lap_before, self._lap = self._lap, self._current_lap()
+        is_evaluated = bool(jobs and jobs.every and trainer.is_due(jobs.every))
+        is_scheduled = (
+            self._lap != lap_before or trainer.is_due(self._settings.every) or is_evaluated
         )
+        is_timed = not is_scheduled and Request.TIMED_CHECKPOINT in trainer.requests
+        best = progress.best if progress.best and progress.best.step == progress.step else None
+        if best:
+            best.is_extra = not (is_scheduled or is_timed)
+            self._bests.append(best)
+        if is_timed and self._settings.keep_timed:
+            kept = [step for step in progress.timed if checkpoint_path(self._folder, step).exists()]
+            progress.timed = [*kept, progress.step]
+        if is_scheduled or is_timed or best:
+            trainer.save_checkpoint()
+            self._saved_at = time.monotonic()
 
-    @property
-    def path(self) -> Path:
-        """Of the current step's checkpoint."""
-        return checkpoint_path(self._folder, self._progress.step)
+    def after_checkpoint(self, step: int) -> None:
+        self._tidy()
 
-    def save(self, owes_validation: bool) -> None:
-        self.saver.finish()
-        self._check_lease()
-        with self._state.updates.lock:
-            goes_on = self._start(owes_validation, copies=self._settings.background)
-        if not goes_on:
-            self.saver.finish()
+    def on_end(self) -> None:
+        self._tidy()
 
-    def after_failure(self) -> None:
-        """On the rank that has failed. Returns once all ranks have saved, or one could not."""
-        if not (self.saver.error or self._progress.step == 0 or self.path.exists()):
-            self._has_failed_in_an_update = self._state.updates.is_updating
-            self._watch.rescue()
+    def _current_lap(self) -> int:
+        """How often `checkpoint.every_epochs` has passed."""
+        laps = self.trainer.run.data.epoch(self._progress) / (
+            self._settings.every_epochs or math.inf
+        )
+        return int(round(laps, 9))  # 0.3 / 0.1 falls just short of 3
 
-    def rescue(self, owes_validation: Callable[[], bool]) -> bool:
-        """In a thread of every rank. Returns whether it has saved a step.
-
-        No rank can pass the step at which another has stopped, as an update follows collectives.
-        """
-        watch, lock = self._watch, self._state.updates.lock
-        self._check_lease()
-        if self.saver.error:
-            raise self.saver.error
-        own = [self._progress.step, self._has_failed_in_an_update]
-        steps, failures = zip(*watch.gather(own, "last steps"), strict=True)
-        is_new = False
-        if not any(failures):
-            while self._progress.step < max(steps):
-                time.sleep(0.01)
-            lock.acquire()  # for good, so that the state stays that of this step
-            is_new = len(set(watch.gather(self._progress.step, "held steps"))) == 1
-        is_new = is_new and self.saved_step < self._progress.step
-        if is_new:
-            self.saver.wait()
-            self._start(owes_validation(), copies=False)
-        self.saver.wait()
-        return is_new
-
-    def _start(self, owes_validation: bool, copies: bool) -> bool:
-        state, self.saved_step = self._state, self._progress.step
-        of_this_step = {
-            "progress": self._progress,
-            "adam_steps": state.adam_steps(),
-            "loss_scaler": state.loss_scaler(),
-            "owes_validation": owes_validation,
+    def _tidy(self) -> None:
+        """While no checkpoint is being written."""
+        if not self.trainer.ranks.is_first:
+            return
+        self._link_best()
+        progress, keep, keep_timed = self._progress, self._settings.keep, self._settings.keep_timed
+        path_of, paths = partial(checkpoint_path, self._folder), oldest_first(self._folder)
+        best = [progress.best] if progress.best else []
+        extras = {self._path(each) for each in (*best, *self._bests) if each.is_extra}
+        regular = [path for path in paths if path not in extras]
+        old = extras.union(regular[:-keep] if keep else ())
+        old |= set(map(path_of, progress.timed)) & set(regular[:-keep_timed] if keep_timed else ())
+        spared = {
+            *map(path_of, [*self.trainer.checkpoints_in_use, *progress.earlier_bests]),
+            *map(self._path, best),
         }
-        manifest = self._manifest.model_copy(update=of_this_step)
-        pieces = {kind: state.pieces_to_save(kind) for kind in state.kinds}
-        return self.saver.start(manifest, pieces, state.frozen, state.updates.reading(), copies)
+        for path in paths[:-1]:
+            if path in old - spared:
+                shutil.rmtree(path.rename(hidden(path)))  # a kill must not leave half in view
 
-    def _check_lease(self) -> None:
-        if self._lease:
-            self._lease.check()
+    def _link_best(self) -> None:
+        """The manifest is what counts. The link is a convenience, which some file systems lack."""
+        link, scratch = self._folder / "best", self._folder / ".best.partial"
+        if link.exists() and not link.is_symlink():
+            return  # the user's own
+        with suppress(OSError):
+            scratch.unlink(missing_ok=True)
+            if (best := self._progress.best) is None:
+                link.unlink(missing_ok=True)
+                return
+            scratch.symlink_to(self._path(best).name)
+            scratch.replace(link)
+
+    def _path(self, best: Best) -> Path:
+        return checkpoint_path(self._folder, best.step)

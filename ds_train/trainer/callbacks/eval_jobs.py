@@ -1,11 +1,12 @@
 """Runs `evaluation.command` for checkpoints, in processes that may outlive the run."""
 
+import logging
 import os
 import re
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +16,10 @@ from pydantic import BaseModel, ValidationError
 from ds_train.checkpoint.format import checkpoint_path
 from ds_train.errors import UserError, first_line
 from ds_train.files import replacing
-from ds_train.launchers import is_running
+from ds_train.processes import is_running
 from ds_train.recipe.option_schema import EvaluationSection
 
+logger = logging.getLogger(__name__)
 RESULTS = "eval_results"
 JOBS_VERSION = 1
 # With these, a command would take itself for a rank of this run, or a part of its allocation.
@@ -42,8 +44,8 @@ class _Record(BaseModel):
 class Jobs:
     """By their checkpoints' steps. `jobs.json` carries them to the next start of the run."""
 
-    def __init__(self, settings: EvaluationSection, run: Path, say: Callable[[str], None]) -> None:
-        self._settings, self._run, self._say = settings, run.absolute(), say
+    def __init__(self, settings: EvaluationSection, run: Path) -> None:
+        self._settings, self._run = settings, run.absolute()
         self._folder = run / RESULTS
         self._jobs = _read_record(self._folder / "jobs.json")
         self._children: dict[int, subprocess.Popen[bytes]] = {}
@@ -95,11 +97,11 @@ class Jobs:
                 )
         except (OSError, ValueError) as error:
             self._jobs[step] = _Job(state="failed")
-            self._say(f"The evaluation of step {step:,} cannot start: {first_line(error)}")
+            logger.info(f"The evaluation of step {step:,} cannot start: {first_line(error)}")
             return
         process = socket.gethostname(), child.pid, psutil.Process(child.pid).create_time()
         self._jobs[step] = _Job(state="running", process=process)
-        self._say(f"Evaluating step {step:,}, with its output in {self._log(step)}")
+        logger.info(f"Evaluating step {step:,}, with its output in {self._log(step)}")
 
     def _has_ended(self, step: int) -> bool:
         child = self._children.get(step)  # none, if an earlier start of the run began it
@@ -109,7 +111,7 @@ class Jobs:
         self._jobs[step] = _Job(state="killed" if status < 0 else "failed" if status else "done")
         if status:
             how = f"status {status}" if status > 0 else f"a signal ({signal.strsignal(-status)})"
-            self._say(f"The evaluation of step {step:,} ended with {how}. See {self._log(step)}")
+            logger.info(f"The evaluation of step {step:,} ended with {how}. See {self._log(step)}")
         return True
 
     def _steps(self, state: str) -> list[int]:

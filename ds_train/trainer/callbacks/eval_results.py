@@ -1,10 +1,11 @@
 """Reads the result files that evaluation jobs leave. docs/evaluation.md describes them."""
 
+import logging
 import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from ds_train.errors import UserError
 from ds_train.files import read_text
 
+logger = logging.getLogger(__name__)
 MAX_BYTES = 16 * 2**20
 _SECONDS_TO_WRITE = 60  # a file that stays broken for so long is not merely half-written
 _NAME = re.compile(r"step_([0-9]{1,15})(?![0-9]).*\.json")
@@ -74,8 +76,8 @@ class _File:
 
 
 class ResultFiles:
-    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._files: dict[Path, _File] = {}
 
     def set_aside_after(self, step: int) -> None:
@@ -86,7 +88,7 @@ class ResultFiles:
             aside.mkdir(exist_ok=True)
             path.rename(aside / path.name)
         if later:
-            self._say(f"{len(later):,} result file(s) after step {step:,} are now in {aside}.")
+            logger.info(f"{len(later):,} result file(s) after step {step:,} are now in {aside}.")
 
     def read(self, is_final: bool = False) -> Results:
         """All there are, by step. Where two files give the same figure, the newer one counts."""
@@ -98,7 +100,7 @@ class ResultFiles:
             if file.figures:
                 results.setdefault(file.step, {}).update(file.figures)
             if file.problem and (is_final or time.monotonic() - file.read_at > _SECONDS_TO_WRITE):
-                self._say(f"Not logged: {file.problem}")
+                logger.info(f"Not logged: {file.problem}")
                 file.problem = None
         return results
 

@@ -3,29 +3,40 @@
 import hashlib
 import itertools
 import json
+import logging
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.format import Best, Checkpoint
 from ds_train.checkpoint.migrate import as_first_validated
 from ds_train.data.dataset import IndexedSource, visits_in_order
-from ds_train.data.loader import load_steps, to_device
+from ds_train.data.loader import load_steps
 from ds_train.data.planner import plan_in_order
 from ds_train.data.samples import Skipped, Visit
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import SkipSample, UserError, suggest
 from ds_train.family import Family, Prompt, Recipe
+from ds_train.nn.attention.kernels import Kernels
+from ds_train.nn.execution.transfer import to_device
+from ds_train.previews import Captioned
 from ds_train.redaction import redacted
-from ds_train.sheets import Captioned
-from ds_train.trainer.callbacks.by_source import SourceLosses, weighted_means
+from ds_train.trainer.callback import Callback
+from ds_train.trainer.callbacks.metrics import SourceLosses, weighted_means
+from ds_train.trainer.data import first_usable
+from ds_train.trainer.step import StepResult
 
-_SAMPLES_PER_RANK = 32  # dealt at once, where the recipe has no batch size
-_SAMPLES_SEARCHED = 1000  # for a usable one, and for examples
+logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from ds_train.trainer.trainer import Trainer
+
+_SAMPLES_PER_RANK = 32  # bin-packed at once, where the recipe has no batch size
 
 
 class Result(NamedTuple):
@@ -33,21 +44,77 @@ class Result(NamedTuple):
     skipped: list[Skipped]
 
 
-def check_metric(family: Family[Any]) -> None:
-    metric = family.recipe.validation.metric
-    metrics = ["loss", *(f"loss/{term}" for term in family.counts(family.collate([])))]
-    if metric not in metrics:
-        raise UserError(f"validation.metric: there is no '{metric}'. {suggest(metric, metrics)}")
+class Validation(Callback):
+    """It also tracks the best result, whose step `Checkpointing` then saves."""
 
+    def __init__(self, trainer: "Trainer") -> None:
+        super().__init__(trainer)
+        run, progress = trainer.run, trainer.progress
+        sources, self._settings = run.data.held_out, trainer.recipe.validation
+        self._validator = Validator(run.family, sources, trainer.ranks) if sources else None
+        self._validated_step = progress.step - 1 if run.start.owes_validation else progress.step
+        basis = self._validator.basis if self._validator else None
+        if progress.best and progress.best.basis != basis:
+            progress.keep_best(is_comparable=False)
 
-def first_usable(family: Family[Any], source: IndexedSource, wanted: int = 0) -> list[Visit]:
-    plan = next(plan_in_order(visits_in_order([source]), family.cost, _SAMPLES_SEARCHED + wanted))
-    if not plan.visits:
-        raise UserError(
-            f"validation: every held-out sample of {source.path} is skipped, such as "
-            f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
+    @staticmethod
+    def check(family: Family[Any], resumed: Checkpoint | None, num_ranks: int) -> None:
+        metric = family.recipe.validation.metric
+        metrics = ["loss", *(f"loss/{term}" for term in family.counts(family.collate([])))]
+        if metric not in metrics:
+            raise UserError(
+                f"validation.metric: there is no '{metric}'. {suggest(metric, metrics)}"
+            )
+        if family.recipe.has_validation_data:
+            family.start_assessing()  # for its refusals
+
+    def on_start(self) -> None:
+        if self._is_owed if self.trainer.progress.step else self._settings.at_start:
+            self._validate()
+
+    def after_step(self, result: StepResult) -> None:
+        if self._is_owed:
+            self._validate()
+
+    def manifest_fields(self) -> Mapping[str, Any]:
+        return {"owes_validation": self._is_owed}
+
+    @property
+    def _is_owed(self) -> bool:
+        is_due = self._validator is not None and self.trainer.is_due(self._settings.every)
+        return is_due and self._validated_step < self.trainer.progress.step
+
+    def _validate(self) -> None:
+        if (validator := self._validator) is None:
+            return
+        trainer, progress, metric = self.trainer, self.trainer.progress, self._settings.metric
+        step, engine, choice = progress.step, trainer.engine, trainer.tuner.choice
+        kernels = choice.kernels(trainer.recipe.train, trainer.ranks.device, trainer.run.precision)
+        trainer.watchdog.enter(f"validating step {step:,}")
+        with trainer.evaluating("validation", validator.uses_ema):
+            line, skipped = validator.measure(engine, choice.micro_batch_tokens, kernels)
+            questions = [prompt for prompt, _ in validator.examples]
+            answers = trainer.family.generate(engine, questions) if questions else []
+            figures, generated = validator.assess(engine)
+        if trainer.folder:
+            trainer.folder.log_validation(step, line | figures, skipped)
+            for source, shown in generated.items():
+                trainer.folder.add_generated(step, source, shown)
+            if answers:
+                trainer.folder.add_answers(step, validator.examples, answers)
+
+        # Or tidying up after that checkpoint could remove the best before the next is there.
+        trainer.wait_for_checkpoint()
+        value = line.get(metric, math.nan)
+        is_best = step > 0 and value < (progress.best.value if progress.best else math.inf)
+        if is_best:
+            progress.best = Best(step=step, value=value, basis=validator.basis, is_extra=False)
+        self._validated_step = step
+        skips = f", {len(skipped):,} skipped" if skipped else ""
+        logger.info(
+            f"Validation at step {step:,}: {metric} {value:.4f} on {line['samples']:,} samples"
+            f"{skips}{', the best checkpoint so far' if is_best else ''}"
         )
-    return list(plan.visits)
 
 
 class Validator:
@@ -70,7 +137,7 @@ class Validator:
         self.examples = self._find_examples(usable)
         self._assessed = [visits[:num_assessed] for visits in usable]
 
-    def measure(self, model: nn.Module, micro_batch_tokens: int) -> Result:
+    def measure(self, model: nn.Module, micro_batch_tokens: int, kernels: Kernels) -> Result:
         """Collective."""
         family, ranks = self._family, self._ranks
         per_step = family.recipe.train.batch_size or _SAMPLES_PER_RANK * ranks.count
@@ -79,7 +146,10 @@ class Validator:
         sums = torch.zeros(len(self._terms), dtype=torch.float64, device=ranks.device)
         counts, num_samples, skipped = Counter[str](), 0, []
         pins = ranks.device.type == "cuda"
-        for step in load_steps(plans, family, ranks.rank, ranks.count, pins, micro_batch_tokens):
+        steps = load_steps(
+            plans, family, ranks.rank, ranks.count, pins, micro_batch_tokens, kernels
+        )
+        for step in steps:
             skipped += step.skipped
             for micro_batch in step.micro_batches:
                 losses = family.losses(

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ds_train.data.records.token_ids import Tokens
+from ds_train.data.records.conversations import Tokens
 from ds_train.objectives.next_token import causal_pack
 from tests.helpers import ROOT, export, trained_model
 

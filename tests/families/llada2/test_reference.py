@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_train.families.llada2.published import open_published
-from ds_train.nn.attention.visibility import is_visible
+from ds_train.families.llada2.convert import open_published
+from ds_train.nn.attention.patterns import is_visible
 from ds_train.objectives.masked_diffusion import Noised
 from tests.helpers import build_family
 from tests.nn.test_flex import flex_mask

@@ -4,10 +4,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ds_train.data.buckets import nearest_bucket
-from ds_train.data.samples import Member, Sample, Visit
-from ds_train.families.lumina.batches import BatchMaker
-from ds_train.recipe.loading import load_recipe
+from ds_train.data.records.buckets import nearest_bucket
+from ds_train.data.records.parsing import Member
+from ds_train.data.samples import Sample, Visit
+from ds_train.families import load_recipe
+from ds_train.families.lumina.data import BatchMaker
 from tests.helpers import image_bytes
 
 OPENING = "You are an assistant designed to generate high-quality images "

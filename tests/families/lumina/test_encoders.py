@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from ds_train.errors import UserError
-from ds_train.nn.patches import patchify
+from ds_train.nn.rows import patchify
 from tests.check.helpers import checked
 from tests.helpers import assert_same_state, build_family, build_planner, export, refusal, train
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 from diffusers import AutoencoderKL, Lumina2Pipeline
 
-from ds_train.families.lumina.layout import Layout
-from ds_train.families.lumina.sampler import sampling_texts
-from ds_train.nn.patches import patchify, unpatchify
+from ds_train.families.lumina.packing import PackIndex
+from ds_train.nn.rows import patchify, unpatchify
 from tests.helpers import export, train, trained_model
 
 pytestmark = pytest.mark.timeout(200)
@@ -35,7 +34,7 @@ def runs(tmp_path_factory, small, gemma):
 
 def difference(pipeline, run):
     latents, t, text = torch.randn(1, 4, 6, 8), torch.tensor([0.3]), torch.randn(1, 5, 16)
-    ours = trained_model(run)[1](patchify(latents, 2), t, text[0], Layout.of([5], [0], [(3, 4)]))
+    ours = trained_model(run)[1](patchify(latents, 2), t, text[0], PackIndex.of([5], [0], [(3, 4)]))
     theirs = pipeline.transformer(latents, t, text, torch.ones(1, 5, dtype=torch.bool)).sample
     return (unpatchify(ours, 2, 3, 4) - theirs).abs().max()
 

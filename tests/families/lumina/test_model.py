@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from ds_train.data.loader import to_device
-from ds_train.families.lumina.family import Inputs
-from ds_train.families.lumina.layout import Layout
+from ds_train.families.lumina.architecture import SIZES, Architecture
+from ds_train.families.lumina.encoders import Inputs
 from ds_train.families.lumina.model import NextDiT, initial_value, pack_flops
-from ds_train.families.lumina.recipe import SIZES, Architecture
+from ds_train.families.lumina.packing import PackIndex
+from ds_train.nn.execution.transfer import to_device
 from tests.helpers import build_family
 
 SMALL = Architecture(24, 2, 2, 1, (4, 4, 4), refiner_layers=1, ffn_multiple=8)
@@ -34,10 +34,12 @@ def test_an_image_comes_out_of_a_pack_as_it_would_alone(seed):
     grids = [(rng.randint(1, 3), rng.randint(1, 3)) for _ in chosen]
     patches, t = [torch.randn(rows * columns, 4) for rows, columns in grids], torch.rand(5)
 
-    layout = Layout.of([len(caption) for caption in captions], chosen, grids)
+    layout = PackIndex.of([len(caption) for caption in captions], chosen, grids)
     packed = model(torch.cat(patches), t, torch.cat(captions), layout)
     alone = [
-        model(patches[n], t[n : n + 1], captions[c], Layout.of([len(captions[c])], [0], [grids[n]]))
+        model(
+            patches[n], t[n : n + 1], captions[c], PackIndex.of([len(captions[c])], [0], [grids[n]])
+        )
         for n, c in enumerate(chosen)
     ]
     torch.testing.assert_close(packed, torch.cat(alone))
@@ -58,7 +60,7 @@ def operations_on_meta_device(num_pictures):
     family = build_family("flow.pooled_weight=1")
     grids = [(8, 4)] * num_pictures + [(6, 6)] * num_pictures
     grids += [(rows // 4, columns // 4) for rows, columns in grids]
-    layout = to_device(Layout.of([7], [0] * len(grids), grids), torch.device("meta"))
+    layout = to_device(PackIndex.of([7], [0] * len(grids), grids), torch.device("meta"))
     with torch.device("meta"):
         model = family.build_model()
         patches = torch.empty(len(layout.image_of_patch), 48)
@@ -81,7 +83,7 @@ def test_a_step_reads_nothing_back_and_loops_over_no_samples():
 
 
 def test_flops_agree_with_torchs_counter():
-    layout = Layout.of([40, 25], [0, 1], [(64, 64), (32, 48)])
+    layout = PackIndex.of([40, 25], [0, 1], [(64, 64), (32, 48)])
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         model = NextDiT(SIZES["2B"], channels=16, caption_width=2304)
         inputs = torch.empty(5632, 64), torch.empty(2), torch.empty(65, 2304)

@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ds_train.errors import UserError
-from ds_train.families.lumina.layout import Layout
+from ds_train.families.lumina.architecture import Architecture
+from ds_train.families.lumina.convert import open_published
 from ds_train.families.lumina.model import NextDiT
-from ds_train.families.lumina.published import open_published
-from ds_train.families.lumina.recipe import Architecture
-from ds_train.nn.patches import patchify, unpatchify
+from ds_train.families.lumina.packing import PackIndex
+from ds_train.nn.rows import patchify, unpatchify
 from tests.helpers import ROOT
 
 PUBLISHED = load_file(ROOT / "tests/reference/lumina/consolidated.00-of-01.safetensors")
@@ -65,6 +65,6 @@ def test_a_diffusers_pipeline_folder_gives_the_same_function(tmp_path, shard_siz
     ours.load_state_dict(read(tmp_path))
 
     latents, t, text = torch.randn(1, 4, 6, 8), torch.tensor([0.3]), torch.randn(1, 5, 10)
-    velocity = ours(patchify(latents, 2), t, text[0], Layout.of([5], [0], [(3, 4)]))
+    velocity = ours(patchify(latents, 2), t, text[0], PackIndex.of([5], [0], [(3, 4)]))
     expected = stock(latents, t, text, torch.ones(1, 5, dtype=torch.bool)).sample
     torch.testing.assert_close(unpatchify(velocity, 2, 3, 4), expected, atol=1e-4, rtol=0)

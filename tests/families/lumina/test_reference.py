@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ds_train.data.buckets import nearest_bucket
-from ds_train.families.lumina.batches import Example, View
-from ds_train.families.lumina.layout import Layout
+from ds_train.data.records.buckets import nearest_bucket
+from ds_train.families import load_recipe
+from ds_train.families.lumina.data import Example, View
 from ds_train.families.lumina.model import NextDiT
-from ds_train.nn.patches import patchify, unpatchify
+from ds_train.families.lumina.packing import PackIndex
+from ds_train.nn.rows import patchify, unpatchify
 from ds_train.objectives import flow
-from ds_train.recipe.loading import load_recipe
 from tests.helpers import build_family
 
 pytestmark = pytest.mark.reference
@@ -100,7 +100,7 @@ def test_outputs(case, prefix):
     torch.testing.assert_close(noisy, case.each(prefix, "x_t"), atol=1e-4, rtol=0)
 
     grids = [grid(x, case.patch) for x in noisy]
-    layout = Layout.of([len(text) for text in case.captions], range(len(grids)), grids)
+    layout = PackIndex.of([len(text) for text in case.captions], range(len(grids)), grids)
     patches = torch.cat([patchify(x[None], case.patch) for x in noisy])
     packed = case.model(patches, t, torch.cat(case.captions), layout)
     outputs = [

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from ds_train.families import load_recipe
 from ds_train.families.lumina.recipe import LuminaSample
-from ds_train.families.lumina.sampler import guide, sampling_texts
 from ds_train.family import Prompt
-from ds_train.recipe.loading import load_recipe
+from ds_train.generation.guidance import guide
 from tests.helpers import build_family
 
 REAL = (

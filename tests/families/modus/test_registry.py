@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from ds_train.errors import UserError
-from ds_train.families import load_family
-from ds_train.families.modus.recipe import ModusModel
-from ds_train.families.modus.registry import token_names
-from ds_train.recipe.loading import load_recipe, restore_recipe
+from ds_train.families import load_family, load_recipe, restore_recipe
+from ds_train.families.unified.modus.recipe import ModusModel
+from ds_train.families.unified.modus.recipe.registry import token_names
 from tests.conftest import REFERENCE_DIR
 from tests.families.modus.helpers import small_modus
 from tests.families.unified.helpers import published_overrides

@@ -16,9 +16,8 @@ from pycocotools import mask as coco_masks
 
 from ds_train.data.sources.builtin.scene_modalities import scene_files
 from ds_train.errors import SkipSample, UserError
-from ds_train.families.modus.masks import TAB20, Masks, foreground
-from ds_train.families.unified.data.segments import Gap, Latents, Seen, Text
-from ds_train.families.unified.data.timesteps import draw_time
+from ds_train.families.unified.data.segments import Gap, Latents, Text, VitImage
+from ds_train.families.unified.modus.modalities.masks import TAB20, Masks, foreground
 from ds_train.families.unified.recipe import FlowSection
 from tests.families.modus.helpers import TARGETS, small_modus, sources
 from tests.families.unified.test_draws import visits_of
@@ -63,7 +62,7 @@ def told(family, segments):
             text = text.replace("|><|", " ").strip("<|>")
             words.append(f"({text})" if len(segment.labels) else text)
         else:
-            kind = "vit" if isinstance(segment, Seen) else "clean"
+            kind = "vit" if isinstance(segment, VitImage) else "clean"
             assert text.endswith("_start|><|vision_end|>")
             words.append(f"{'noisy' if segment.mode == 'noise' else kind}:{text[2:].split('_')[0]}")
     return " ".join(words)

@@ -9,14 +9,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from ds_train.errors import UserError
-from ds_train.families.modus.offers import Offer
-from ds_train.families.modus.packing import ModalText
-from ds_train.families.modus.recipe import ModusPrompt
-from ds_train.families.modus.results import Boxes
-from ds_train.families.modus.scores import box_iou
-from ds_train.families.unified.generate.context import Runner
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.modus.modalities.boxes import Boxes, box_iou
+from ds_train.families.unified.modus.packing import ModalText
+from ds_train.families.unified.modus.recipe import ModusPrompt
 from ds_train.family import Prompt
-from ds_train.prompts import prompt_picture
+from ds_train.previews import prompt_picture
 from tests.families.modus.helpers import small_modus
 from tests.families.modus.test_samples import RGB, told
 from tests.text_helpers import starting_model

@@ -3,10 +3,10 @@ import pytest
 import torch
 from PIL import Image
 
-from ds_train.data.records.token_ids import Tokens
-from ds_train.families.nanovlm.formats import NanoVlmFormat
-from ds_train.objectives.next_token import causal_pack, write
-from ds_train.recipe.text_schema import TextSampleSection
+from ds_train.data.records.conversations import Tokens
+from ds_train.families.nanovlm.tiling import NanoVlmTiling
+from ds_train.objectives.next_token import causal_pack
+from ds_train.recipe.family_schema import TextSampleSection
 from tests.helpers import build_family, image_bytes, write_tar
 from tests.text_helpers import first_epoch, source, starting_model, write_conversations, write_jsonl
 
@@ -35,7 +35,7 @@ def turns(*texts):
     ],
 )
 def test_the_published_tile_and_token_counts(size, enlarge, tiles, tokens):
-    format = NanoVlmFormat(512, 2048, enlarge)
+    format = NanoVlmTiling(512, 2048, enlarge)
     (text,) = format.picture_texts([format.grid(size)])
     assert len(format.tiles(Image.new("RGB", size))) == format.num_tiles(format.grid(size)) == tiles
     assert text.count("<") + 63 * text.count("<|image|>") == tokens
@@ -44,10 +44,10 @@ def test_the_published_tile_and_token_counts(size, enlarge, tiles, tokens):
 def test_the_global_view_comes_first_and_tiles_run_row_by_row():
     shades = np.arange(6, dtype=np.uint8).reshape(2, 3) * 40
     picture = Image.fromarray(shades.repeat(8, 0).repeat(8, 1)).convert("RGB")
-    whole, *tiles = NanoVlmFormat(8, 24, enlarge=False).tiles(picture)
+    whole, *tiles = NanoVlmTiling(8, 24, enlarge=False).tiles(picture)
     assert [tile.mean() for tile in tiles] == shades.flatten().tolist()
     assert (whole[0, 0, 0], whole[-1, -1, 0]) == (0, 200)
-    plain = NanoVlmFormat(8, 24, enlarge=False, has_global_view=False)
+    plain = NanoVlmTiling(8, 24, enlarge=False, has_global_view=False)
     assert len(plain.tiles(picture)) == 6 and plain.picture_texts([(1, 1)]) == [
         "<row_1_col_1><|image|>"
     ]

@@ -5,7 +5,6 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from ds_train.families.nanovlm.model import in_range
 from ds_train.family import Prompt
 from tests.families.nanovlm.test_pretrained import noise, said
 from tests.helpers import ROOT, export, train, trained_model

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_train.data.records.token_ids import Tokens
+from ds_train.data.records.conversations import Tokens
+from ds_train.families.nanovlm.convert import open_published
 from ds_train.families.nanovlm.model import Tiles
-from ds_train.families.nanovlm.published import open_published
 from ds_train.objectives.next_token import causal_pack
 from tests.helpers import build_family
 from tests.text_helpers import numbered_tokenizer, starting_model

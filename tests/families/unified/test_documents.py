@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from ds_train.families.unified.data.segments import Gap, Latents, Seen
+from ds_train.families.unified.data.segments import Gap, Latents, VitImage
 from tests.families.unified.helpers import small_family
 from tests.helpers import image_bytes, write_tar
 from tests.text_helpers import first_epoch, source, write_jsonl
@@ -21,9 +21,11 @@ def told(family, segments):
     """Such as `vit:red What? [Red.]`, where brackets hold what is learnt."""
     words = []
     for segment in segments:
-        if isinstance(segment, Seen | Latents):
+        if isinstance(segment, VitImage | Latents):
             kind = "noisy" if segment.mode == "noise" else "clean"
-            kind, held = ("vit", segment) if isinstance(segment, Seen) else (kind, segment.canvas)
+            kind, held = (
+                ("vit", segment) if isinstance(segment, VitImage) else (kind, segment.canvas)
+            )
             words.append(f"{kind}:{COLORS[tuple(held.pixels[0, 0])]}")
         elif not isinstance(segment, Gap):
             text = family.vocabulary.decode(segment.ids)

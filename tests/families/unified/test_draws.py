@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ds_train.families.unified.data.outline import Drawing, View, Words
+from ds_train.families.unified.data.planning import PlannedLatents, PlannedPatches, PlannedText
 from ds_train.families.unified.data.sizing import Sizer
 from ds_train.families.unified.recipe import Limits
 from tests.families.unified.helpers import small_family, small_teacher, write_mixture
@@ -42,21 +42,21 @@ def test_conditions_are_dropped_at_their_rates_but_never_in_conversations(mixtur
     family = small_family("bagel", mixture, "dropout={text: 0.1, vit: 0.3, latents: 0.6}")
     kept, sizes = Counter(), {}
     for visit in visits_of(family, DRAWS):
-        pieces, task = family.outliner.outline(visit, visit.rng()), family.cost(visit).group
+        pieces, task = family.planner.outline(visit, visit.rng()), family.cost(visit).group
         if task == "answer":
             assert sizes.setdefault(visit.key, len(pieces)) == len(pieces)
         elif task != "text":
-            kept.update(p.is_target if isinstance(p, Drawing) else type(p) for p in pieces)
-            kept["conditions"] += sum(isinstance(p, Drawing) and p.is_target for p in pieces) * (
-                task == "edit"
-            )
-    assert kept[Words] / kept[True] == pytest.approx(0.9, abs=0.03)
-    assert kept[View] / kept["conditions"] == pytest.approx(0.7, abs=0.05)
+            kept.update(p.is_target if isinstance(p, PlannedLatents) else type(p) for p in pieces)
+            kept["conditions"] += sum(
+                isinstance(p, PlannedLatents) and p.is_target for p in pieces
+            ) * (task == "edit")
+    assert kept[PlannedText] / kept[True] == pytest.approx(0.9, abs=0.03)
+    assert kept[PlannedPatches] / kept["conditions"] == pytest.approx(0.7, abs=0.05)
     assert kept[False] / kept["conditions"] == pytest.approx(0.4, abs=0.05)
 
 
 def shapes_of(layout, length, turn=1, turns=1):
-    answers = small_family("llada_o", f"text={{layout: {layout}, fill: 1}}").outliner.answers
+    answers = small_family("llada_o", f"text={{layout: {layout}, fill: 1}}").planner.answers
     rng = np.random.default_rng(0)
     return [answers.shape(length, turn, turns, rng) for _ in range(DRAWS)]
 
@@ -82,7 +82,7 @@ def test_ada_len_split_fills_to_a_round_total(length, total, chunks):
 
 
 def test_a_fill_hides_the_length_of_short_answers():
-    answers = small_family("llada_o", "text.fill=16").outliner.answers
+    answers = small_family("llada_o", "text.fill=16").planner.answers
     shapes = [answers.shape(length, 1, 1, np.random.default_rng(0)) for length in (1, 15, 16)]
     assert [shape.length for shape in shapes] == [15, 15, 31]
 
@@ -99,7 +99,7 @@ def test_sft_pads_sometimes_and_copies_answers_that_later_turns_see():
 )
 def test_masks_and_their_weights(reduction, weight):
     family = small_family("llada_o", f"text={{reduction: {reduction}, mask_last: true, fill: 1}}")
-    answers, vocabulary, rng = family.outliner.answers, family.vocabulary, np.random.default_rng(0)
+    answers, vocabulary, rng = family.planner.answers, family.vocabulary, np.random.default_rng(0)
     assert answers.weight(16, 0.5) == weight
     for _ in range(20):
         (text,) = answers.segments(np.arange(3), answers.shape(4, 1, 1, rng), rng)

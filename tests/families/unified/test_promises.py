@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
 from ds_train.errors import UserError
-from ds_train.trainer.schedule import rate_factor
+from ds_train.trainer.step import lr_factor
 from tests.families.unified.helpers import SMALL, small_teacher, small_vae, write_mixture
 from tests.helpers import (
     Run,
@@ -88,7 +88,7 @@ class Setup:
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_([g["params"][0] for g in groups], recipe.optimizer.clip)
-            factor = rate_factor(recipe.schedule, np.isfinite(losses).sum(), recipe.train.steps)
+            factor = lr_factor(recipe.schedule, np.isfinite(losses).sum(), recipe.train.steps)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * float(factor)
             optimizer.step()

@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from ds_train.families.unified.data.answers import AnswerShape
-from ds_train.families.unified.data.segments import Latents, Seen, Text, arrange
-from ds_train.families.unified.data.timesteps import noise_level
-from ds_train.families.unified.model.encoders import Clean
+from ds_train.families.unified.data.encoders import Encoded
+from ds_train.families.unified.data.segments import Latents, Text, VitImage, arrange
 from ds_train.families.unified.model.network import position_table
-from ds_train.nn.attention.visibility import is_visible
-from ds_train.nn.patches import patchify
+from ds_train.nn.attention.patterns import is_visible
+from ds_train.nn.rows import patchify
 from tests.families.unified.helpers import published_family
 from tests.nn.test_flex import flex_mask
 from tests.text_helpers import starting_model
@@ -56,7 +55,7 @@ class Case:
             return Text(np.array(stated["ids"]), stated["attention"], *scored, weights)
         markers = np.array(stated["markers"])
         if stated["kind"] == "vit_image":
-            return Seen(markers, self.tensors[stated["pixels"]].permute(1, 2, 0).numpy())
+            return VitImage(markers, self.tensors[stated["pixels"]].permute(1, 2, 0).numpy())
         grid = tuple(side // 2 for side in self.tensors[stated["latent"]].shape[1:])
         latents = Latents(markers, grid, None, stated["attention"], stated["t"])
         if "noise" in stated:
@@ -74,7 +73,7 @@ class Case:
             return torch.cat(rows) if rows else None
 
         self.batch = self.family.collate(self.samples)
-        clean = Clean(
+        clean = Encoded(
             given("latent", self.patches),
             given("teacher_patches", lambda name: self.tensors[name].flatten(0, 1)),
             given("teacher_cls", lambda name: self.tensors[name][None]),
@@ -148,7 +147,7 @@ def test_the_fixed_tables_and_the_time_shift(case):
 
 
 def test_answers_get_the_published_labels_and_weights(case):
-    answers = case.family.outliner.answers
+    answers = case.family.planner.answers
     scored = [each for each in case.stated if each.get("loss_at")]
     assert scored
     for stated in scored:

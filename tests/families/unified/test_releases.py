@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.families.unified.convert.published import open_release
-from ds_train.trainer.initial import open_init_from
+from ds_train.families.unified.convert import open_release
+from ds_train.trainer.start.weights import open_init_from
 from tests.check.helpers import QUICK, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import reference_tokenizer, save_in_flux_layout, small_vae

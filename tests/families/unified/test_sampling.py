@@ -10,13 +10,13 @@ import torch
 from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Text
-from ds_train.families.unified.generate.context import Runner
-from ds_train.families.unified.generate.drawing import Guidance
-from ds_train.families.unified.generate.writing import write_blocks
+from ds_train.families.unified.generate.images import Guidance
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
 from ds_train.family import Prompt
 from ds_train.nn.encoders.vae import to_pictures
-from ds_train.nn.patches import unpatchify
+from ds_train.nn.rows import unpatchify
 from tests.families.unified.helpers import small_family, small_teacher
 from tests.text_helpers import CPU, starting_model
 

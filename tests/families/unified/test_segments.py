@@ -6,7 +6,7 @@ import torch
 
 from ds_train.families.unified.data.packing import table_rows
 from ds_train.families.unified.data.segments import Extent, Text, arrange
-from ds_train.nn.attention.visibility import Visibility, count_pairs, is_visible
+from ds_train.nn.attention.patterns import Visibility, count_pairs, is_visible
 from tests.families.unified.helpers import small_family, write_mixture
 from tests.nn.test_attention import assert_equals_mask
 from tests.text_helpers import first_epoch, starting_model
@@ -93,7 +93,7 @@ def test_merging_opens_samples_without_latents_alone(tmp_path):
 def test_no_masked_token_sees_its_label(layout):
     """Its loss has no gradient in the embedding of any token that stands where it is masked."""
     family = small_family("llada_o", f"text.layout={layout}")
-    answers, model = family.outliner.answers, starting_model(family, scale=10)
+    answers, model = family.planner.answers, starting_model(family, scale=10)
     for seed in range(10):
         rng, ids = np.random.default_rng(seed), np.arange(100, 140)
         first = answers.segments(ids, answers.shape(41, 1, 2, rng), rng)

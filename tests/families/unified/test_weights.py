@@ -12,15 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from ds_train.families import load_family
-from ds_train.families.unified.data.segments import Seen, Text
-from ds_train.families.unified.generate.context import Runner
-from ds_train.families.unified.model.encoders import Teacher
+from ds_train.families import load_family, load_recipe
+from ds_train.families.unified.data.encoders import Teacher
+from ds_train.families.unified.data.segments import Text, VitImage
+from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.model.experts import rotate_halves
 from ds_train.nn.encoders.vae import Vae
-from ds_train.recipe.image_schema import VaeSection
-from ds_train.recipe.loading import load_recipe
-from ds_train.trainer.damage import saved_files
+from ds_train.recipe.family_schema import VaeSection
+from ds_train.trainer.start.damage import saved_files
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import (
     SMALL,
@@ -129,7 +128,7 @@ def test_llada_in_its_own_layout(tmp_path):
 
 
 def vit_features(family, model, pixels):
-    batch, _ = family.prepare(family.collate([[Seen(np.zeros(2, int), pixels)]]))
+    batch, _ = family.prepare(family.collate([[VitImage(np.zeros(2, int), pixels)]]))
     return model.vit_model["vision_model"](batch.patches)
 
 

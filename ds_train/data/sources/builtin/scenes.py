@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from ds_train.data.shard_writer import write_shards
+from ds_train.data.sources.shard_writer import write_shards
 from ds_train.files import cache_dir
 from ds_train.output import new_folder
 

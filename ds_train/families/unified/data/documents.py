@@ -10,11 +10,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ds_train.data.records import columns
 from ds_train.data.records.captions import DEFAULT_FIELDS, as_captions, find_captions
-from ds_train.data.records.conversations import conversation_in
+from ds_train.data.records.conversations import Tokens, conversation_in
 from ds_train.data.records.images import all_images, checked_image, in_numeric_order, is_image
 from ds_train.data.records.messages import IMAGE
 from ds_train.data.records.parsing import parse_record, unpacked, without_missing
-from ds_train.data.records.token_ids import Tokens
 from ds_train.data.samples import Sample
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRecipe
@@ -51,7 +50,7 @@ class Entry(NamedTuple, Generic[T]):
     lengths in tokens, or the places of those fields among the sample's."""
 
 
-class Reader:
+class DocumentReader:
     """One sample, read for one task."""
 
     def __init__(self, sample: Sample, recipe: UnifiedRecipe) -> None:

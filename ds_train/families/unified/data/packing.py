@@ -12,23 +12,22 @@ import torch
 from torch import Tensor
 
 from ds_train.families.unified.data.segments import (
-    Canvas,
     Extent,
     Gap,
     Grid,
     Latents,
-    Seen,
     Segment,
     Text,
+    VaeImage,
+    VitImage,
     arrange,
 )
 from ds_train.families.unified.model.architecture import Architecture
 from ds_train.families.unified.model.network import Branches, Stream
 from ds_train.families.unified.model.vit import Patches
-from ds_train.nn.attention.segments import Segments
-from ds_train.nn.attention.visibility import Visibility
+from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.decoder import joined
-from ds_train.nn.encoders.encoder_cache import digest
+from ds_train.nn.encoders.cache import digest
 from ds_train.nn.rows import Permutation
 
 _IDS, _PATCH, _LATENT, _CLASS = range(4)  # a pack's kinds of rows, in order
@@ -46,7 +45,7 @@ class Bucket(NamedTuple):
     """Of each image, for the encoder cache."""
 
 
-class Pictures(NamedTuple):
+class LatentImages(NamedTuple):
     """The pack's latent segments, before the VAE has run."""
 
     buckets: list[Bucket]
@@ -54,7 +53,7 @@ class Pictures(NamedTuple):
     sources: Tensor  # [pictures]: among the pictures of all buckets
     noise: Tensor  # [latents, features]; zero where clean
     class_noise: Tensor  # [pictures, teacher's width]
-    t: Tensor  # [pictures]
+    t: Tensor  # [pictures], in fp64 so that 1 - t loses nothing
     is_target: Tensor  # [pictures]
     picture_of_row: Tensor  # [latents]
     places: Tensor  # [latents]
@@ -64,7 +63,7 @@ class Pictures(NamedTuple):
 class Batch(NamedTuple):
     stream: Stream
     patches: Patches
-    pictures: Pictures
+    pictures: LatentImages
     weights: Tensor  # [outputs]
     sample_of_output: Tensor  # [outputs]
     num_samples: int
@@ -91,7 +90,7 @@ class Packer:
         weights = np.concatenate([np.empty(0), *(text.weights for _, text in texts)])
         return Batch(
             self._stream(samples, first_positions or [0] * len(samples)),
-            self._patches([segment for _, segment in owned if isinstance(segment, Seen)]),
+            self._patches([segment for _, segment in owned if isinstance(segment, VitImage)]),
             self._pictures([(n, segment) for n, segment in owned if isinstance(segment, Latents)]),
             torch.from_numpy(weights).float(),
             joined([np.full(len(text.loss_at), owner) for owner, text in texts]),
@@ -110,7 +109,7 @@ class Packer:
             return []
         if isinstance(segment, Text):
             return [(_IDS, len(segment.ids))]
-        if isinstance(segment, Seen):
+        if isinstance(segment, VitImage):
             return [(_IDS, 1), (_PATCH, math.prod(self._vit_grid(segment))), (_IDS, 1)]
         has_class = bool(self.branches.reg_width)
         return [(_IDS, 1), (_CLASS, has_class), (_LATENT, math.prod(segment.grid)), (_IDS, 1)]
@@ -142,11 +141,11 @@ class Packer:
             joined([text.labels for text, _ in texts]),
         )
 
-    def _vit_grid(self, seen: Seen) -> Grid:
+    def _vit_grid(self, seen: VitImage) -> Grid:
         size = self.architecture.vision.patch_size
         return seen.pixels.shape[0] // size, seen.pixels.shape[1] // size
 
-    def _patches(self, pictures: Sequence[Seen]) -> Patches:
+    def _patches(self, pictures: Sequence[VitImage]) -> Patches:
         architecture, size = self.architecture, self.architecture.vision.patch_size
         grids = [self._vit_grid(seen) for seen in pictures]
         patches = [
@@ -160,7 +159,7 @@ class Packer:
             Segments.of(list(map(len, patches))),
         )
 
-    def _pictures(self, owned: Sequence[tuple[int, Latents]]) -> Pictures:
+    def _pictures(self, owned: Sequence[tuple[int, Latents]]) -> LatentImages:
         segments = [segment for _, segment in owned]
         sizes = [math.prod(segment.grid) for segment in segments]
         noise = np.zeros((sum(sizes), self.branches.latent_width), np.float32)
@@ -171,11 +170,11 @@ class Packer:
             if segment.class_noise is not None:
                 class_noise[number] = segment.class_noise
         table = self.architecture.latent_grid, self.architecture.interpolate_positions
-        return Pictures(
+        return LatentImages(
             *_in_buckets(segments),
             torch.from_numpy(noise),
             torch.from_numpy(class_noise),
-            torch.tensor([segment.t for segment in segments], dtype=torch.float32),
+            torch.tensor([segment.t for segment in segments], dtype=torch.float64),
             torch.tensor([segment.mode == "noise" for segment in segments], dtype=torch.bool),
             torch.from_numpy(np.arange(len(sizes)).repeat(np.array(sizes, np.int64))),
             joined([table_rows(segment.grid, *table) for segment in segments]),
@@ -185,11 +184,11 @@ class Packer:
 
 def _in_buckets(segments: Sequence[Latents]) -> tuple[list[Bucket], Tensor, Tensor]:
     """The buckets, and where in them each segment finds its tokens and its picture."""
-    by_grid: dict[tuple[Grid, bool], dict[Canvas, None]] = {}
+    by_grid: dict[tuple[Grid, bool], dict[VaeImage, None]] = {}
     for segment in segments:
         if canvas := segment.canvas:
             by_grid.setdefault((segment.grid, canvas.posterior is None), {})[canvas] = None
-    buckets, rows, first_row = [], dict[Canvas, np.ndarray](), 0
+    buckets, rows, first_row = [], dict[VaeImage, np.ndarray](), 0
     for (grid, _), canvases in by_grid.items():
         noises = [each.posterior_noise for each in canvases if each.posterior_noise is not None]
         pixels = torch.from_numpy(np.stack([canvas.pixels for canvas in canvases]))

@@ -27,7 +27,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Seen:
+class VitImage:
     """A picture as the ViT's patches, between two markers."""
 
     ids: np.ndarray
@@ -36,7 +36,7 @@ class Seen:
 
 
 @dataclass(frozen=True, eq=False)
-class Canvas:
+class VaeImage:
     """A picture for the VAE. The segments that show it share one encoding."""
 
     pixels: np.ndarray  # [height, width, 3], uint8
@@ -53,10 +53,11 @@ class Latents:
 
     ids: np.ndarray
     grid: Grid
-    canvas: Canvas | None
+    canvas: VaeImage | None
     """None while it is being drawn."""
     mode: Mode = "full"
-    t: float = 0.0
+    t: float = 1.0
+    """From noise at 0 to clean at 1."""
     noise: np.ndarray | None = None  # [tokens, features]
     class_noise: np.ndarray | None = None  # [teacher's width]
 
@@ -66,7 +67,7 @@ class Gap:
     """Where a picture was dropped. It keeps its position."""
 
 
-Segment = Text | Seen | Latents | Gap
+Segment = Text | VitImage | Latents | Gap
 
 
 class Extent(NamedTuple):

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from ds_train.data.buckets import Size
-from ds_train.data.records.reduced import Picture
+from ds_train.data.records.buckets import Size
+from ds_train.data.records.reduced import Resizable
 from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Grid
 from ds_train.families.unified.recipe import Limits
@@ -26,7 +26,7 @@ class Sizer:
         budget = limits.max_pixels / num_pictures
         return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
 
-    def pixels(self, picture: Picture, grid: Grid) -> np.ndarray:
+    def pixels(self, picture: Resizable, grid: Grid) -> np.ndarray:
         size = grid[1] * self.stride, grid[0] * self.stride
         return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
 

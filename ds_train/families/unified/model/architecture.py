@@ -9,15 +9,15 @@ from ds_train.errors import UserError
 from ds_train.families.backbones import (
     config_of,
     dense_config,
+    siglip_config,
     sizes_in_config,
     stock_keys,
     values_of,
 )
 from ds_train.families.config_keys import KnownKeys
-from ds_train.families.siglip import siglip_config
-from ds_train.families.unified.model_schema import Experts, UnifiedModel
+from ds_train.families.unified.recipe.model import Experts, UnifiedModel
 from ds_train.nn.decoder import Config
-from ds_train.recipe.image_schema import FLUX
+from ds_train.recipe.family_schema import FLUX
 
 VIT_GRID, LATENT_PATCH = 70, 2
 _LANGUAGE_TYPES = ("llada", "llama", "mistral", "qwen2", "qwen3")

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from ds_train.families.unified.model.architecture import Architecture
-from ds_train.nn.decoder import DecoderShape
-from ds_train.nn.norm import RMSNorm
+from ds_train.nn.decoder import Attend, DecoderShape
+from ds_train.nn.layers import RMSNorm
 from ds_train.nn.rows import Embedding, Permutation
 
 GEN = "_moe_gen"  # ends the name of a module's twin in the generation expert
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # the layer; queries, keys and values
 
 
 class Routing(NamedTuple):

@@ -1,4 +1,8 @@
-"""The unified network. Its parameters have the names of the published checkpoints."""
+"""The unified network. Its parameters have the names of the published checkpoints.
+
+The published weights take a noise level, and predict a velocity toward the noise. The network
+converts both, so that time runs from noise to data here as everywhere in ds_train.
+"""
 
 import itertools
 import math
@@ -10,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.families.unified.model.architecture import Architecture
-from ds_train.families.unified.model.experts import Attend, LanguageModel, Routing
+from ds_train.families.unified.model.experts import LanguageModel, Routing
 from ds_train.families.unified.model.vit import Patches, Vit
 from ds_train.nn import layers
 from ds_train.nn.attention.packed import packed_attention
-from ds_train.nn.attention.visibility import Visibility
+from ds_train.nn.attention.patterns import Visibility
 from ds_train.nn.cross_entropy import Head, Scores
-from ds_train.nn.decoder import DecoderShape
+from ds_train.nn.decoder import Attend, DecoderShape
 from ds_train.nn.rows import Permutation, take_rows
 
 TIME_FEATURES = 256
@@ -52,7 +56,7 @@ class Stream(NamedTuple):
 class LatentRows(NamedTuple):
     values: Tensor  # [latents, features], with their noise
     classes: Tensor  # [pictures, teacher's width] under REG, with their noise
-    t: Tensor  # [pictures]; 1 is noise
+    t: Tensor  # [pictures], from noise at 0 to clean at 1
     picture_of_row: Tensor  # [latents]
     places: Tensor  # [latents]: rows of the position table
 
@@ -168,8 +172,8 @@ class UnifiedNetwork(nn.Module):
         of_latents, of_classes = drawn.tensor_split([len(latents.values)])
         return Outputs(
             text,
-            self.llm2vae(of_latents).float(),
-            self.reg_output_mlp(of_classes).float() if self.branches.reg_width else None,
+            -self.llm2vae(of_latents).float(),
+            -self.reg_output_mlp(of_classes).float() if self.branches.reg_width else None,
             self.repa_mlp(tapped).float() if self.branches.repa_width and not attend else None,
         )
 
@@ -184,7 +188,7 @@ class UnifiedNetwork(nn.Module):
         return self.connector(features) + self.vit_pos_embed(patches.places)
 
     def _embed_latents(self, latents: LatentRows, dtype: torch.dtype) -> list[Tensor]:
-        sines, cosines = waves(latents.t, TIME_FEATURES // 2)
+        sines, cosines = waves((1 - latents.t).float(), TIME_FEATURES // 2)
         time = self.time_embedder["mlp"](torch.cat([cosines, sines], dim=1).to(dtype))
         rows = self.vae2llm(latents.values.to(dtype)) + take_rows(time, latents.picture_of_row)
         rows = rows + self.latent_pos_embed(latents.places)

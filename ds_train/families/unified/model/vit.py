@@ -9,7 +9,7 @@ from transformers.models.siglip.modeling_siglip import SiglipMLP
 from ds_train.families.unified.model.architecture import Architecture
 from ds_train.families.unified.model.experts import rotate_halves
 from ds_train.nn.attention.packed import packed_attention
-from ds_train.nn.attention.segments import Segments
+from ds_train.nn.attention.patterns import Segments
 from ds_train.nn.decoder import Config
 from ds_train.nn.rows import Embedding
 

@@ -1,0 +1,1 @@
+"""What a family's exporter builds on: the output folder, and other tools' tensor names."""

@@ -1,0 +1,1 @@
+"""`ds-train shards`: users' files, packed as WebDataset shards."""

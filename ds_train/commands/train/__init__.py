@@ -1,0 +1,1 @@
+"""`ds-train train`, and one rank under a launcher."""

@@ -1,0 +1,1 @@
+"""Folders of images, and the lists of a META file."""

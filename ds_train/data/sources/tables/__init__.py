@@ -1,0 +1,1 @@
+"""Parquet, JSON and CSV files, and Hugging Face datasets."""

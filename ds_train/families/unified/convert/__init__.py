@@ -1,1 +1,0 @@
-"""Fills a unified model from published checkpoints, or from separate towers."""

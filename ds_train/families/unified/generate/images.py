@@ -1,0 +1,94 @@
+"""Generating and editing: the flow from noise to an image, under text and image guidance."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.segments import Latents
+from ds_train.families.unified.generate.prompts import ImageRequest
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.recipe import UnifiedSample
+from ds_train.generation.guidance import DualGuidance
+from ds_train.generation.kv_cache import KVCache
+from ds_train.generation.solvers import solve
+
+
+class Contexts(NamedTuple):
+    full: KVCache
+    without_text: KVCache
+    without_images: KVCache
+
+
+class Guidance(NamedTuple):
+    scales: DualGuidance
+    interval: tuple[float, float]
+    """Of noise levels, as the recipe states it."""
+
+    @classmethod
+    def of(cls, settings: UnifiedSample, has_image: bool) -> "Guidance":
+        image = settings.image_guidance
+        scales = DualGuidance(
+            settings.guidance,
+            (2.0 if has_image else 1.0) if image is None else image,
+            settings.renorm or ("text_channel" if has_image else "global"),
+            settings.renorm_min,
+        )
+        return cls(scales, settings.guidance_interval or (0.0 if has_image else 0.4, 1.0))
+
+    def applies_at(self, t: float) -> bool:
+        (low, high), is_on = self.interval, (self.scales.text, self.scales.image) != (1, 1)
+        return is_on and (low < 1 - t or not low) and 1 - t <= high
+
+
+def sample_latents(
+    runner: Runner, contexts: Contexts, start: Latents, guidance: Guidance, settings: UnifiedSample
+) -> Tensor:
+    """[tokens, features]. A class token is integrated beside them, and then dropped."""
+    # A context that a scale of 1 cancels, or that equals another, is not run.
+    needed = [
+        contexts.full,
+        contexts.without_text if guidance.scales.text != 1 else contexts.full,
+        contexts.without_images if guidance.scales.image != 1 else contexts.full,
+    ]
+    distinct = list({id(context): context for context in needed}.values())
+    places = [[id(each) for each in distinct].index(id(context)) for context in needed]
+    plain, guided = runner.denoiser(distinct[:1], start), runner.denoiser(distinct, start)
+    assert start.noise is not None and start.class_noise is not None
+    shapes = [start.noise.shape, (1, len(start.class_noise))]
+
+    def parts_of(state: Tensor) -> list[Tensor]:
+        flat = state.split([math.prod(shape) for shape in shapes])
+        return [part.view(shape) for part, shape in zip(flat, shapes, strict=True)]
+
+    def velocity(state: Tensor, t: float) -> Tensor:
+        latents, classes = parts_of(state)
+        is_guided = guidance.applies_at(t)
+        outputs = (guided if is_guided else plain)(latents, classes, t)
+        parts = [part for part in (outputs.velocity, outputs.class_velocity) if part is not None]
+        if is_guided:
+            by_context = (part.chunk(len(distinct)) for part in parts)
+            parts = [
+                guidance.scales.apply(*(each[place] for place in places)) for each in by_context
+            ]
+        return torch.cat([part.flatten() for part in parts])
+
+    noise = torch.cat([torch.from_numpy(x).flatten() for x in (start.noise, start.class_noise)])
+    end = solve(settings.solver, velocity, noise.to(runner.device), settings.steps, settings.shift)
+    return parts_of(end)[0]
+
+
+def sample_image(
+    runner: Runner, request: ImageRequest, maker: SegmentMaker, settings: UnifiedSample
+) -> Tensor:
+    """Its latents, as [tokens, features]."""
+    conditions, text, start = request
+    given = runner.read(conditions)
+    full = runner.read([text], given)
+    negative = [maker.prompt(settings.negative_prompt)] if settings.negative_prompt else []
+    text_alone = runner.read([text]) if conditions else full
+    contexts = Contexts(full, runner.read(negative, given), text_alone)
+    guidance = Guidance.of(settings, has_image=bool(conditions))
+    return sample_latents(runner, contexts, start, guidance, settings)

@@ -1,0 +1,79 @@
+"""Validation by generating: a sample's target is generated from its conditions, and scored."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from ds_train.checkpoint.migrate import MOVED_FUNCTIONS
+from ds_train.checkpoint.weights import open_weight_file
+from ds_train.data.records.images import decode_image
+from ds_train.data.samples import Sample
+from ds_train.errors import UserError, first_line
+from ds_train.families import look_in_working_folder
+from ds_train.families.unified.modus.data import read_picks
+from ds_train.families.unified.modus.generate import Chain, backdrop_of
+from ds_train.families.unified.modus.modalities.base import Modality
+from ds_train.families.unified.modus.modalities.plain import CodeModality
+from ds_train.family import Assessment
+
+_SHOWN_SIDE = 384  # of the images on a validation grid
+Decoder = Callable[[np.ndarray], object]  # [length] codes -> [vectors, width], or one vector
+
+
+def open_decoder(modality: Modality, location: str) -> Decoder:
+    key = f"validation.decoders.{modality.name}"
+    if Path(location).is_file():
+        tables = list(open_weight_file(Path(location)).values())
+        if [(len(t.shape), *t.shape[:1]) for t in tables] != [(2, modality.settings.codes)]:
+            raise UserError(
+                f"{key}: {location} should hold one [{modality.settings.codes}, width] tensor."
+            )
+        return tables[0].read().numpy().__getitem__
+    look_in_working_folder()
+    try:
+        decoder = pkgutil.resolve_name(MOVED_FUNCTIONS.get(location, location))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{key}: {location} is neither a file nor module:function: {first_line(error)}."
+        ) from None
+    try:  # now, and not at the first validation, with hours of training unsaved
+        _vectors(decoder, np.zeros(modality.settings.length or 0, np.int64))
+    except Exception as error:
+        raise UserError(
+            f"{key}: {location} should take a NumPy array of codes and return vectors: "
+            f"{first_line(error)}"
+        ) from None
+    return decoder
+
+
+def _vectors(decoder: Decoder, codes: np.ndarray) -> torch.Tensor:
+    return torch.as_tensor(decoder(codes)).float()
+
+
+def assess(sample: Sample, chain: Chain, decoders: Mapping[str, Decoder]) -> Assessment:
+    visit, rng = sample.visit, sample.visit.rng()
+    picks = [pick for each in chain.tasks.choose(visit, rng) for pick in each]
+    *given, ((target, _, lengths), truth) = read_picks(sample, picks, decode_image, rng).items()
+    shown: dict[str, Image.Image | str] = {}
+    for number, ((modality, _, _), annotation) in enumerate(given, start=1):
+        chain.give(modality, annotation)
+        *_, part = modality.show(annotation, backdrop_of).values()
+        shown[f"{visit.key}: given {number}, {modality.name}"] = part
+    grid = chain.maker.planner.sizers.latents.grid(lengths.size) if target.is_image else (0, 0)
+    made = chain.generate(target, truth.words, grid, chain.tasks.recipe.sample)
+    for caption, annotation in (("expected", truth), ("generated", made)):
+        *_, part = target.show(annotation, chain.backdrop).values()
+        shown[f"{visit.key}: {caption} {target.name} {truth.words}".strip()] = part
+    for caption, part in shown.items():
+        if isinstance(part, Image.Image) and max(part.size) > _SHOWN_SIDE:
+            shown[caption] = ImageOps.contain(part, (_SHOWN_SIDE, _SHOWN_SIDE))
+
+    figures = target.score(made.value, truth.value)
+    if isinstance(target, CodeModality) and (decoder := decoders.get(target.name)):
+        first, second = (_vectors(decoder, target.codes(each.value)) for each in (made, truth))
+        figures["cosine"] = float(torch.cosine_similarity(first, second, dim=-1).mean())
+    return Assessment({f"{target.name}/{name}": value for name, value in figures.items()}, shown)

@@ -1,0 +1,202 @@
+"""Generating modalities one after another, each from the inputs and from those before it."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from PIL.Image import Image, Resampling, new
+from torch import Tensor
+
+from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.segments import Grid, Latents, Segment, Text
+from ds_train.families.unified.generate.images import Contexts, Guidance, sample_latents
+from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.generate.text import write_tokens
+from ds_train.families.unified.modus.data import make_segment
+from ds_train.families.unified.modus.modalities.base import Annotation, Modality
+from ds_train.families.unified.modus.packing import ModalText
+from ds_train.families.unified.modus.recipe import ModusSample
+from ds_train.families.unified.modus.recipe.registry import RGB
+from ds_train.families.unified.modus.requests import Request
+from ds_train.families.unified.modus.tasks import Lengths, Pick, TaskPlanner
+from ds_train.generation.kv_cache import KVCache
+from ds_train.generation.next_token import Grammar, decode_tokens
+
+_LEAST_SIDE = 192  # of an image that is drawn on
+Segments = tuple[Segment, ...]
+
+
+class History(NamedTuple):
+    """The segments of the three contexts."""
+
+    full: Segments = ()
+    without_text: Segments = ()
+    without_images: Segments = ()
+
+    def given(self, segments: Sequence[Segment]) -> "History":
+        """Text guidance leaves out the last input, if that is text."""
+        history = self
+        for segment in segments:
+            after = history.generated([segment])
+            kept = history.full if isinstance(segment, Text) else after.full
+            history = after._replace(without_text=kept)
+        return history
+
+    def generated(self, segments: Sequence[Segment]) -> "History":
+        texts = [segment for segment in segments if isinstance(segment, Text)]
+        pictures = [segment for segment in segments if not isinstance(segment, Text)]
+        return History(
+            (*self.full, *segments), (*self.without_text, *pictures), (*self.without_images, *texts)
+        )
+
+
+@dataclass
+class Chain:
+    runner: Runner
+    tasks: TaskPlanner
+    maker: SegmentMaker
+    decode: Callable[[Tensor, Grid, str], Image]
+    rng: np.random.Generator
+    known: list[tuple[Modality, Annotation]] = field(default_factory=list)
+    history: History = field(default_factory=History)
+    _contexts: dict[tuple[int, ...], tuple[Segments, KVCache]] = field(default_factory=dict)
+
+    def serve(
+        self, request: Request, grid_for: Callable[[Image | None], Grid]
+    ) -> dict[str, Image | str]:
+        """Each target's parts by name. `grid_for` sizes an image after the first that is known."""
+        settings, shown = self.tasks.recipe.sample, dict[str, Image | str]()
+        for modality, annotation in request.given:
+            self.give(modality, annotation)
+        for step, modality in enumerate(request.targets, start=1):
+            is_last = step == len(request.targets)
+            grid = grid_for(next((each.value for m, each in self.known if m.is_image), None))
+            own = settings if is_last else modality.intermediate(settings)
+            made = self.generate(modality, request.words, grid, own)
+            name = f"{modality.name}-{step}" if modality.name in shown else modality.name
+            shown |= {name + end: part for end, part in modality.show(made, self.backdrop).items()}
+            if not is_last:
+                self.keep(modality, made)
+        return shown
+
+    def give(self, modality: Modality, annotation: Annotation) -> None:
+        self.history = self.history.given(self.as_condition(modality, annotation))
+        self.known.append((modality, annotation))
+
+    def keep(self, modality: Modality, annotation: Annotation) -> None:
+        """A result joins as training would give it, without the instruction that asked for it."""
+        self.history = self.history.generated(self.as_condition(modality, annotation))
+        self.known.append((modality, annotation))
+
+    def generate(
+        self, modality: Modality, words: str, grid: Grid, settings: ModusSample
+    ) -> Annotation:
+        """`words` are the phrase, the category or the question, where it needs any."""
+        asked, history = Annotation("", words if modality.needs_words else ""), self.history
+        if planned := self.tasks.instruction(Pick(modality, 0, Lengths.of(modality, asked))):
+            history = history.given([make_segment(self.maker, modality, asked, planned, self.rng)])
+        decoders = _Decoders(self, modality, history, words, grid, settings)
+        return asked._replace(value=modality.generate(decoders))
+
+    def backdrop(self) -> Image:
+        return backdrop_of(self.known)
+
+    def as_condition(self, modality: Modality, annotation: Annotation) -> list[Segment]:
+        pick = Pick(modality, 0, Lengths.of(modality, annotation))
+        planned = self.tasks.condition([pick], is_kept=lambda _: True)
+        return [
+            make_segment(self.maker, modality, annotation, each, self.rng) for _, each in planned
+        ]
+
+    def read(self, segments: Segments) -> KVCache:
+        """Each prefix is run once. The segments are held with it, so that their ids stay theirs."""
+        if (key := tuple(map(id, segments))) not in self._contexts:
+            context = self.runner.read(
+                segments[-1:], self.read(segments[:-1]) if segments else None
+            )
+            self._contexts[key] = segments, context
+        return self._contexts[key][1]
+
+
+def backdrop_of(known: Sequence[tuple[Modality, Annotation]] = ()) -> Image:
+    """The latest RGB image, or else another, large enough to draw on."""
+    images = [each.value for m, each in sorted(known, key=lambda p: p[0].name == RGB) if m.is_image]
+    image = images[-1] if images else new("RGB", (_LEAST_SIDE, _LEAST_SIDE))
+    zoom = math.ceil(_LEAST_SIDE / max(image.size))
+    return image.resize((image.width * zoom, image.height * zoom), Resampling.NEAREST)
+
+
+@dataclass(frozen=True)
+class _Decoders:
+    """For one step of a chain. The modality calls the one that suits it."""
+
+    chain: Chain
+    modality: Modality
+    history: History
+    """With the instruction that asks for it."""
+    words: str
+    grid: Grid
+    settings: ModusSample
+
+    @property
+    def max_tokens(self) -> int:
+        return self.settings.max_tokens
+
+    def answer(self) -> str:
+        """Conversations show their images to the ViT alone."""
+        maker, segments = self.chain.maker, list[Segment]()
+        for modality, annotation in self.chain.known:
+            if modality.is_image:
+                sizers = maker.planner.sizers
+                sizer = sizers.vit if modality.name == RGB else sizers.vit_condition
+                seen = maker.seen(annotation.value, sizer.grid(annotation.value.size))
+                segments.append(replace(seen, ids=modality.vocabulary.markers[modality.owner]))
+            else:
+                segments += self.chain.as_condition(modality, annotation)
+        return self._text_after(self.chain.runner.read([*segments, maker.prompt(self.words)]))
+
+    def text(self) -> str:
+        return self._text_after(self.chain.read(self.history.full))
+
+    def image(self) -> Image:
+        chain, history, settings, modality = self.chain, self.history, self.settings, self.modality
+        guidance = Guidance.of(settings, has_image=len(history.without_images) < len(history.full))
+        if settings.negative_prompt:
+            negative = chain.maker.prompt(settings.negative_prompt)
+            history = history._replace(without_text=(*history.without_text, negative))
+        start = Latents(modality.vocabulary.markers[modality.owner], self.grid, None)
+        start = chain.maker.noised(start, 0.0, chain.rng)
+        contexts = Contexts(*map(chain.read, history))
+        rows = sample_latents(chain.runner, contexts, start, guidance, settings)
+        return chain.decode(rows, self.grid, modality.name)
+
+    def codes(self, may_follow: Grammar, guided_by: Literal["text", "images"]) -> np.ndarray:
+        """The ids between the markers. Guidance steers away from a context without `guided_by`."""
+        chain, history, owner = self.chain, self.history, self.modality.owner
+        contexts, scale = [chain.read(history.full)], self.settings.token_guidance
+        if scale != 1:
+            without = history.without_text if guided_by == "text" else history.without_images
+            contexts.append(chain.read(without))
+        places = itertools.count(-1)
+
+        def feed(ids: Sequence[int]) -> Tensor:
+            fed = ModalText(
+                np.array(ids), "causal", np.array([0]), modality=owner, first_place=next(places)
+            )
+            logits, contexts[:] = zip(
+                *(chain.runner.step(each, fed) for each in contexts), strict=True
+            )
+            return torch.lerp(logits[-1], logits[0], scale)
+
+        start, end = self.modality.vocabulary.markers[owner].tolist()
+        return np.array(decode_tokens(feed, [start], [end], self.settings, may_follow))
+
+    def _text_after(self, context: KVCache) -> str:
+        vocabulary = self.modality.vocabulary
+        return vocabulary.decode(
+            write_tokens(self.chain.runner, context, vocabulary, self.settings)
+        )

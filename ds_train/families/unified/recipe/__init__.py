@@ -1,0 +1,355 @@
+"""BAGEL's and LLaDA-o's recipe keys, beside those of the model."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ds_train.data.records import columns
+from ds_train.families.unified.recipe.model import (
+    PARTS,
+    EncodersSection,
+    LladaOModel,
+    UnifiedModel,
+    UnifiedOptimizer,
+)
+from ds_train.recipe.data_schema import DataSection, Source, TrainingSource
+from ds_train.recipe.family_schema import (
+    FLUX,
+    ChatSection,
+    ImageSize,
+    Side,
+    Solver,
+    TextSampleSection,
+)
+from ds_train.recipe.schema import Recipe, Request, ValidationSection
+from ds_train.recipe.validation import (
+    Count,
+    Fraction,
+    HubSection,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    also_reads,
+    path_alone,
+)
+
+SourceTask = Literal["auto", "draw", "edit", "interleave", "answer", "text"]
+PromptTask = Literal["auto", "draw", "edit", "answer"]
+Renorm = Literal["global", "channel", "text_channel", "none"]
+PICTURE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
+INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
+
+
+class UnifiedSource(Source):
+    task: SourceTask = "auto"
+    """What its samples teach. With `auto`, each sample's fields decide."""
+
+
+class UnifiedTrainingSource(UnifiedSource, TrainingSource):
+    pass
+
+
+class UnifiedData(DataSection):
+    sources: Annotated[
+        tuple[Annotated[UnifiedTrainingSource, BeforeValidator(path_alone)], ...],
+        Field(min_length=1),
+    ]
+
+
+class UnifiedValidation(ValidationSection):
+    sources: tuple[Annotated[UnifiedSource, BeforeValidator(path_alone)], ...] = ()
+
+
+class UnifiedChat(ChatSection):
+    max_tokens: Count = 16_384
+    """The longest sample, with its pictures."""
+
+
+class Limits(Section):
+    max_side: Side = 1024
+    """Larger pictures are scaled down to this long side."""
+    min_side: Side = 512
+    """Smaller pictures are enlarged to this short side, as far as `max_side` allows."""
+    max_pixels: Count = 1_806_336
+    """The largest area. A conversation's pictures share it."""
+
+    @model_validator(mode="after")
+    def _sides_are_in_order(self) -> Self:
+        if self.min_side > self.max_side:
+            raise ValueError(f"min_side ({self.min_side}) exceeds max_side. Lower it.")
+        return self
+
+
+class VitLimits(Limits):
+    max_side: Side = 980
+    min_side: Side = 378
+    max_pixels: Count = 2_007_040
+
+
+class ConditionLimits(Limits):
+    max_side: Side = 518
+    min_side: Side = 224
+
+
+class ImagesSection(Section):
+    latents: Limits = Limits()
+    """Pictures that are drawn, or drawn from."""
+    vit: VitLimits = VitLimits()
+    """Pictures in conversations."""
+    vit_condition: ConditionLimits = ConditionLimits()
+    """The ViT's view of a picture that is drawn from."""
+    video_frames: tuple[Count, Count] = (8, 12)
+    """The range from which each visit draws how many of a video's frames it shows, one from each of
+    equal stretches."""
+
+    @model_validator(mode="after")
+    def _frames_are_in_order(self) -> Self:
+        if self.video_frames[0] > self.video_frames[1]:
+            raise ValueError("video_frames must run from low to high.")
+        return self
+
+
+class DropoutSection(Section):
+    """How often each condition of a drawn picture is left out, which trains guidance."""
+
+    text: Fraction = 0.1
+    """How often a text that a picture is drawn from is left out."""
+    vit: Fraction = 0.3
+    """How often the ViT's view of a given picture is left out."""
+    latents: Fraction = 0.3
+    """How often a given picture's clean latents are left out."""
+
+
+class FlowSection(Section):
+    weight: NonNegative = 1.0
+    """The weight of the flow loss."""
+    shift: Positive = 1.0
+    """Above 1, training times move toward the noise."""
+    timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "logit_norm"
+    """How times are drawn before the shift."""
+    mode_scale: Annotated[float, Field(ge=-1, le=1.75)] | None = None
+    """How strongly `mode` favours the middle. By default 0, which is uniform."""
+    mix_uniform: Fraction | None = None
+    """How often `mix` draws a uniform time in place of pure noise. By default half the time."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        for key, timesteps in (("mode_scale", "mode"), ("mix_uniform", "mix")):
+            if getattr(self, key) is not None and self.timesteps != timesteps:
+                raise ValueError(f"{key} needs 'timesteps: {timesteps}'.")
+        return self
+
+
+class TextSection(Section):
+    weight: NonNegative = 1.0
+    """The weight of the text loss."""
+    reduction: Literal["none", "square"] = "none"
+    """With `square`, a token weighs one over the root of its answer's length."""
+
+
+class MaskedTextSection(Section):
+    weight: NonNegative = 1.0
+    """The weight of the text loss."""
+    reduction: Literal["none", "token", "sample", "square"] = "square"
+    """A token weighs one over its masking rate, times 1 (`token`), 1 / length (`sample`) or 1 /
+    root of the length (`square`). With `none`, all weigh the same."""
+    layout: Literal["plain", "sft", "ada_len", "ada_len_split"] = "plain"
+    """How answers are padded, cut and shown to later turns."""
+    fill: Count | None = None
+    """First, end tokens pad each answer, with its start token, to a multiple of this. By default
+    `sample.block_size`, so that the number of masks does not give a short answer's length away."""
+    mask_last: bool = False
+    """Always mask an answer's last token."""
+    merge_segments: bool = False
+    """In samples without latents, every token sees every other."""
+
+    @model_validator(mode="after")
+    def _merging_is_sound(self) -> Self:
+        if self.merge_segments and self.layout == "sft":
+            raise ValueError(
+                "merge_segments would show each masked answer the clean copy that 'layout: sft' "
+                "adds, and so its labels. Drop one."
+            )
+        if self.merge_segments and self.layout == "ada_len_split":
+            raise ValueError("merge_segments would undo the cuts of ada_len_split. Drop one.")
+        return self
+
+
+class AlignmentSection(HubSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("teacher",)
+
+    teacher: Location = "facebook/dinov3-vitb16-pretrain-lvd1689m"
+    """A frozen DINOv3 or DINOv2."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
+    layer: Count | None = None
+    """REPA aligns the latents' states after this layer, counted from 1."""
+    repa_weight: NonNegative = 0.0
+    """The weight of REPA, which also needs `layer`."""
+    reg_weight: NonNegative = 0.0
+    """The weight of REG. Above 0, each picture's latents gain the teacher's class token, which is
+    denoised too."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if not (self.repa_weight or self.reg_weight):
+            raise ValueError("it would do nothing. Set repa_weight or reg_weight above 0.")
+        if bool(self.repa_weight) != bool(self.layer):
+            raise ValueError("REPA needs both its layer and a repa_weight above 0.")
+        return self
+
+
+class PromptSection(Section):
+    text: str
+    """The prompt. A text alone stands for the entry."""
+    image: Location | None = None
+    """A picture to edit or to ask about."""
+    task: PromptTask = "auto"
+    """What to do with it. With `auto`, `sample.task` decides."""
+
+
+@also_reads(str)
+def text_alone(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+class UnifiedSample(TextSampleSection):
+    prompts: tuple[Annotated[PromptSection, BeforeValidator(text_alone)], ...] = ()  # type: ignore[assignment]
+    task: PromptTask = "auto"
+    """For prompts that name none. `auto` answers about a picture, and otherwise draws."""
+    size: ImageSize | None = None
+    """Width and height. By default the edited picture's, or the largest square."""
+    solver: Solver = "euler"
+    """How the flow is integrated. `dpm` is second-order DPM-Solver++."""
+    steps: Count = 49
+    """Solver steps. The published 50 time points make 49."""
+    shift: Positive = 3.0
+    """The time shift of the steps."""
+    guidance: NonNegative = 4.0
+    """The scale of guidance away from what would be drawn without the text. 1 turns it off."""
+    image_guidance: NonNegative | None = None
+    """The scale of guidance away from what would be drawn without the picture. By default 2 for
+    edits, or else 1."""
+    guidance_interval: tuple[Fraction, Fraction] | None = None
+    """Guidance applies at these times, where 1 is noise. By default all for edits, or from 0.4."""
+    renorm: Renorm | None = None
+    """How the guided velocity's norm is capped. By default `text_channel` for edits, or else
+    `global`."""
+    renorm_min: Fraction = 0.0
+    """The least factor that the cap may apply."""
+    negative_prompt: str = ""
+    """Takes the place of the text that guidance leaves out."""
+
+    def requests(self) -> list[Request]:
+        images = self.images or [None] * len(self.prompts)
+        return [
+            Request(prompt.text, prompt.image or image, prompt)
+            for prompt, image in zip(self.prompts, images, strict=True)
+        ]
+
+    @model_validator(mode="after")
+    def _interval_is_in_order(self) -> Self:
+        if self.guidance_interval and self.guidance_interval[0] > self.guidance_interval[1]:
+            raise ValueError("guidance_interval must run from low to high.")
+        return self
+
+
+class LladaOSample(UnifiedSample):
+    max_tokens: Count = 1024
+    """The longest answer."""
+    length: Literal["adaptive", "fixed"] = "adaptive"
+    """Whether blocks are added until one ends the answer, or all masks are there from the start."""
+    block_size: Annotated[Count, Field(ge=2)] = 32
+    """Masks per block."""
+    threshold: Fraction | None = 0.95
+    """Each pass commits the tokens that are this likely, and at least one."""
+    block_steps: Count | None = None
+    """With a null `threshold`: the passes over which a block's masks are spread evenly. By default,
+    one for each."""
+
+    @model_validator(mode="after")
+    def _steps_apply(self) -> Self:
+        if self.block_steps and self.threshold is not None:
+            raise ValueError("block_steps needs 'threshold: null'.")
+        return self
+
+
+class UnifiedRecipe(Recipe):
+    parts: ClassVar[tuple[str, ...]] = tuple(PARTS)
+    kin: ClassVar[tuple[str, ...]] = ("bagel", "llada_o", "modus")
+
+    model: UnifiedModel = UnifiedModel()
+    encoders: EncodersSection = EncodersSection()
+    data: UnifiedData
+    images: ImagesSection = ImagesSection()
+    chat: UnifiedChat = UnifiedChat()
+    dropout: DropoutSection = DropoutSection()
+    text: TextSection = TextSection()
+    flow: FlowSection = FlowSection()
+    optimizer: UnifiedOptimizer = UnifiedOptimizer()
+    validation: UnifiedValidation = UnifiedValidation()
+    sample: UnifiedSample = UnifiedSample()
+
+    def alignment_settings(self) -> AlignmentSection | None:
+        return None
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        """A VAE that no weights bring is named, so that its commit is recorded."""
+        vae = self.encoders.vae
+        if vae is None or vae.path or self.model.init_from or not self.model.generation:
+            return self
+        stored = (run or {}).get("encoders", {}).get("vae") or {}
+        named = vae.model_copy(update={"path": stored.get("path") if run else FLUX})
+        return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": named})})
+
+    def columns_read(self) -> Collection[str]:
+        own = (*PICTURE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")
+        return (*columns.OF_CONVERSATIONS, *own)
+
+    @model_validator(mode="after")
+    def _sources_can_teach(self) -> Self:
+        if not (self.text.weight or (self.flow.weight and self.model.generation)):
+            raise ValueError("nothing would be learnt. Set text.weight or flow.weight above 0.")
+        for source in (*self.data.sources, *self.validation.sources):
+            if source.task in ("draw", "edit", "interleave") and not self.model.generation:
+                raise ValueError(
+                    f"{source.path} has the task {source.task}, but model.generation is off. "
+                    "Remove the source."
+                )
+        return self
+
+
+class BagelRecipe(UnifiedRecipe):
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("llm_config", {}).get("model_type") == "qwen2"
+
+
+class LladaORecipe(UnifiedRecipe):
+    model: LladaOModel = LladaOModel()
+    text: MaskedTextSection = MaskedTextSection()  # type: ignore[assignment]
+    alignment: AlignmentSection | None = None
+    """REPA and REG."""
+    sample: LladaOSample = LladaOSample()
+
+    def alignment_settings(self) -> AlignmentSection | None:
+        return self.alignment
+
+    def completed(self, run: Mapping[str, Any] | None = None) -> Self:
+        if self.text.fill:
+            return self
+        text = self.text.model_copy(update={"fill": self.sample.block_size})
+        return self.model_copy(update={"text": text})
+
+    @classmethod
+    def opens(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("llm_config", {}).get("model_type") == "llada"
+
+    @model_validator(mode="after")
+    def _alignment_has_latents(self) -> Self:
+        if self.alignment and not self.model.generation:
+            raise ValueError("alignment would do nothing, as model.generation is off. Drop one.")
+        return self

@@ -1,0 +1,1 @@
+"""Sampling: next-token and block decoding, a KV cache, flow solvers and guidance."""

@@ -1,0 +1,1 @@
+"""How modules run: compiled, recomputed, and with their inputs copied to the device."""
