@@ -4,7 +4,7 @@
 # WHEELS is a folder of wheels that a host without a network lacks.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-paths=$root/benchmarks:$root
+paths=$root
 if [[ $# -gt 0 && ! $1 =~ ^(-|[0-9][a-z]?$) ]]; then
   wheels=("$1"/*.whl)
   if [[ ! -f ${wheels[0]} ]]; then
@@ -19,6 +19,6 @@ if [[ $# -gt 0 && ! $1 =~ ^(-|[0-9][a-z]?$) ]]; then
 fi
 
 # In the background, as bash would hold a signal back until a foreground command has ended.
-PYTHONPATH=$paths${PYTHONPATH:+:$PYTHONPATH} python3 -m gpu_stages --spent "$SECONDS" "$@" &
+PYTHONPATH=$paths${PYTHONPATH:+:$PYTHONPATH} python3 -m benchmarks.gpu_stages --spent "$SECONDS" "$@" &
 trap 'kill -TERM $!; wait $!' INT TERM HUP
 wait $!

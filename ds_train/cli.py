@@ -12,7 +12,7 @@ from ds_train.commands.shards.command import Lines, pack
 from ds_train.errors import UserError, without_traceback
 from ds_train.files import read_text
 from ds_train.processes import importing, set_default_environment
-from ds_train.recipe.bundled import RECIPES, ZERO_CONFIGS
+from ds_train.recipe.names import RECIPES, ZERO_CONFIGS
 from ds_train.terminal import echo, log_to_terminal, printable_line
 
 app = typer.Typer(
@@ -198,7 +198,7 @@ def sample(
     prompt: Annotated[
         list[str] | None, Option(help="Repeat it for more. By default, sample.prompts.")
     ] = None,
-    image: Annotated[Path | None, Option(help="An input, for families that read pictures.")] = None,
+    image: Annotated[Path | None, Option(help="An input, for families that read images.")] = None,
     out: Annotated[Path, Option(help="The folder to add the outputs to.")] = Path("samples"),
     ema: Annotated[
         bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
@@ -230,7 +230,7 @@ def sample(
         for key, value in flags.items()
         if value is not None
     ]
-    texts = prompt or ([""] if target else [])  # a picture alone can be asked for its depth
+    texts = prompt or ([""] if target else [])  # an image alone can be asked for its depth
     generate(run, texts, image, out, ema, [*(overrides or []), *from_flags])
 
 

@@ -71,12 +71,12 @@ class Prompt:
 
 
 Output = Image | str | Mapping[str, Image | str]
-"""What a prompt gives: a picture, a text, or several by name."""
+"""What a prompt gives: an image, a text, or several by name."""
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """What the model made of a held-out sample."""
+    """What the model made of a validation sample."""
 
     figures: Mapping[str, float]
     """Validation logs each one's mean over the samples that have it."""
@@ -108,9 +108,9 @@ class EncoderUse:
 
 
 def captioned_picture(sample: Sample, recipe: Recipe) -> tuple[Image, list[str]]:
-    """A sample's upright RGB picture and its captions, in any layout. May raise `SkipSample`."""
-    picture = decode_image(sample.files[main_image(sample.visit.members, recipe.data.max_pixels)])
-    return picture, find_captions(sample.files, DEFAULT_FIELDS)[1]
+    """A sample's upright RGB image and its captions, in any layout. May raise `SkipSample`."""
+    image = decode_image(sample.files[main_image(sample.visit.members, recipe.data.max_pixels)])
+    return image, find_captions(sample.files, DEFAULT_FIELDS)[1]
 
 
 class Family(ABC, Generic[RecipeT]):
@@ -122,7 +122,7 @@ class Family(ABC, Generic[RecipeT]):
     A block takes its hidden states as its first positional argument."""
 
     picture_columns: tuple[str, ...] = ()
-    """A table's columns whose pictures it tells apart: `depth` gives the file `depth.png`."""
+    """A table's columns whose images it tells apart: `depth` gives the file `depth.png`."""
 
     def __init__(self, recipe: RecipeT) -> None:
         self.recipe = recipe
@@ -135,7 +135,7 @@ class Family(ABC, Generic[RecipeT]):
 
     @abstractmethod
     def encode(self, sample: Sample) -> Any:
-        """Decodes a sample and makes every draw for it, from `sample.visit.rng()` alone.
+        """Decodes a sample and makes its random choices, from `sample.visit.rng()` alone.
 
         May raise `SkipSample`.
         """
@@ -202,8 +202,8 @@ class Family(ABC, Generic[RecipeT]):
     def measure(self, sample: Sample) -> Sequence[int]:
         """What `cost` needs that the index lacks, such as a text's length in tokens.
 
-        It is cached, and comes back as `visit.measures`. The sample lacks its pictures' files, and
-        makes no draws. May raise `SkipSample`.
+        It is cached, and comes back as `visit.measures`. The sample lacks its images' files, and
+        makes no random choices. May raise `SkipSample`.
         """
         return ()
 
@@ -248,7 +248,7 @@ class Family(ABC, Generic[RecipeT]):
         """Raises `UserError` for what `generate` could not take, before any time is spent."""
 
     def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        """A held-out sample's question and its answer, to show beside the model's answer."""
+        """A validation sample's question and its answer, to show beside the model's answer."""
         return None
 
     def start_assessing(self) -> int:
@@ -256,7 +256,7 @@ class Family(ABC, Generic[RecipeT]):
         return 0
 
     def assess(self, model: nn.Module, sample: Sample) -> Assessment | None:
-        """Generates a held-out sample's target, and scores it. All ranks do the same."""
+        """Generates a validation sample's target, and scores it. All ranks do the same."""
         return None
 
     # Internal: for the bundled families, and free to change

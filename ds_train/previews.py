@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ds_train.data.records.images import decode_image, open_picture
+from ds_train.data.records.images import decode_image, open_image
 from ds_train.data.sources.builtin.scene_modalities import scene_files
 from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.family import Output, Prompt
@@ -18,9 +18,9 @@ _MIN_TILE, _MARGIN, _CAPTION_LINES = 160, 8, 3
 Captioned = tuple[str, Image.Image | str]
 
 
-def contact_sheet(captions: Sequence[str], pictures: Sequence[Image.Image]) -> Image.Image:
-    """A grid with each caption under its picture. Small pictures are enlarged, without blurring."""
-    width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
+def image_grid(captions: Sequence[str], images: Sequence[Image.Image]) -> Image.Image:
+    """A grid with each caption under its image. Small images are enlarged, without blurring."""
+    width, height = (max(sides) for sides in zip(*(p.size for p in images), strict=True))
     zoom = math.ceil(_MIN_TILE / width)
     width, height = width * zoom, height * zoom
     font_size = max(13, width // 40)
@@ -28,21 +28,19 @@ def contact_sheet(captions: Sequence[str], pictures: Sequence[Image.Image]) -> I
     wrapped = [textwrap.wrap(text, line_length, max_lines=_CAPTION_LINES) for text in captions]
     caption_height = max(map(len, wrapped)) * (font_size + 4)
 
-    columns = min(
-        len(pictures), max(math.ceil(math.sqrt(len(pictures))), 1100 // (width + _MARGIN))
-    )
-    rows = math.ceil(len(pictures) / columns)
-    columns = math.ceil(len(pictures) / rows)
+    columns = min(len(images), max(math.ceil(math.sqrt(len(images))), 1100 // (width + _MARGIN)))
+    rows = math.ceil(len(images) / columns)
+    columns = math.ceil(len(images) / rows)
     cell = width + _MARGIN, height + caption_height + 2 * _MARGIN
-    sheet = Image.new("RGB", (columns * cell[0] + _MARGIN, rows * cell[1] + _MARGIN), "gainsboro")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(font_size)
-    for number, (lines, picture) in enumerate(zip(wrapped, pictures, strict=True)):
+    grid = Image.new("RGB", (columns * cell[0] + _MARGIN, rows * cell[1] + _MARGIN), "gainsboro")
+    pen, font = ImageDraw.Draw(grid), ImageFont.load_default(font_size)
+    for number, (lines, image) in enumerate(zip(wrapped, images, strict=True)):
         left, top = _MARGIN + number % columns * cell[0], _MARGIN + number // columns * cell[1]
-        own_zoom = min(width // picture.width, height // picture.height)
-        size = picture.width * own_zoom, picture.height * own_zoom
-        sheet.paste(picture.resize(size, Image.Resampling.NEAREST), (left, top))
+        own_zoom = min(width // image.width, height // image.height)
+        size = image.width * own_zoom, image.height * own_zoom
+        grid.paste(image.resize(size, Image.Resampling.NEAREST), (left, top))
         pen.multiline_text((left, top + height + 3), "\n".join(lines), "black", font)
-    return sheet
+    return grid
 
 
 def parts_of(output: Output) -> Mapping[str, Image.Image | str]:
@@ -50,7 +48,7 @@ def parts_of(output: Output) -> Mapping[str, Image.Image | str]:
 
 
 def captioned(prompts: Sequence[Prompt], outputs: Sequence[Output]) -> list[Captioned]:
-    """A picture that was drawn from another follows it."""
+    """An image that was drawn from another follows it."""
     shown: list[Captioned] = []
     for prompt, output in zip(prompts, outputs, strict=True):
         parts = parts_of(output)
@@ -61,32 +59,32 @@ def captioned(prompts: Sequence[Prompt], outputs: Sequence[Output]) -> list[Capt
     return shown
 
 
-def save_sheet(stem: Path, shown: Sequence[Captioned]) -> tuple[Image.Image | None, str]:
-    """Writes the pictures as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
+def save_grid(stem: Path, shown: Sequence[Captioned]) -> tuple[Image.Image | None, str]:
+    """Writes the images as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
     drawn = [(caption, part) for caption, part in shown if isinstance(part, Image.Image)]
     text = "".join(f"{caption}\n{part}\n\n" for caption, part in shown if isinstance(part, str))
     stem.parent.mkdir(parents=True, exist_ok=True)
-    sheet = None
+    grid = None
     if drawn:
-        sheet = contact_sheet([caption for caption, _ in drawn], [picture for _, picture in drawn])
-        sheet.save(stem.with_suffix(".png"))
+        grid = image_grid([caption for caption, _ in drawn], [image for _, image in drawn])
+        grid.save(stem.with_suffix(".png"))
     if text:
         stem.with_suffix(".txt").write_text(text, encoding="utf-8")
-    return sheet, text
+    return grid, text
 
 
 def preview_prompts(settings: SampleSection) -> list[Prompt]:
     key = "sample.images" if settings.images else "sample.prompts"
     return [
-        Prompt(text, prompt_picture(image, key) if image else None, entry=entry)
+        Prompt(text, prompt_image(image, key) if image else None, entry=entry)
         for text, image, entry in settings.requests()
     ]
 
 
-def prompt_picture(location: str, key: str) -> Image.Image:
+def prompt_image(location: str, key: str) -> Image.Image:
     builtin = re.fullmatch("builtin:(scenes|modalities)/([0-9]{1,9})", location)
     if builtin is None:
-        return open_picture(Path(location), key)
+        return open_image(Path(location), key)
     if builtin[1] == "scenes":
-        return Scene.numbered(int(builtin[2])).picture()
+        return Scene.numbered(int(builtin[2])).render()
     return decode_image(scene_files(int(builtin[2]))["rgb.bmp"])

@@ -1,6 +1,6 @@
-"""Trains a very small AutoencoderKL on a folder's pictures, in about a minute on a CPU.
+"""Trains a very small AutoencoderKL on a folder's images, in about a minute on a CPU.
 
-python examples/small_vae.py PICTURES OUT
+python examples/small_vae.py IMAGES OUT
 """
 
 import argparse
@@ -15,20 +15,20 @@ from rich.progress import track
 SIDE, BATCH_SIZE = 32, 16
 
 
-def read_pictures(folder: Path) -> torch.Tensor:
-    """[pictures, 3, side, side] in [-1, 1], with transparency laid on white."""
+def read_images(folder: Path) -> torch.Tensor:
+    """[images, 3, side, side] in [-1, 1], with transparency laid on white."""
     files = [f for f in sorted(folder.rglob("*")) if f.suffix.lower() in (".png", ".jpg", ".jpeg")]
     if not files:
-        raise SystemExit(f"{folder} has no PNG or JPEG pictures.")
-    pictures = []
+        raise SystemExit(f"{folder} has no PNG or JPEG images.")
+    images = []
     for file in files[:2000]:
-        picture = ImageOps.fit(Image.open(file).convert("RGBA"), (SIDE, SIDE))
-        white = Image.new("RGBA", picture.size, "white")
-        pictures.append(np.array(Image.alpha_composite(white, picture).convert("RGB")))
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+        image = ImageOps.fit(Image.open(file).convert("RGBA"), (SIDE, SIDE))
+        white = Image.new("RGBA", image.size, "white")
+        images.append(np.array(Image.alpha_composite(white, image).convert("RGB")))
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def train(pictures: torch.Tensor, steps: int) -> AutoencoderKL:
+def train(images: torch.Tensor, steps: int) -> AutoencoderKL:
     torch.manual_seed(0)
     vae = AutoencoderKL(  # four blocks give the stride of 8 that Lumina2Pipeline assumes
         down_block_types=["DownEncoderBlock2D"] * 4,
@@ -41,7 +41,7 @@ def train(pictures: torch.Tensor, steps: int) -> AutoencoderKL:
     optimizer = torch.optim.Adam(vae.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps)
     for _ in track(range(steps), "Training the VAE"):
-        batch = pictures[torch.randint(len(pictures), [BATCH_SIZE])]
+        batch = images[torch.randint(len(images), [BATCH_SIZE])]
         posterior = vae.encode(batch).latent_dist
         error = (vae.decode(posterior.sample()).sample - batch).square().mean()
         (error + 1e-6 * posterior.kl().mean()).backward()
@@ -49,7 +49,7 @@ def train(pictures: torch.Tensor, steps: int) -> AutoencoderKL:
         optimizer.zero_grad()
         schedule.step()
     with torch.no_grad():
-        latents = vae.encode(pictures[:500]).latent_dist.mean
+        latents = vae.encode(images[:500]).latent_dist.mean
     vae.register_to_config(
         shift_factor=latents.mean().item(), scaling_factor=1 / latents.std().item()
     )
@@ -58,10 +58,10 @@ def train(pictures: torch.Tensor, steps: int) -> AutoencoderKL:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pictures", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=600)
     arguments = parser.parse_args()
     if arguments.out.exists():
         parser.error(f"{arguments.out} exists. Name a new folder.")
-    train(read_pictures(arguments.pictures), arguments.steps).save_pretrained(arguments.out)
+    train(read_images(arguments.images), arguments.steps).save_pretrained(arguments.out)

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -35,6 +36,12 @@ def pytest_configure():
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def pytest_sessionstart():
+    from ds_train.terminal import log_to_terminal
+
+    log_to_terminal()  # as every command does
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that later collections skip the imported libraries
 
@@ -56,10 +63,10 @@ def outside_the_checkout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shards(tmp_path_factory):
-    """Fifty captioned pictures of many shapes, in three shards."""
-    from tests.helpers import write_picture_shards
+    """Fifty captioned images of many shapes, in three shards."""
+    from tests.helpers import write_image_shards
 
-    return write_picture_shards(tmp_path_factory.mktemp("shards"), [20, 17, 13])
+    return write_image_shards(tmp_path_factory.mktemp("shards"), [20, 17, 13])
 
 
 @pytest.fixture(scope="session")
@@ -83,9 +90,27 @@ def small(shards):
 
 
 @pytest.fixture
+def logged():
+    """The messages that ds_train logs during the test."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("ds_train").addHandler(handler)
+    yield messages
+    logging.getLogger("ds_train").removeHandler(handler)
+
+
+@pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
     """An empty Hub on the loopback, and an empty cache for its files."""
     from tests.hub import serving_hub
 
     with serving_hub(monkeypatch, tmp_path_factory.mktemp("hub-cache")) as served:
         yield served
+
+
+@pytest.fixture(scope="session")
+def baseline(tmp_path_factory, small):
+    """Twenty unbroken steps on one rank, in one micro-batch each."""
+    from tests.helpers import train
+
+    return train(tmp_path_factory.mktemp("baseline"), *small)

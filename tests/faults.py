@@ -37,13 +37,13 @@ def _before(owner, name, action):
 
 
 def _during_steps(rank, steps, action):
-    pass
+    from ds_train.trainer.trainer import Trainer
 
-    def act(session, *_):
-        if session.ranks.rank == rank and session.progress.step + 1 in steps:
-            action(session)
+    def act(trainer, *_):
+        if trainer.ranks.rank == rank and trainer.progress.step + 1 in steps:
+            action(trainer)
 
-    _before(loop, "take_step", act)
+    _before(Trainer, "train_step", act)
 
 
 def all_of(*faults):
@@ -73,7 +73,7 @@ def signal_at(rank, step, number):
 
 
 def stop_file_at(step):
-    _during_steps(0, [step], lambda session: (session.recipe.run.path / "STOP").touch())
+    _during_steps(0, [step], lambda trainer: (trainer.recipe.run.path / "STOP").touch())
 
 
 def freeze_at(rank, step):
@@ -82,30 +82,32 @@ def freeze_at(rank, step):
 
 
 def hang_at(rank, step):
-    _during_steps(rank, [step], lambda session: _before(session.family, "prepare", _for_ever))
+    _during_steps(rank, [step], lambda trainer: _before(trainer.family, "prepare", _for_ever))
 
 
 def defect_at(rank, step):
     """While the first rank is slow to write the checkpoint before it."""
-    from ds_train.trainer import writer as saving
+    from ds_train.trainer import writer
 
-    _before(saving, "save_file", lambda *_: time.sleep(0.8 * (os.environ["RANK"] == "0")))
+    _before(writer, "save_file", lambda *_: time.sleep(0.8 * (os.environ["RANK"] == "0")))
     _during_steps(rank, [step], lambda _: {}["no such key"])
 
 
-def error_in(rank, step, stage):
+def error_in(rank, step, stage, error=None):
     """On that rank alone, so that the others wait for it in a collective."""
 
     def fail(*_):
-        raise OSError("a passing fault")
+        raise error or OSError("a passing fault")
 
-    def arm(session):
+    from ds_train.trainer.callbacks.validation import Validator
+
+    def arm(trainer):
         owner, name = {
-            "forward": (session.family, "losses"),
-            "backward": (session.engine, "backward"),
-            "update": (session.state, "update_ema"),
-            "validation": (session.validator, "measure"),
-            "preview": (session.family, "generate"),
+            "forward": (trainer.family, "losses"),
+            "backward": (trainer.engine, "backward"),
+            "update": (trainer.state, "update_ema"),
+            "validation": (Validator, "measure"),
+            "preview": (trainer.family, "generate"),
         }[stage]
         _before(owner, name, fail)
 
@@ -145,29 +147,22 @@ def slow_disk(rank, seconds):
 def kill_while_indexing(rank):
     from ds_train.trainer.data import TrainingData
 
+    def kill(_data, _family, watchdog, *_):
+        assert not watchdog._status.is_timed, "indexing may take any time"
+        time.sleep(1)  # for the others to hear of its phase
+        os.kill(os.getpid(), signal.SIGKILL)
+
     if os.environ["RANK"] == str(rank):
-        _before(
-            TrainingData,
-            "__init__",
-            lambda *_: time.sleep(1) or os.kill(os.getpid(), signal.SIGKILL),
-        )
+        _before(TrainingData, "__init__", kill)
 
 
 def second_job_at(step):
     """As when this one was suspended for long, where locks do nothing."""
-    _during_steps(0, [step], lambda session: (session.recipe.run.path / ".job").write_text("new"))
+    _during_steps(0, [step], lambda trainer: (trainer.recipe.run.path / ".job").write_text("new"))
 
 
 def _for_ever(*_):
     time.sleep(1000)
-
-
-def slow_indexing(rank, seconds):
-    from ds_train.trainer.data import TrainingData
-
-    _before(
-        TrainingData, "__init__", lambda *_: time.sleep(seconds * (os.environ["RANK"] == str(rank)))
-    )
 
 
 def full_disk_at(rank, step):
@@ -180,33 +175,33 @@ def full_disk_at(rank, step):
 def short_of_host_memory(rank):
     """That rank's checkpoints must then be whole as soon as it has saved them."""
     from ds_train.distributed.layout import hardware
-    from ds_train.trainer.checkpointer import Checkpointer
+    from ds_train.trainer.trainer import Trainer
 
-    def after(checkpointer, *arguments):
-        original(checkpointer, *arguments)
-        assert checkpointer.saver.wait(timeout=0) is None
+    def after(trainer):
+        original(trainer)
+        assert trainer.checkpointer.writer.wait(timeout=0) is None
 
     if os.environ["RANK"] == str(rank):
         hardware.host_memory = lambda: 2**20
-        original, Checkpointer.save = Checkpointer.save, after
+        original, Trainer.save_checkpoint = Trainer.save_checkpoint, after
 
 
 def kill_while_saving(rank, step):
-    from ds_train.trainer import writer as saving
+    from ds_train.trainer import writer
 
     def kill(_, file, __):
         is_now = os.environ["RANK"] == str(rank) and f"{step:08d}" in str(file)
         if is_now and "exp_avg_sq" in file.name:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _before(saving, "save_file", kill)
+    _before(writer, "save_file", kill)
 
 
-def bad_numbers_at(rank, steps, where):
+def nan_at(rank, steps, where):
     """In the first sample's loss, as an infinite loss with finite gradients, or in one gradient."""
 
-    def spoil(session):
-        family, original = session.family, type(session.family).losses
+    def spoil(trainer):
+        family, original = trainer.family, type(trainer.family).losses
 
         def losses(model, inputs):
             del family.losses

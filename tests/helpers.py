@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from ds_train.distributed.launch import local_environments
+from ds_train.distributed.trainable import add_adapters
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 150
@@ -41,7 +42,7 @@ def write_tar(path, files):
     return path
 
 
-def write_picture_shards(folder, sizes, prefix="s"):
+def write_image_shards(folder, sizes, prefix="s"):
     number = 0
     for shard, count in enumerate(sizes):
         files = {}
@@ -248,7 +249,6 @@ def trained_model(run):
     """The family and the raw model of a run, with its adapters as the engine ran them."""
     import torch
 
-    from ds_train.checkpoint import lora
     from ds_train.checkpoint.weights import stored_tensors
     from ds_train.commands.trained import Trained
     from ds_train.families import load_family
@@ -258,7 +258,7 @@ def trained_model(run):
     family.load_encoders(torch.device("cpu"), torch.float32)
     model, weights = family.build_model(), trained.checkpoint.model_weights(False)
     if trained.recipe.lora:
-        lora.add_adapters(model, family, trained.recipe.lora)
+        add_adapters(model, family, trained.recipe.lora)
     for name, tensor in stored_tensors(model).items():
         tensor.data = weights[name].read()
     return family, model.eval().requires_grad_(False)

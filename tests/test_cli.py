@@ -39,7 +39,7 @@ def succeed(command, folder, **environment):
     return result.stdout
 
 
-def test_from_a_folder_of_pictures_to_samples(tmp_path):
+def test_from_a_folder_of_images_to_samples(tmp_path):
     (tmp_path / "my pictures").mkdir()
     for color in ("red", "green", "blue"):
         (tmp_path / f"my pictures/{color}.png").write_bytes(image_bytes((40, 30), color=color))

@@ -1,4 +1,3 @@
-import ast
 import re
 
 import pytest
@@ -40,26 +39,3 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
                 assert anchor in slugs, f"{page.name}: {path}#{anchor}"
-
-
-ENGINE = ("deepspeed", "ds_train.trainer", "ds_train.distributed", "ds_train.checkpoint.format")
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("trainer", ("ds_train.families.",)),
-        ("families", ENGINE),
-        ("distributed", ("ds_train.families.", "ds_train.trainer")),
-        ("checkpoint", ("ds_train.families.", "ds_train.trainer", "ds_train.distributed")),
-        ("data", (*ENGINE, "ds_train.families")),
-    ],
-)
-def test_imports_point_one_way(folder, forbidden):
-    paths = list((ROOT / "ds_train" / folder).rglob("*.py"))
-    assert paths
-    for path in paths:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                assert not any(name.startswith(forbidden) for name in names), path

@@ -12,7 +12,7 @@ from ds_train.commands.sample import sample
 from ds_train.commands.shards.command import pack
 from ds_train.errors import UserError
 from ds_train.output import new_folder
-from tests.check.helpers import QUICK, checked
+from tests.commands.check.helpers import QUICK, checked
 from tests.helpers import ROOT, image_bytes, shards_of, write_files
 
 pytestmark = pytest.mark.timeout(100)

@@ -10,7 +10,7 @@ import pytest
 from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
 from ds_train.redaction import HIDDEN, redacted, without_secrets
-from tests.helpers import image_bytes, run_ranks, write_files, write_picture_shards
+from tests.helpers import image_bytes, run_ranks, write_files, write_image_shards
 from tests.servers import serving
 
 pytestmark = pytest.mark.timeout(250)
@@ -67,7 +67,7 @@ def test_a_url_inside_a_prompt_is_no_secret():
 
 
 def test_no_command_leaks_a_secret_and_a_renewed_one_resumes(tmp_path, small, monkeypatch):
-    work, www = tmp_path / "work", write_picture_shards(tmp_path / "www", [8, 4])
+    work, www = tmp_path / "work", write_image_shards(tmp_path / "www", [8, 4])
     for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "SECRET" * 7)
     monkeypatch.setenv("DS_TRAIN_CACHE", str(work / "indexes"))

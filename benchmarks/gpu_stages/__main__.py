@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.gpu_stages import stages
+from benchmarks.gpu_stages.deadline import GRACE_SECONDS, Outcome, run_jobs
 from ds_train.processes import usable_cores
-from gpu_stages import stages
-from gpu_stages.deadline import GRACE_SECONDS, Outcome, run_jobs
 
 ROOT = Path(__file__).resolve().parents[2]
 STAGE_SECONDS = 470  # the rest of the 8 minutes is for starting, and for deleting scratch files

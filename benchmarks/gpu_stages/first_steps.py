@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from speed_cases import timing
-from speed_cases.timing import AUTO_LAYOUT, DS_TRAIN, FOLDER
+from benchmarks.speed import timing
+from benchmarks.speed.timing import AUTO_LAYOUT, DS_TRAIN, FOLDER
 
 STEPS = 8
 

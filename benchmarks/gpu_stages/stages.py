@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.gpu_stages.deadline import Job
 from ds_train.families import FAMILIES
-from gpu_stages.deadline import Job
 
 # Their tests compare each fast path with the plain one. The others marked gpu make stage 1b.
 MODELS = ("tests/families/test_fast_paths.py",)
@@ -58,13 +58,14 @@ def jobs_of(stage: str, host: Host, figures: Path) -> list[Job]:
     options = [f"--case={case}" for case in TIMED[stage]]
     if host.is_rehearsal:
         options.append("--rehearse")
-    command = (sys.executable, "benchmarks/speed.py", "--summary", f"--json={figures}", *options)
+    command = (sys.executable, "-m", "benchmarks.speed", "--summary", f"--json={figures}", *options)
     return [Job(", ".join(TIMED[stage]), command)]
 
 
 def _first_steps(*arguments: str) -> Job:
     return Job(
-        " ".join(arguments), (*_PYTHON_AMONG_MANY, "-m", "gpu_stages.first_steps", *arguments)
+        " ".join(arguments),
+        (*_PYTHON_AMONG_MANY, "-m", "benchmarks.gpu_stages.first_steps", *arguments),
     )
 
 

@@ -137,7 +137,7 @@ class Manifest(_Versioned):
     loss_scaler: dict[str, float]
     shapes: dict[str, tuple[int, ...]]
     trained: list[str]
-    """The tensors that have moments, and an EMA if `kinds` lists one."""
+    """The tensors that have optimizer state, and an EMA if `kinds` lists one."""
     kinds: list[Kind]
     base: list[str] = []
     """Frozen tensors that lie in files of their own, which a run's checkpoints share."""
@@ -189,7 +189,7 @@ class Checkpoint:
         return folder if self.manifest.recipe["family"] in families and folder.is_dir() else None
 
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
-        """Only trained tensors have moments and an EMA."""
+        """Only trained tensors have optimizer state and an EMA."""
         if kind not in self.manifest.kinds:
             return {}
         names = self.manifest.shapes if kind == "weights" else self.manifest.trained

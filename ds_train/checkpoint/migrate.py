@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.recipe.data_schema import Source
-from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 
 DEFAULTS_VERSION = 3
@@ -80,6 +80,12 @@ FORMER_READING: dict[str, Any] = {"stream": False, "ignore": ("*.heic", "*.heif"
 """Every source of a run with the first defaults has these keys, whatever its kind."""
 # Lumina's repository holds copies of the encoders with which earlier caches were made.
 _COPIES = {_GEMMA: f"{_LUMINA}/text_encoder", f"{_FLUX}/vae": f"{_LUMINA}/vae"}
+_FIRST_WORDING = {
+    "; save that file again as UTF-8": "; set the source's 'encoding', or --encoding when packing",
+    "cell holds neither an image nor": "is neither a picture nor",
+    "images for one edit": "pictures for one edit",
+    "no image to pair with": "no picture to pair with",
+}
 
 
 def defaults_version(run: Path) -> int:
@@ -160,8 +166,10 @@ def as_first_listed(row: dict[str, Any]) -> dict[str, Any]:
     """A folder's digest, which checkpoints and caches hold, covers why a sample is skipped, and
     its record with each number as Python spells it."""
     if "problem" in row:
-        advice = "; set the source's 'encoding', or --encoding when packing"
-        return {"problem": row["problem"].replace("; save that file again as UTF-8", advice)}
+        problem = row["problem"]
+        for words, first in _FIRST_WORDING.items():
+            problem = problem.replace(words, first)
+        return {"problem": problem}
     return row | {"texts": row["texts"] | {"json": json.dumps(json.loads(row["texts"]["json"]))}}
 
 

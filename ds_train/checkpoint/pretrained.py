@@ -12,7 +12,7 @@ from typing import Any
 
 from ds_train.errors import UserError, first_line
 from ds_train.files import read_text
-from ds_train.recipe.hub_names import HubName, split_revision
+from ds_train.recipe.names import HubName, split_revision
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _NUM_PROBES, _PROBE_BYTES = 256, 2**16

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.errors import UserError
-from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import HubSection, Section
 

@@ -22,7 +22,7 @@ from ds_train.checkpoint.pretrained import (
     read_json,
 )
 from ds_train.errors import UserError, first_line
-from ds_train.recipe.hub_names import split_revision
+from ds_train.recipe.names import split_revision
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from ds_train.distributed import devices
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.family import EncoderUse, Family, Output, Prompt
-from ds_train.previews import captioned, parts_of, preview_prompts, prompt_picture, save_sheet
+from ds_train.previews import captioned, parts_of, preview_prompts, prompt_image, save_grid
 from ds_train.terminal import echo
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ def sample(
     if not (prompts := [Prompt(text) for text in texts] or preview_prompts(recipe.sample)):
         raise UserError("give at least one --prompt; the recipe has no sample.prompts.")
     if image:
-        picture = prompt_picture(str(image), "--image")
-        prompts = [replace(prompt, image=picture) for prompt in prompts]
+        given = prompt_image(str(image), "--image")
+        prompts = [replace(prompt, image=given) for prompt in prompts]
     if (listing := out / _LISTING).exists() and not _is_listing(listing):
         raise UserError(f"{listing} was not written by ds-train sample. Give --out another folder.")
     out.mkdir(parents=True, exist_ok=True)
@@ -104,4 +104,4 @@ def _write(out: Path, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> N
                 if isinstance(part, str):
                     echo(textwrap.indent(part, "    "))
     if sum(len(parts_of(output)) for output in outputs) > 1:
-        save_sheet(out / f"grid-{first:04d}", captioned(prompts, outputs))
+        save_grid(out / f"grid-{first:04d}", captioned(prompts, outputs))

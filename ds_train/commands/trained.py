@@ -15,8 +15,8 @@ from ds_train.data.sources.kind import may_be_on_hub
 from ds_train.errors import UserError
 from ds_train.families import FAMILIES, recipe_type, restore_recipe
 from ds_train.family import Family
-from ds_train.recipe.hub_names import HubName
 from ds_train.recipe.loading import values_of_overrides
+from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import dotted_keys
 from ds_train.trainer.start.damage import check_weights

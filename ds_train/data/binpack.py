@@ -22,8 +22,8 @@ def bin_pack(
 ) -> list[list[list[int]]]:
     """Positions in `costs`, as [rank][micro-batch][sample]. A micro-batch may be empty.
 
-    ZeRO-3 makes ranks wait for each other at every layer, so it is the micro-batches of each round
-    that must be even, not only the ranks' totals.
+    ZeRO-3 makes ranks wait for each other at every layer, so each gradient accumulation step must
+    be even across them, not only their totals.
     """
     heaviest_first = sorted(range(len(costs)), key=lambda sample: -costs[sample].work)
     has_tiles = any(cost.tiles for cost in costs)
@@ -33,8 +33,8 @@ def bin_pack(
         return tiles_fit and load.tokens + cost.tokens <= max_tokens
 
     @cache
-    def fill(num_rounds: int) -> list[list[int]] | None:
-        batches: list[list[int]] = [[] for _ in range(num_rounds * num_ranks)]
+    def fill(accumulation: int) -> list[list[int]] | None:
+        batches: list[list[int]] = [[] for _ in range(accumulation * num_ranks)]
         loads = [_Load(0.0, 0, 0, batch) for batch in range(len(batches))]  # a heap
         for sample in heaviest_first:
             cost, passed_over = costs[sample], []
@@ -53,8 +53,8 @@ def bin_pack(
 
     total = sum(min(cost.tokens, max_tokens) for cost in costs)
     fewest = max(math.ceil(total / (max_tokens * num_ranks)), 1)
-    rounds = range(fewest, max(math.ceil(len(costs) / num_ranks), fewest) + 1)
-    enough = 0 if fill(fewest) else bisect.bisect_left(rounds, True, key=lambda n: bool(fill(n)))
-    batches = fill(rounds[enough])
-    assert batches is not None  # with the most rounds, each sample is alone
+    counts = range(fewest, max(math.ceil(len(costs) / num_ranks), fewest) + 1)
+    enough = 0 if fill(fewest) else bisect.bisect_left(counts, True, key=lambda n: bool(fill(n)))
+    batches = fill(counts[enough])
+    assert batches is not None  # with the most micro-batches, each sample is alone
     return [batches[rank::num_ranks] for rank in range(num_ranks)]

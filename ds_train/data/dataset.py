@@ -14,7 +14,7 @@ from ds_train.data.shards import Consumer, OpenShard, Shard, open_shards
 from ds_train.data.sources.caching import Builders
 from ds_train.errors import SourceError
 from ds_train.recipe.data_schema import DataSection, Source, TrainingSource
-from ds_train.recipe.hub_names import split_revision
+from ds_train.recipe.names import split_revision
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import without_secrets
 
@@ -66,7 +66,7 @@ def open_sources(
     return sources
 
 
-def open_held_out(
+def open_validation_sources(
     recipe: Recipe,
     training: Sequence[IndexedSource],
     builders: Builders = _ALONE,
@@ -86,7 +86,7 @@ def is_all_cached(sources: Sequence[IndexedSource]) -> bool:
 
 
 def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
-    """Every sample once, with draws that are the same at every step and under every seed."""
+    """Every sample once, with the same random choices at every step and under every seed."""
     for number, source in enumerate(sources):
         turns = itertools.count()
         for shard in source.shards:

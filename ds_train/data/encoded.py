@@ -16,7 +16,7 @@ class Cacher(Protocol):
     """What a family does for `ds-train cache`."""
 
     @property
-    def keeps_pictures(self) -> bool:
+    def keeps_images(self) -> bool:
         """Whether training still needs their files."""
 
     def settings(self) -> dict[str, str]:

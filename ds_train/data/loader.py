@@ -17,7 +17,7 @@ from ds_train.data.planner import Cursors, StepPlan
 from ds_train.data.samples import Cost, Sample, Skipped, Visit
 from ds_train.data.workers import LoaderProcesses
 from ds_train.errors import SkipSample, UserError
-from ds_train.nn.attention.kernels import SDPA, Kernels
+from ds_train.nn.attention.packed import SDPA, Kernels
 from ds_train.nn.execution.transfer import map_leaves
 from ds_train.processes import end_with_parent, usable_cores
 from ds_train.recipe.schema import Recipe

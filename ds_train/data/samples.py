@@ -44,7 +44,7 @@ class Visit(NamedTuple):
         return self.reader.name
 
     def rng(self) -> np.random.Generator:
-        """A new generator that gives this visit the same draws on any rank or worker."""
+        """A new generator that gives this visit the same random numbers on any rank or worker."""
         return np.random.default_rng(self.entropy)
 
     def read(self, fields: Collection[str] | None = None) -> "Sample":

@@ -130,7 +130,7 @@ class OpenShard:
         )
 
     def __iter__(self) -> Iterator[Visit]:
-        """For reading each sample once, without draws."""
+        """For reading each sample once, without random choices."""
         return (self.visit(position, 0, 0, ()) for position in range(len(self.rows)))
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from ds_train.checkpoint.migrate import FORMER_READING
 from ds_train.data.sources import splits
 from ds_train.data.sources.builtin import Builtin
-from ds_train.data.sources.downloads import limit_in_bytes
 from ds_train.data.sources.folders.kinds import FolderWithLayout, ImageFolder, MetaFiles
 from ds_train.data.sources.kind import TABLES, SourceKind, SourcePath
+from ds_train.data.sources.remote import limit_in_bytes
 from ds_train.data.sources.tables.kinds import HubDataset, RemoteParquet, SavedDataset, TableFiles
 from ds_train.data.sources.tar import TarShards
 from ds_train.errors import SourceError

@@ -8,7 +8,7 @@ from torch import nn
 
 from ds_train.distributed import devices
 from ds_train.family import Family
-from ds_train.nn.attention.kernels import Kernels
+from ds_train.nn.attention.packed import Kernels
 from ds_train.nn.execution.recompute import Forward, recomputing
 from ds_train.recipe.train_schema import Precision, TrainSection
 

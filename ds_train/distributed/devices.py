@@ -1,4 +1,4 @@
-"""What differs between devices: the default precision, the peak rate and the memory gauge."""
+"""What differs between devices: the default precision, the peak FLOP/s and the memory gauge."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ DTYPES = {
 }
 CPU = "CPU"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# Dense 16-bit rates. The first name that the device's name contains applies.
+# Dense 16-bit TFLOP/s. The first name that the device's name contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": None, "NVL": None, "H100": 989, "H200": 989, "A100": 312}
 
 
@@ -74,7 +74,7 @@ def stated_tflops(name: str) -> float | None:
 
 
 def peak_flops(device: torch.device, precision: Precision) -> float:
-    """The maker's figure for a known GPU, and otherwise the best of a few matrix products."""
+    """The maker's figure for a known GPU, and otherwise the best of a few matmuls."""
     tflops = stated_tflops(device_name(device))
     if tflops and precision in ("bf16", "fp16"):
         return tflops * 1e12

@@ -1,6 +1,6 @@
 """Every private DeepSpeed attribute that ds_train touches.
 
-tests/engine/test_internals.py fails when a release moves one of them.
+tests/distributed/test_internals.py fails when a release moves one of them.
 """
 
 import importlib

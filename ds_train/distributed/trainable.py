@@ -30,7 +30,9 @@ def build_trainable(
         else:
             parameter.requires_grad_(False)
     if not trained:
-        raise UserError("optimizer.part_lr freezes every parameter. Give one part a rate above 0.")
+        raise UserError(
+            "optimizer.part_lr freezes every parameter. Give one part a learning rate above 0."
+        )
     return model, trained
 
 

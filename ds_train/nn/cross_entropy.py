@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Logits at once. A GPU needs large products; on a CPU, larger ones only cost page faults.
+# Logits at once. A GPU needs large matmuls; on a CPU, larger ones only cost page faults.
 CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**22}
-_MIN_SIDE = 256  # of a chunk, so that its product is not limited by reading the other operand
+_MIN_SIDE = 256  # of a chunk, so that its matmul is not limited by reading the other operand
 
 
 class Scores(NamedTuple):

@@ -1,6 +1,6 @@
-"""Triton kernels for a matmul in which each stretch of rows has a weight of its own.
+"""Triton kernels for a matmul in which each group of rows has a weight of its own.
 
-The stretches' ends stay on the device. All sums are in fp32.
+The groups' ends stay on the device. All sums are in fp32.
 """
 
 import triton

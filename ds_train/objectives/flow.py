@@ -10,12 +10,12 @@ from torch import Tensor
 Time = TypeVar("Time", float, Tensor)
 
 
-def draw_logit_normal(rng: np.random.Generator) -> float:
+def sample_logit_normal(rng: np.random.Generator) -> float:
     return 1 / (1 + math.exp(-rng.standard_normal()))
 
 
 def shift_time(t: Time, shift: float) -> Time:
-    """A shift above 1 moves times toward the noise, where large pictures need more training."""
+    """A shift above 1 moves times toward the noise, where large images need more training."""
     return t / (t + shift * (1 - t))
 
 

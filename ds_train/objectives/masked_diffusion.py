@@ -21,7 +21,7 @@ class Noised(NamedTuple):
     """Nothing before it can be masked."""
 
 
-def draw_mask(
+def sample_mask(
     maskable: np.ndarray, noise: tuple[float, float], rng: np.random.Generator
 ) -> np.ndarray:
     """One rate for the sample, then a coin for each token."""
@@ -29,7 +29,7 @@ def draw_mask(
     return maskable & (rng.random(len(maskable)) < rate)
 
 
-def draw_some_mask(
+def sample_nonempty_mask(
     length: int, least_rate: float, masks_last: bool, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
     """A mask and its rate, both drawn again for as long as nothing is masked."""

@@ -32,7 +32,7 @@ class Source(HubSection):
     repo_type: ClassVar[str] = "dataset"
 
     path: Name
-    """A folder of pictures, tar shards, tables, a META file, a dataset, or a built-in source."""
+    """A folder of images, tar shards, tables, a META file, a dataset, or a built-in source."""
     revision: Name | None = None
     """A branch, tag or commit of a Hub dataset. By default, the latest when the run begins."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ds_train.errors import UserError
 from ds_train.files import read_text
-from ds_train.recipe.bundled import RECIPES
+from ds_train.recipe.names import RECIPES
 from ds_train.recipe.parsing import parse_yaml
 from ds_train.recipe.schema import ALTERNATIVES, Recipe
 from ds_train.recipe.validation import KeyPath, validate

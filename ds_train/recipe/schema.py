@@ -39,7 +39,7 @@ class RunSection(Section):
     dir: Name
     """The run folder. By default it is named after the recipe, as in `runs/lumina-tiny`."""
     seed: Whole = 0
-    """Decides the initial weights, the order of the data and every draw made for a sample."""
+    """Decides the initial weights, the order of the data and each sample's random choices."""
     max_minutes: Positive | None = None
     """Save and exit once this start of the run has taken so long."""
     silent_seconds: Annotated[float, Field(ge=2)] = 120
@@ -96,7 +96,7 @@ class LogSection(Section):
     every: Count = 10
     """Steps between logged lines."""
     peak_tflops: Positive | None = None
-    """One device's peak rate, for MFU. By default it is looked up or measured."""
+    """One device's peak TFLOP/s, for MFU. By default it is looked up or measured."""
     wandb: WandbSection | None = None
     """Also log to Weights & Biases."""
 
@@ -114,7 +114,7 @@ class ValidationSection(Section):
     metric: Name = "loss"
     """`loss` or a `loss/TERM`. Its lowest value makes the best checkpoint."""
     examples: Whole = 4
-    """How many held-out questions the model answers, in families that write text."""
+    """How many validation questions the model answers, in families that write text."""
 
 
 class Request(NamedTuple):
@@ -132,7 +132,7 @@ class SampleSection(Section):
     prompts: tuple[str, ...] = ()
     """What the previews show. With none, there are no previews."""
     images: tuple[Location | None, ...] = ()
-    """For families that read pictures: for each prompt a file, `builtin:scenes/N`,
+    """For families that read images: for each prompt a file, `builtin:scenes/N`,
     `builtin:modalities/N` or null."""
     seed: Whole = 0
     """Decides the noise of previews and of `ds-train sample`."""
@@ -248,7 +248,9 @@ class Recipe(Section):
                     f"{key}: the model has no part '{part}'. {suggest(part, self.parts)}"
                 )
             if key == "lora.full_parts" and not self.optimizer.peak_lr(part):
-                raise ValueError(f"{key}: '{part}' is frozen. Give it a rate, or leave it out.")
+                raise ValueError(
+                    f"{key}: '{part}' is frozen. Give it a learning rate, or leave it out."
+                )
         if not any(self.optimizer.peak_lr(part) for part in self.parts):
             raise ValueError("every part is frozen. Set optimizer.lr above 0.")
         return self

@@ -23,7 +23,7 @@ class TrainSection(Section):
     steps: Count | None = None
     """The length of the run in steps."""
     epochs: Positive | None = None
-    """The length of the run in passes over the data, instead of `steps`."""
+    """The length of the run in epochs, instead of `steps`."""
     batch_size: Count | None = None
     """Samples per step, over all ranks."""
     batch_tokens: Count | None = None
@@ -38,7 +38,7 @@ class TrainSection(Section):
     """The most tokens in one forward pass of one rank. A longer sample goes alone. `auto` is the
     most that fit."""
     micro_batch_tiles: Count | None = None
-    """The most pictures, or tiles of them, in such a pass. A sample with more goes alone."""
+    """The most images, or tiles of them, in a micro-batch. A sample with more goes alone."""
     precision: Literal["auto", Precision] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on older ones and fp32 on the CPU."""
     fp32_reduce: bool = True
@@ -58,7 +58,7 @@ class TrainSection(Section):
     attention: Attention = "auto"
     """On GPUs, `auto` is `flash` for plain sequences and `flex` for masks."""
     max_bad_steps: Count = 10
-    """The run stops after so many steps in a row whose loss or gradients are not finite."""
+    """The run stops after so many steps in a row whose loss or gradients hold NaN or Inf."""
     detect_anomaly: bool = False
     """Stop at the first gradient that is not a number, and show the operation that made it."""
     deterministic: bool = False
@@ -81,7 +81,7 @@ class OptimizerSection(Section):
     lr: NonNegative = 1e-4
     """AdamW's peak learning rate."""
     part_lr: dict[str, NonNegative] = Field(default_factory=dict)
-    """Peak rates for named parts of the model. Zero freezes a part."""
+    """Peak learning rates for named parts of the model. Zero freezes a part."""
     betas: tuple[Decay, Decay] = (0.9, 0.95)
     """AdamW's moment decays."""
     eps: Positive = 1e-8

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from ds_train.errors import UserError, closest, suggest
-from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.names import HubName
 from ds_train.redaction import HIDDEN
 
 KeyPath = tuple[str, ...]

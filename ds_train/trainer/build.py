@@ -34,7 +34,7 @@ def build_trainer(run: Run, watchdog: Watchdog, recipe_path: Path | None = None)
     """`recipe_path` is the file that the user named. Collective."""
     recipe, data = run.recipe, run.data
     watchdog.enter("choosing the layout", is_timed=False)
-    use = encoder_use(recipe, [*data.sources, *data.held_out])
+    use = encoder_use(recipe, [*data.sources, *data.validation])
     workload = Workload(data.planner, data.survey, recipe.train, run.last_step, use)
     tuner = Tuner(run.family, partial(load_family, recipe, run.files), run.zero, workload, watchdog)
     log_lines(describe_choice(tuner.reasons))

@@ -9,8 +9,8 @@ from ds_train.checkpoint.format import Progress
 from ds_train.data.dataset import (
     IndexedSource,
     is_all_cached,
-    open_held_out,
     open_sources,
+    open_validation_sources,
     visits_in_order,
 )
 from ds_train.data.loader import Step, load_steps
@@ -22,9 +22,9 @@ from ds_train.data.sources.caching import Builders
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import SourceError, UserError
 from ds_train.family import EncoderUse, Family, Recipe
-from ds_train.nn.attention.kernels import Kernels
+from ds_train.nn.attention.packed import Kernels
 from ds_train.previews import preview_prompts
-from ds_train.trainer.summary import describe_data, describe_held_out, describe_remarks, log_lines
+from ds_train.trainer.summary import describe_data, describe_remarks, describe_validation, log_lines
 
 SURVEYED_SAMPLES = 100_000
 _SAMPLES_SEARCHED = 1000  # of a validation source: for a usable one, and for examples
@@ -38,10 +38,10 @@ def open_data(
     sources = open_sources(family.recipe.data, builders, family)
     for source in () if is_resuming else sources:
         splits.refuse_mixed(stated_splits(source.shards), source.path)
-    held_out = open_held_out(family.recipe, sources, builders, family)
-    for source in held_out:
+    validation = open_validation_sources(family.recipe, sources, builders, family)
+    for source in validation:
         first_usable(family, source)
-    return sources, held_out
+    return sources, validation
 
 
 def encoder_use(recipe: Recipe, sources: Sequence[IndexedSource]) -> EncoderUse:
@@ -54,7 +54,7 @@ class TrainingData:
         self._family, self._ranks = family, ranks
         exchange = family.recipe.run.path / _EXCHANGE if ranks.count > ranks.per_host else None
         builders = Builders(ranks.cores, ranks.rank / ranks.count, exchange)
-        self.sources, self.held_out = open_data(family, builders, is_resuming)
+        self.sources, self.validation = open_data(family, builders, is_resuming)
         if exchange:
             watchdog.gather(None)
             if ranks.is_first:
@@ -70,7 +70,7 @@ class TrainingData:
             raise UserError(f"{problem} The first is {faulty[0]}.")
         remarks = describe_remarks(family, survey.first) if ranks.is_first else ()
         log_lines(
-            [*describe_data(self.sources, survey), *remarks, *describe_held_out(self.held_out)]
+            [*describe_data(self.sources, survey), *remarks, *describe_validation(self.validation)]
         )
 
     def steps(
@@ -89,7 +89,7 @@ class TrainingData:
     def epoch(self, progress: Progress) -> float:
         return (sum(progress.cursors) - progress.mandatory_draws) / self.planner.epoch_size
 
-    def figures(self, progress: Progress) -> dict[str, float]:
+    def metrics(self, progress: Progress) -> dict[str, float]:
         line = {
             "epoch": self.epoch(progress),
             "samples": progress.samples,
@@ -110,7 +110,7 @@ def first_usable(family: Family[Any], source: IndexedSource, wanted: int = 0) ->
     plan = next(plan_in_order(visits_in_order([source]), family.cost, _SAMPLES_SEARCHED + wanted))
     if not plan.visits:
         raise UserError(
-            f"validation: every held-out sample of {source.path} is skipped, such as "
+            f"validation: every validation sample of {source.path} is skipped, such as "
             f"{plan.skipped[0].key}: {plan.skipped[0].reason}."
         )
     return list(plan.visits)

@@ -1,4 +1,4 @@
-"""Where a run's figures, pictures and texts are shown: TensorBoard, and Weights & Biases."""
+"""Where a run's metrics, images and texts are shown: TensorBoard, and Weights & Biases."""
 
 import html
 import logging
@@ -36,25 +36,25 @@ class Loggers:
         self._writer.add_text(tag, _verbatim(text), step)
         self._writer.flush()
 
-    def add_figures(self, step: int, figures: Mapping[str, float]) -> None:
-        self.restore_figures(step, figures)
+    def add_scalars(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.restore_scalars(step, metrics)
         if self._wandb:
-            self._wandb.add_figures(step, figures)
+            self._wandb.add_scalars(step, metrics)
 
-    def restore_figures(self, step: int, figures: Mapping[str, float]) -> None:
+    def restore_scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         """For TensorBoard alone, which drops a chart's later points when it gets an earlier one."""
-        for tag, value in figures.items():
+        for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, step)
         self._writer.flush()
 
-    def show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
-        if sheet:
-            self._writer.add_image(tag, np.asarray(sheet), step, dataformats="HWC")
+    def show(self, tag: str, step: int, grid: Image | None, text: str) -> None:
+        if grid:
+            self._writer.add_image(tag, np.asarray(grid), step, dataformats="HWC")
         if text:
             self._writer.add_text(tag, _verbatim(text), step)
         self._writer.flush()
         if self._wandb:
-            self._wandb.show(tag, step, sheet, text)
+            self._wandb.show(tag, step, grid, text)
 
     def close(self) -> None:
         self._writer.close()
@@ -90,12 +90,12 @@ class WandbRun:
             self._run.define_metric("step", hidden=True)
             self._run.define_metric("*", step_metric="step")
 
-    def add_figures(self, step: int, figures: Mapping[str, float]) -> None:
-        self._log(step, lambda: figures)
+    def add_scalars(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._log(step, lambda: metrics)
 
-    def show(self, tag: str, step: int, sheet: Image | None, text: str) -> None:
-        if sheet:
-            self._log(step, lambda: {tag: self._wandb.Image(sheet)})
+    def show(self, tag: str, step: int, grid: Image | None, text: str) -> None:
+        if grid:
+            self._log(step, lambda: {tag: self._wandb.Image(grid)})
         if text:
             page = f"<pre>{html.escape(text)}</pre>"
             self._log(step, lambda: {f"{tag}/text": self._wandb.Html(page)})

@@ -12,7 +12,7 @@ from ds_train.distributed import devices
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.families import load_family
 from ds_train.family import Family
-from ds_train.nn.attention.kernels import check_attention
+from ds_train.nn.attention.packed import check_attention
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.train_schema import Precision
 from ds_train.recipe.zero.config import ZeroConfig

@@ -22,7 +22,7 @@ from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
 from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing, unused_path
-from ds_train.previews import Captioned, captioned, contact_sheet, save_sheet
+from ds_train.previews import Captioned, captioned, image_grid, save_grid
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
 from ds_train.trainer.lease import JOB, Lease
@@ -163,7 +163,7 @@ class RunFolder:
         self._lease.check()
         self._append("metrics.jsonl", [{"step": step} | _finite(line)])
         self.log_skipped(skipped)
-        self._loggers.add_figures(step, {_board_tag(name): value for name, value in line.items()})
+        self._loggers.add_scalars(step, {_board_tag(name): value for name, value in line.items()})
 
     def log_skipped(self, skipped: Sequence[tuple[int, Skipped]]) -> None:
         self._append("skipped.jsonl", [{"step": at} | skip.as_line() for at, skip in skipped])
@@ -176,7 +176,7 @@ class RunFolder:
     ) -> None:
         self._append(_VALIDATION, [{"step": step} | _finite(line)])
         self.log_skipped([(step, skip) for skip in skipped])
-        self._loggers.add_figures(step, {f"validation/{name}": v for name, v in line.items()})
+        self._loggers.add_scalars(step, {f"validation/{name}": v for name, v in line.items()})
 
     def log_evaluation(self, step: int, results: Mapping[str, float]) -> dict[str, float]:
         """Logs those that no start of this run has logged, and returns them."""
@@ -184,10 +184,10 @@ class RunFolder:
         new = {name: v for name, v in results.items() if known.get(_EVALUATED + name) != v}
         if line := {_EVALUATED + name: value for name, value in new.items()}:
             known |= line
-            self._loggers.add_figures(step, line)
+            self._loggers.add_scalars(step, line)
             for later, its_line in sorted(self._evaluated.items()):
                 if later > step:
-                    self._loggers.restore_figures(
+                    self._loggers.restore_scalars(
                         later, {t: its_line[t] for t in line if t in its_line}
                     )
             self._append(_EVALUATION, [{"step": step, **line}])
@@ -196,34 +196,32 @@ class RunFolder:
     def add_answers(
         self, step: int, examples: Sequence[tuple[Prompt, str]], answers: Sequence[Output]
     ) -> None:
-        """What the model answered to held-out questions, beside what it should have."""
+        """What the model answered to validation questions, beside what it should have."""
         path = self.path / "samples" / f"validation-{step:08d}"
         path.parent.mkdir(exist_ok=True)
-        text, captions, pictures = "", [], []
+        text, captions, images = "", [], []
         for (prompt, expected), answer in zip(examples, answers, strict=True):
             text += f"Question: {prompt.text}\nExpected: {expected}\nModel:    {answer}\n\n"
             if prompt.image:
                 captions.append(str(answer))
-                pictures.append(ImageOps.contain(prompt.image, (_THUMBNAIL, _THUMBNAIL)))
+                images.append(ImageOps.contain(prompt.image, (_THUMBNAIL, _THUMBNAIL)))
         path.with_suffix(".txt").write_text(text, encoding="utf-8")
-        sheet = contact_sheet(captions, pictures) if pictures else None
-        if sheet:
-            sheet.save(path.with_suffix(".png"))
-        self._loggers.show("validation/answers", step, sheet, text)
+        grid = image_grid(captions, images) if images else None
+        if grid:
+            grid.save(path.with_suffix(".png"))
+        self._loggers.show("validation/answers", step, grid, text)
 
     def add_generated(self, step: int, source: str, shown: Sequence[Captioned]) -> None:
-        """What the model made of a held-out source, beside what it should have."""
+        """What the model made of a validation source, beside what it should have."""
         # Its name may hold dots, of which only the last is taken for a suffix.
-        sheet, text = save_sheet(
-            self.path / "samples" / f"generated-{step:08d}-{source}.png", shown
-        )
-        self._loggers.show(f"validation/generated/{source}", step, sheet, text)
+        grid, text = save_grid(self.path / "samples" / f"generated-{step:08d}-{source}.png", shown)
+        self._loggers.show(f"validation/generated/{source}", step, grid, text)
 
     def add_preview(self, step: int, prompts: Sequence[Prompt], outputs: Sequence[Output]) -> Path:
         path = preview_stem(self.path, step)
-        sheet, text = save_sheet(path, captioned(prompts, outputs))
-        self._loggers.show("samples", step, sheet, text)
-        return path.with_suffix(".png" if sheet else ".txt")
+        grid, text = save_grid(path, captioned(prompts, outputs))
+        self._loggers.show("samples", step, grid, text)
+        return path.with_suffix(".png" if grid else ".txt")
 
     def close(self) -> None:
         self._loggers.close()

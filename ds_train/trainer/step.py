@@ -122,7 +122,7 @@ def detecting_anomalies(micro_batch: MicroBatch, is_on: bool) -> Iterator[None]:
 
 
 def lr_factor(schedule: ScheduleSection, update: int, total: int) -> float:
-    """The fraction of each part's peak rate for an update, counted from 0 of `total`."""
+    """The fraction of each part's peak learning rate for an update, counted from 0 of `total`."""
     # Rounded first, because 0.29 * 100 falls just short of 29.
     warmup = schedule.warmup_steps or int(round((schedule.warmup_ratio or 0) * total, 6))
     if update < warmup:

@@ -78,7 +78,7 @@ def describe_remarks(family: Family[Any], visits: Sequence[Visit]) -> Iterator[s
         yield labelled("Captions", f"{count} are {remark}, such as that of {found[0]}")
 
 
-def describe_held_out(sources: Sequence[IndexedSource]) -> Iterator[str]:
+def describe_validation(sources: Sequence[IndexedSource]) -> Iterator[str]:
     for source in sources:
         yield labelled("Validation", f"{_title(source, sources)}: {source.num_samples:,} samples")
 

@@ -89,7 +89,7 @@ class Load(NamedTuple):
     flops: Sequence[float]
 
 
-def load_figures(loads: Sequence[Load]) -> dict[str, float]:
+def load_metrics(loads: Sequence[Load]) -> dict[str, float]:
     """From every rank's load."""
     num_steps = len(loads[0].tokens)
     line = {

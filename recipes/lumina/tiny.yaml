@@ -20,7 +20,7 @@ captions:
 
 flow:
   timesteps: lognorm
-  pooled_weight: 0  # pictures this small pool to a single patch
+  pooled_weight: 0  # images this small pool to a single patch
 
 train:
   steps: 1400

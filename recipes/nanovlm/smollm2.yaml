@@ -4,7 +4,7 @@ family: nanovlm
 model:
   vision: {path: google/siglip2-base-patch16-224}
   language: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
-  pixel_shuffle: 2  # 49 tokens for a picture
+  pixel_shuffle: 2  # 49 tokens for an image
 
 chat:
   max_tokens: 1024

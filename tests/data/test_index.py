@@ -15,7 +15,7 @@ from tests.helpers import (
     image_bytes,
     shards_of,
     visits_of,
-    write_picture_shards,
+    write_image_shards,
     write_tar,
 )
 
@@ -80,7 +80,7 @@ def test_the_index_is_cached_until_the_shard_changes(tmp_path):
 
 
 def test_parallel_indexing_keeps_the_order(tmp_path):
-    shards = shards_of(write_picture_shards(tmp_path, [1, 2, 3, 4]), processes=2)
+    shards = shards_of(write_image_shards(tmp_path, [1, 2, 3, 4]), processes=2)
     assert [shard.num_samples for shard in shards] == [1, 2, 3, 4]
 
 
@@ -99,7 +99,7 @@ def test_an_empty_shard_is_refused(tmp_path):
 
 
 def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
-    folder = write_picture_shards(tmp_path / "set", [1, 1, 1])
+    folder = write_image_shards(tmp_path / "set", [1, 1, 1])
     (folder / "._000.tar").write_text("resource fork")
     expected = sorted(folder.glob("0*.tar"))
     for path in ("", "set/", "set/*.tar", "s?t", "set/{000..002}.tar", "set/{000,00*}.tar"):
@@ -121,7 +121,7 @@ def test_folders_globs_and_braces_find_the_same_shards(tmp_path):
     ],
 )
 def test_a_source_without_its_shards_is_refused(tmp_path, path, message):
-    write_picture_shards(tmp_path, [1, 1])
+    write_image_shards(tmp_path, [1, 1])
     (tmp_path / "pictures").mkdir()
     write_tar(tmp_path / "packed/0.tar.gz", {})
     with pytest.raises(UserError, match=message):
@@ -137,5 +137,5 @@ def test_img2dataset_layout(tmp_path):
     family = build_family(f"data.sources=[{{path: {tmp_path}}}]", "captions.dropout=0")
     planner = build_planner(family)
     example = family.encode(next(planner.steps(planner.start)).visits[0].read())
-    assert example.text == family.text_encoder.tokenize("a boat")
-    assert example.picture.shape[1] > example.picture.shape[0]
+    assert example.text == family.encoders.text.tokenize("a boat")
+    assert example.image.shape[1] > example.image.shape[0]

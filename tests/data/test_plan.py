@@ -12,7 +12,7 @@ from tests.helpers import (
     build_family,
     build_planner,
     image_bytes,
-    write_picture_shards,
+    write_image_shards,
     write_tar,
 )
 
@@ -35,7 +35,7 @@ def test_each_epoch_holds_every_sample_once_and_resumes_anywhere(tmp_path, seed)
     sources, total = [], 0
     for name in "abc"[: rng.randint(1, 3)]:
         sizes = [rng.randint(1, 9) for _ in range(rng.randint(1, 6))]
-        sources.append({"path": str(write_picture_shards(tmp_path / name, sizes, name))})
+        sources.append({"path": str(write_image_shards(tmp_path / name, sizes, name))})
         total += sum(sizes)
     batch = rng.choice([f"batch_size={rng.randint(1, 9)}", f"batch_tokens={rng.randint(50, 400)}"])
     overrides = ["train.epochs=3", f"train.{batch}", f"data.shuffle_shards={rng.randint(1, 4)}"]
@@ -61,7 +61,7 @@ def test_the_order_changes_with_the_epoch_and_the_seed(shards):
 
 
 def test_every_batch_has_each_sources_and_each_resolutions_share(tmp_path, shards):
-    few = write_picture_shards(tmp_path, [3], prefix="few")
+    few = write_image_shards(tmp_path, [3], prefix="few")
     sources = [{"path": str(shards)}, {"path": str(few), "weight": 3}]
     resolutions = "data.resolutions=[{size: 16, share: 3}, 32]"
     for plan in first_steps(planner_for(sources, "train.batch_size=16", resolutions), 10):
@@ -137,7 +137,7 @@ def test_dealing_keeps_the_tile_budget_too(seed):
         assert sum(tiles[i] for i in batch) <= max_tiles
 
 
-def test_text_fills_the_room_that_heavy_pictures_leave():
+def test_text_fills_the_room_that_heavy_images_leave():
     costs = [Cost(10, 1000, tiles=4)] + [Cost(10, 10)] * 19
     assert [len(batch) for batch in bin_pack(costs, 1, 100)[0]] == [10, 10]
 
@@ -165,7 +165,7 @@ def test_mandatory_sources_open_every_step_and_starve_nobody(tmp_path, seed):
     mandatory = rng.sample("abc", rng.randint(1, 2))
     sources = [
         {
-            "path": str(write_picture_shards(tmp_path / name, [7], name)),
+            "path": str(write_image_shards(tmp_path / name, [7], name)),
             "mandatory": name in mandatory,
         }
         for name in "abc"

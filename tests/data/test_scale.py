@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from ds_train.data import shards
-from ds_train.data.dataset import open_held_out, open_sources, visits_in_order
+from ds_train.data.dataset import open_sources, open_validation_sources, visits_in_order
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import Planner
 from ds_train.data.sources.caching import Builders
@@ -22,7 +22,7 @@ from tests.helpers import (
     build_family,
     build_planner,
     train,
-    write_picture_shards,
+    write_image_shards,
 )
 from tests.servers import serving
 from tests.text_helpers import source, write_conversations
@@ -69,7 +69,7 @@ def test_a_streamed_epoch_visits_each_row_once_and_holds_out_the_last(tmp_path):
         sources = open_sources(family.recipe.data, measurer=family)
         planner = Planner(family.recipe, sources, family.cost)
         keys = [visit.key for plan in planner.steps(planner.start) for visit in plan.visits]
-        held_out = [v.key for v in visits_in_order(open_held_out(family.recipe, sources))]
+        held_out = [v.key for v in visits_in_order(open_validation_sources(family.recipe, sources))]
     in_order = [f"row {number}" for number in range(1205)]
     assert held_out == in_order[-25:]
     assert sorted(keys) == sorted(in_order[:-25]) and keys != in_order[:-25]
@@ -111,7 +111,7 @@ def test_a_later_start_opens_no_index_to_hold_out_or_to_count_steps(tmp_path, mo
 
 
 def test_hosts_with_caches_of_their_own_share_their_indexes(tmp_path, monkeypatch):
-    folder = write_picture_shards(tmp_path / "shards", [2, 3])
+    folder = write_image_shards(tmp_path / "shards", [2, 3])
 
     def summaries(host):
         monkeypatch.setenv("DS_TRAIN_CACHE", str(tmp_path / host))

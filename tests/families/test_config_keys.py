@@ -7,9 +7,9 @@ import pytest
 
 from ds_train.commands.sample import sample
 from ds_train.errors import UserError
-from tests.check.helpers import checked
+from tests.commands.check.helpers import checked, refused
 from tests.conftest import REFERENCE_DIR
-from tests.helpers import build_family, export, refusal
+from tests.helpers import build_family, export
 from tests.text_helpers import numbered_tokenizer
 
 
@@ -47,7 +47,7 @@ def test_every_command_refuses_it_unless_the_recipe_vouches_for_it(tmp_path):
     release = changed(tmp_path, "llada2", "config.json", {"expert_capacity": 48})
     numbered_tokenizer(release, 20, eos_token=("<end>", 3), mask_token=("<mask>", 4))
     start = f"model.init_from={release}"
-    assert "expert_capacity" in refusal(tmp_path / "run", start, recipe="llada2/mini")
+    assert "expert_capacity" in refused(tmp_path / "run", start, recipe="llada2/mini")
     with pytest.raises(UserError, match="expert_capacity"):
         checked(tmp_path / "run", start, recipe="llada2/mini")
     with pytest.raises(UserError, match="expert_capacity"):

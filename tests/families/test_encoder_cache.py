@@ -39,9 +39,9 @@ def test_known_inputs_skip_the_encoders(tmp_path, small, encoders, vae, name):  
     planner, calls = build_planner(family), []
     plans = itertools.islice(planner.steps(planner.start), 2)
     examples = [family.encode(visit.read()) for plan in plans for visit in plan.visits]
-    family.codec.model.encoder.register_forward_hook(lambda *_: calls.append("image"))
+    family.encoders.codec.model.encoder.register_forward_hook(lambda *_: calls.append("image"))
     if name == "lumina":
-        family.text_encoder.model.register_forward_hook(lambda *_: calls.append("text"))
+        family.encoders.text.model.register_forward_hook(lambda *_: calls.append("text"))
 
     def prepared(chosen):
         calls.clear()
@@ -49,7 +49,7 @@ def test_known_inputs_skip_the_encoders(tmp_path, small, encoders, vae, name):  
         return [each for each in tree_leaves(inputs) if torch.is_tensor(each)], len(calls)
 
     expected, every_call = prepared(examples)
-    family.encoder_cache = EncoderCache(2**30)
+    family.encoders.cache = EncoderCache(2**30)
     prepared(examples[::2])
     partly, some_calls = prepared(examples)
     known, no_calls = prepared(examples)

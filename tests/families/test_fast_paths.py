@@ -16,10 +16,12 @@ from ds_train.distributed.engine import adapt_blocks
 from ds_train.distributed.layout.meta_model import META, MetaModel
 from ds_train.distributed.trainable import build_trainable
 from ds_train.errors import SkipSample
+from ds_train.nn.attention.packed import Kernels
 from ds_train.nn.execution import compiling
+from ds_train.nn.execution.compiling import Compiler
 from ds_train.nn.execution.transfer import to_device
-from tests.engine.test_survival import settings_of
 from tests.helpers import assert_same_state, build_family, build_planner, train, zero_config
+from tests.trainer.test_survival import settings_of
 
 FAMILIES = ["lumina", "nanovlm", "llada2", "bagel", "llada_o", "modus"]
 aten = torch.ops.aten
@@ -64,12 +66,14 @@ class Transfers(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_host_never_waits_for_the_device(tmp_path, shards, monkeypatch, name):
-    monkeypatch.setattr(kernels, "plain", "flash")
+def test_the_host_never_waits_for_the_device(tmp_path, shards, name):
     family, batches = family_and_batches(name, tmp_path, shards, 2)
     family.load_encoders(META, torch.bfloat16)
-    model = MetaModel.of(family, torch.bfloat16).model
-    first, *others = (to_device(batch, META) for batch in [*batches, family.collate([])])
+    model = MetaModel.of(family, None, torch.bfloat16).model
+    first, *others = (
+        to_device(Kernels("flash").applied_to(batch), META)
+        for batch in [*batches, family.collate([])]
+    )
     run(family, model, first)  # which moves a few constants
     with Transfers() as transfers:
         for batch in others:
@@ -80,13 +84,15 @@ def test_the_host_never_waits_for_the_device(tmp_path, shards, monkeypatch, name
 def models(family, **settings):
     """A random model, and a copy of it whose blocks have those settings."""
     torch.manual_seed(0)
-    plain, _ = build_trainable(family)
+    plain, _ = build_trainable(family, family.recipe.lora)
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
     fast = copy.deepcopy(plain)
     train, adapted = family.recipe.train.model_copy(update=settings), copy.copy(family)
     adapted.recipe = family.recipe.model_copy(update={"train": train})
-    adapt_blocks(fast, adapted, Choice(1, Recompute.stated(train), train.compile is True), False)
+    adapt_blocks(
+        fast, adapted, Choice(1, Recompute.stated(train), train.compile is True), False, Compiler()
+    )
     return plain, fast
 
 
@@ -129,7 +135,7 @@ def test_each_kind_of_block_compiles_whole_and_once(tmp_path, shards, graphs, na
 def test_recomputing_and_offloading_change_no_bit(
     tmp_path, shards, monkeypatch, name, checkpointing
 ):
-    monkeypatch.setattr("ds_train.nn.recompute._SMALLEST_OFFLOADED", 1)
+    monkeypatch.setattr("ds_train.nn.execution.recompute._SMALLEST_OFFLOADED", 1)
     family, (batch,) = family_and_batches(name, tmp_path, shards, 1)
     plain, lean = models(family, activation_checkpointing=checkpointing, activation_offload=True)
     found, expected = (results(family, model, batch) for model in (lean, plain))
@@ -138,7 +144,7 @@ def test_recomputing_and_offloading_change_no_bit(
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_offloading_lets_go_of_a_recomputed_blocks_input(tmp_path, shards, monkeypatch, offload):
-    monkeypatch.setattr("ds_train.nn.recompute._SMALLEST_OFFLOADED", 1)
+    monkeypatch.setattr("ds_train.nn.execution.recompute._SMALLEST_OFFLOADED", 1)
     family, (batch,) = family_and_batches("lumina", tmp_path, shards, 1)
     _, model = models(family, activation_checkpointing=True, activation_offload=offload)
     seen = []
@@ -182,21 +188,18 @@ def test_a_compiled_run_on_two_ranks_is_the_plain_run(tmp_path, shards, monkeypa
 def test_a_gpu_in_bf16_has_the_cpus_loss_and_gradients(
     tmp_path, shards, monkeypatch, name, settings
 ):
-    monkeypatch.setattr("ds_train.nn.recompute._SMALLEST_OFFLOADED", 1)
+    monkeypatch.setattr("ds_train.nn.execution.recompute._SMALLEST_OFFLOADED", 1)
     family, batches = family_and_batches(name, tmp_path, shards, 3)
     plain, fast = models(family, **settings)
     expected = results(family, plain, batches[-1])
 
     cuda = torch.device("cuda")
-    for kind in ("plain", "masked"):
-        monkeypatch.setattr(kernels, kind, "sdpa")  # which puts it back afterwards
-    choose_kernels("auto", cuda, torch.bfloat16)
-    family, batches = family_and_batches(name, tmp_path, shards, 3)
+    kernels = Kernels.choose("auto", cuda, torch.bfloat16, allows_flex=True)
     family.load_encoders(cuda, torch.bfloat16)
     for parameter in fast.to(cuda).parameters():
         parameter.data = parameter.data.bfloat16()
     for batch in batches:
-        loss, gradients = results(family, fast, to_device(batch, cuda))
+        loss, gradients = results(family, fast, to_device(kernels.applied_to(batch), cuda))
     assert loss.item() == pytest.approx(expected[0].item(), rel=3e-2)
     found, wanted = (
         torch.cat([g.flatten().float().cpu() for g in x]) for x in (gradients, expected[1])

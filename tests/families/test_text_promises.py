@@ -121,7 +121,7 @@ def test_one_rank_matches_plain_pytorch(setup):
 
 
 def test_the_data_gives_two_ranks_different_work(setup):
-    """What the tests below rely on: pictures on one rank, unequal tiles, or idle experts."""
+    """What the tests below rely on: images on one rank, unequal tiles, or idle experts."""
     family = setup.family()
     planner = build_planner(family)
     plans = list(itertools.islice(planner.steps(planner.start), 20))

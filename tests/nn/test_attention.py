@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ds_train.nn.attention.packed import flash_attention, packed_attention
+from ds_train.nn.attention.packed import Kernels, packed_attention
 from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs, is_visible
 from ds_train.nn.execution.transfer import to_device
 from ds_train.objectives.masked_diffusion import Diffusion
@@ -20,7 +20,8 @@ def with_dense_mask(query, key, value, mask):
 def assert_equals_dense(lengths, dim, device="cpu", dtype=torch.float32, causal=False, **tolerance):
     sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     mask = sequence == sequence[:, None]
-    segments = Segments.of(lengths, causal)
+    kernels = Kernels("sdpa" if dtype == torch.float32 else "flash")
+    segments = kernels.applied_to(Segments.of(lengths, causal))
     assert_equals_mask(segments, mask.tril() if causal else mask, dim, device, dtype, **tolerance)
 
 
@@ -49,17 +50,26 @@ def test_an_empty_pack_reaches_every_input():
     assert len(torch.autograd.grad(output.sum(), inputs)) == 3
 
 
-def test_the_flash_path_pads_and_restores_odd_head_sizes():
-    query, key = (torch.empty(9, heads, 108, device="meta", dtype=torch.half) for heads in (6, 2))
-    segments = to_device(Segments.of([4, 5]), torch.device("meta"))
-    assert flash_attention(query, key, key, segments).shape == query.shape
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_flash_path_pads_and_rescales_odd_head_sizes(monkeypatch, causal):
+    """The kernel needs a GPU, so SDPA takes its place, with the same demands and the same scale."""
+
+    def varlen_attn(query, key, value, boundaries, *_, window_size):
+        assert query.shape[2] % 8 == 0 and key.shape == query.shape
+        segments = Segments.of(boundaries.diff().tolist(), causal=window_size[1] == 0)
+        return packed_attention(query, key, value, segments)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    mask = torch.block_diag(torch.ones(4, 4), torch.ones(5, 5)).bool()
+    segments = Kernels("flash").applied_to(Segments.of([4, 5], causal))
+    assert segments.uses_flash
+    assert_equals_mask(segments, mask.tril() if causal else mask, 108, "cpu", atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [96, 108])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_cuda_kernels_equal_dense_attention(monkeypatch, dim, dtype):
-    monkeypatch.setattr(kernels, "plain", "sdpa" if dtype == torch.float32 else "flash")
+def test_cuda_kernels_equal_dense_attention(dim, dtype):
     assert_equals_dense([130, 130, 1, 0, 257], dim, "cuda", dtype, atol=5e-2, rtol=5e-2)
 
 
@@ -70,8 +80,7 @@ def test_causal_sequences(seed):
 
 
 @pytest.mark.gpu
-def test_causal_cuda_kernels_equal_dense_attention(monkeypatch):
-    monkeypatch.setattr(kernels, "plain", "flash")
+def test_causal_cuda_kernels_equal_dense_attention():
     assert_equals_dense([130, 1, 257], 64, "cuda", torch.bfloat16, True, atol=5e-2, rtol=5e-2)
 
 

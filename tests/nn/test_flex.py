@@ -5,7 +5,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from ds_train.nn.attention import flex
 from ds_train.nn.attention.flex import BLOCK, Blocks
-from ds_train.nn.attention.packed import packed_attention
+from ds_train.nn.attention.packed import Kernels, packed_attention
 from ds_train.nn.attention.patterns import Segments, Visibility, is_visible
 from ds_train.nn.execution.transfer import to_device
 from ds_train.objectives.masked_diffusion import Diffusion
@@ -46,10 +46,7 @@ def random_layout(seed):
 
 
 def with_flex(build):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "plain", "flex")
-        patch.setattr(kernels, "masked", "flex")
-        return build()
+    return Kernels("flex", "flex").applied_to(build())
 
 
 @pytest.mark.parametrize("seed", range(24))

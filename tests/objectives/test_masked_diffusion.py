@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.families.unified.generate.text import write_blocks
+from ds_train.families.llada2.generate import unmasking_of
+from ds_train.generation.block_diffusion import decode_blocks, denoiser
 from ds_train.generation.sampling import sample_tokens
-from ds_train.objectives.masked_diffusion import Diffusion, Noised, draw_mask
+from ds_train.objectives.masked_diffusion import Diffusion, Noised, sample_mask
 from ds_train.recipe.family_schema import BlockSampleSection, TextSampleSection
 from tests.helpers import build_family
 from tests.text_helpers import starting_model
@@ -22,7 +23,7 @@ def model():
 def random_sample(rng):
     length = int(rng.integers(2, 40))
     prompt_length = int(rng.integers(1, length))
-    masked = draw_mask(np.arange(length) >= prompt_length, (0.3, 1), rng)
+    masked = sample_mask(np.arange(length) >= prompt_length, (0.3, 1), rng)
     masked[-1] = True
     return Noised(rng.integers(0, MASK, length), masked, prompt_length)
 
@@ -64,7 +65,7 @@ def test_no_noisy_position_sees_its_own_answer(model, seed):
 
 def test_masks_follow_the_noise_range_and_spare_the_prompt():
     rng, maskable = np.random.default_rng(0), np.arange(1100) >= 100
-    masks = np.array([draw_mask(maskable, (0.3, 0.8), rng) for _ in range(300)])
+    masks = np.array([sample_mask(maskable, (0.3, 0.8), rng) for _ in range(300)])
     rates = masks[:, 100:].mean(axis=1)
     assert not masks[:, :100].any()
     assert 0.25 < rates.min() < 0.35 and 0.75 < rates.max() < 0.85
@@ -94,6 +95,11 @@ def test_decoding_gets_the_logits_of_training(model, shift, block_size, prompt_l
     written = write_blocks(predict, diffusion, 4, range(prompt_length), (), settings)
     assert written == ids[prompt_length:][:9].tolist()
     assert max(sizes[1:]) == (8 if block_size else length), "finished blocks are not run again"
+
+
+def write_blocks(predict, diffusion, size, prompt, end_ids, settings):
+    unmasking = unmasking_of(diffusion.mask_id, size, settings)
+    return decode_blocks(denoiser(predict, diffusion), prompt, end_ids, unmasking, settings)
 
 
 def scripted(answer, confidences, passes):

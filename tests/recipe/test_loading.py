@@ -7,7 +7,7 @@ import yaml
 from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
 from ds_train.families import load_recipe
-from ds_train.recipe.bundled import RECIPES
+from ds_train.recipe.names import RECIPES
 
 
 @pytest.fixture

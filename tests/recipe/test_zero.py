@@ -4,7 +4,7 @@ import pytest
 
 from ds_train.commands.train.preflight import preflight
 from ds_train.errors import UserError
-from ds_train.recipe.bundled import ZERO_CONFIGS
+from ds_train.recipe.names import ZERO_CONFIGS
 from ds_train.recipe.zero import schema as zero_schema
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}

@@ -15,7 +15,7 @@ from ds_train.checkpoint.lora import Adapter, stored_adapters
 from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
 from ds_train.recipe.family_schema import Tower
-from ds_train.recipe.hub_names import split_revision
+from ds_train.recipe.names import split_revision
 from ds_train.recipe.option_schema import ExportFormat
 from ds_train.recipe.schema import Recipe
 

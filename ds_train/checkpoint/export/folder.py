@@ -29,7 +29,7 @@ _NOT_PORTABLE = ("auto_map", "backend", "is_local", "local_files_only")
 @dataclass(frozen=True)
 class ExportFolder:
     path: Path
-    """A scratch folder, until the export is whole."""
+    """A scratch folder, until the export is complete."""
     location: str
     """Where others will load it from."""
     precision: ExportType

@@ -88,7 +88,9 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
             with replacing(file) as scratch:
                 scratch.write_text(text, "utf-8")
     size = decimal(sum(file.stat().st_size for file in out.glob("*/*.tar")))
-    logger.info(f"The cache is whole ({size}). To use it: ds-train train {shlex.quote(str(file))}")
+    logger.info(
+        f"The cache is complete ({size}). To use it: ds-train train {shlex.quote(str(file))}"
+    )
     if read_text(file) != text:
         logger.info(
             "That recipe differs from this one, and was kept. To renew it, rename it and repeat."
@@ -99,7 +101,7 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
 
 def _check_place(recipe: Recipe, out: Path) -> None:
     for source in (*recipe.data.sources, *recipe.validation.sources):
-        # Shards below a folder would be read in place of its pictures, or beside its own shards.
+        # Shards below a folder would be read in place of its images, or beside its own shards.
         read = Path(source.path).resolve()
         if any(each == read or each.match(str(read)) for each in (out, *out.parents)):
             raise UserError(f"{out} lies in the source {source.path}. Choose a folder outside it.")

@@ -55,7 +55,7 @@ class _Reader(Dataset[_Read | UserError]):
             inputs = None if visit.problem else self._cacher.inputs(sample)
         except SkipSample:
             inputs = None
-        if inputs is not None and not self._cacher.keeps_pictures:
+        if inputs is not None and not self._cacher.keeps_images:
             files = {field: content for field, content in files.items() if field not in sizes}
         return _Read(files, origin, inputs)
 
@@ -93,7 +93,7 @@ class Encoder:
             values = tensor.to("cpu", torch.float32, copy=True).contiguous()
             if not values.isfinite().all():
                 raise UserError(
-                    f"the encoders' output for {key} is not finite. Check their weights, or set "
+                    f"the encoders' output for {key} holds NaN or Inf. Check their weights, or set "
                     "train.precision=fp32."
                 )
             half = torch.float16 if values.half().isfinite().all() else torch.bfloat16

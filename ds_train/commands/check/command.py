@@ -24,7 +24,7 @@ from ds_train.distributed.layout.memory import Estimator
 from ds_train.distributed.layout.meta_model import MetaModel
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.nn.attention.kernels import check_attention
+from ds_train.nn.attention.packed import check_attention
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero.config import ZeroConfig
 from ds_train.terminal import echo, printable_line

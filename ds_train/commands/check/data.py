@@ -36,7 +36,7 @@ class Data:
         self._family, recipe = family, family.recipe
         builders = Builders(usable_cores())
         is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
-        self.sources, self.held_out = open_data(family, builders, is_resuming)
+        self.sources, self.validation = open_data(family, builders, is_resuming)
         self.planner = Planner(recipe, self.sources, family.cost)
         self.survey = self.planner.survey(SURVEYED_SAMPLES)
         self.remarks = list(describe_remarks(family, self.survey.first))
@@ -62,7 +62,7 @@ class Data:
     @cached_property
     def workload(self) -> Workload:
         recipe = self._family.recipe
-        use = encoder_use(recipe, [*self.sources, *self.held_out])
+        use = encoder_use(recipe, [*self.sources, *self.validation])
         return Workload(self.planner, self.survey, recipe.train, self.length().count, use)
 
     def in_order(self) -> Iterator[Planned]:

@@ -20,7 +20,7 @@ from ds_train.distributed.layout.memory import MemoryEstimate
 from ds_train.errors import UserError
 from ds_train.redaction import redacted
 from ds_train.trainer.start.point import StartingPoint
-from ds_train.trainer.summary import describe_choice, describe_data, describe_held_out, labelled
+from ds_train.trainer.summary import describe_choice, describe_data, describe_validation, labelled
 
 
 class Comparison(NamedTuple):
@@ -44,7 +44,7 @@ def compare_weights(start: StartingPoint, model: nn.Module) -> Comparison:
         return Comparison([f"not compared with the model. {reason}"])
     except UserError as error:
         return Comparison(["would be refused, as the error below says"], error)
-    return Comparison(lines or ["drawn at random"])
+    return Comparison(lines or ["randomly initialised"])
 
 
 _LISTED_REASONS = 8
@@ -210,7 +210,7 @@ class Report:
             if not line.startswith("Skipped"):
                 yield line
         yield from data.remarks
-        yield from describe_held_out(data.held_out)
+        yield from describe_validation(data.validation)
         per_epoch = in_steps(data.steps_per_epoch())
         yield labelled(
             "Run", f"{in_steps(self.length)} steps of {self.batch}; {per_epoch} per epoch"

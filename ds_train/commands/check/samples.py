@@ -17,13 +17,13 @@ from ds_train.distributed.layout.workload import Planned
 from ds_train.errors import SkipSample
 from ds_train.family import Family, Shown
 
-MAX_PICTURES, MAX_CHARACTERS = 70, 20_000  # of one sample
+MAX_IMAGES, MAX_CHARACTERS = 70, 20_000  # of one sample
 _SIDE, _TILE_SIDE, _FEW = 384, 128, 4
 _PASSED_OVER = 1000  # unusable samples, after which the search for usable ones ends
 
 
 class CardPart(NamedTuple):
-    """A `Shown` whose picture has become a thumbnail."""
+    """A `Shown` whose image has become a thumbnail."""
 
     text: str
     url: str
@@ -45,11 +45,11 @@ class Card(NamedTuple):
 
     @property
     def runs(self) -> list[tuple[bool, list[CardPart]]]:
-        """Pictures in a row, or texts in a row. Many pictures flow with the text instead."""
+        """Images in a row, or texts in a row. Many images flow with the text instead."""
         if self.is_tiled:
             return [(False, self.pieces)]
         runs = itertools.groupby(self.pieces, lambda piece: bool(piece.url))
-        return [(are_pictures, list(run)) for are_pictures, run in runs]
+        return [(are_images, list(run)) for are_images, run in runs]
 
 
 def first_cards(family: Family[Any], data: Data, count: int) -> list[Card]:
@@ -87,22 +87,22 @@ def _files(sample: Sample, family: Family[Any]) -> Iterator[Shown]:
 
 def _pieces(parts: list[Shown]) -> Iterator[CardPart]:
     side = _TILE_SIDE if sum(isinstance(part.content, Image) for part in parts) > _FEW else _SIDE
-    pictures, characters = MAX_PICTURES, MAX_CHARACTERS
+    images, characters = MAX_IMAGES, MAX_CHARACTERS
     for part in parts:
         content, marks = part.content, (part.has_loss, part.is_masked, part.note)
         if isinstance(content, str):
             yield CardPart(content[:characters], "", (0, 0), *marks)
             characters -= len(content)
-        elif (pictures := pictures - 1) >= 0:
+        elif (images := images - 1) >= 0:
             yield CardPart("", _data_url(content, side), content.size, *marks)
-        if min(pictures, characters) < 0:
+        if min(images, characters) < 0:
             yield CardPart("", "", (0, 0), False, False, "the page leaves out the rest")
             return
 
 
-def _data_url(picture: Image, side: int) -> str:
-    is_small, file = max(picture.size) <= _TILE_SIDE, io.BytesIO()
-    thumbnail = picture.convert("RGB")
+def _data_url(image: Image, side: int) -> str:
+    is_small, file = max(image.size) <= _TILE_SIDE, io.BytesIO()
+    thumbnail = image.convert("RGB")
     thumbnail.thumbnail((side, side))
     thumbnail.save(file, "WEBP", lossless=is_small, quality=85)
     return f"data:image/webp;base64,{b64encode(file.getvalue()).decode()}"

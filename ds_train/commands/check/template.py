@@ -50,9 +50,9 @@ article { min-width: 0; display: flex; flex-direction: column; gap: 8px }
 article header { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; direction: rtl;
   text-align: left; color: var(--ink); font-weight: 600 }
 article footer { margin-top: auto }
-.pictures { display: flex; gap: 8px } figure { margin: 0; min-width: 0 }
-.pictures img { display: block; height: 150px; max-width: 100%; object-fit: contain }
-.wide .pictures { flex-wrap: wrap } .wide .pictures img { height: 120px }
+.images { display: flex; gap: 8px } figure { margin: 0; min-width: 0 }
+.images img { display: block; height: 150px; max-width: 100%; object-fit: contain }
+.wide .images { flex-wrap: wrap } .wide .images img { height: 120px }
 img { border-radius: 4px; border: 1px solid var(--line) }
 img.small { image-rendering: pixelated } img.loss { border: 3px solid var(--loss) }
 .text { max-height: 380px; overflow: auto; white-space: pre-wrap }
@@ -65,13 +65,13 @@ span.masked { background: var(--mask-back); box-shadow: 0 2px var(--mask) }
 """
 
 PAGE = """\
-{% macro picture(piece) %}
-<img src="{{ piece.url }}" alt="A picture of {{ piece.size | join(' by ') }} pixels" \
+{% macro image(piece) %}
+<img src="{{ piece.url }}" alt="An image of {{ piece.size | join(' by ') }} pixels" \
 title="{{ piece.size | join('x') }} {{ piece.note }}" \
 class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 {%- endmacro %}
 {% macro flowing(piece) %}
-{% if piece.url %}{{ picture(piece) }}{% else %}
+{% if piece.url %}{{ image(piece) }}{% else %}
 <span class="{{ 'masked' if piece.is_masked else 'loss' if piece.has_loss }}">\
 {{ piece.text }}</span>
 {%- if piece.note %}<span class="note">{{ piece.note }}</span>{% endif %}
@@ -183,9 +183,9 @@ In training order, as the model will see them.
 {% set key = card.planned.visit.key | name %}
 <header title="{{ key }} in {{ card.planned.visit.shard | string | name }}">\
 <bdi dir="ltr">{{ key }}</bdi></header>
-{% for are_pictures, run in card.runs %}
-{% if are_pictures %}
-<div class="pictures">{% for piece in run %}<figure>{{ picture(piece) }}
+{% for are_images, run in card.runs %}
+{% if are_images %}
+<div class="images">{% for piece in run %}<figure>{{ image(piece) }}
 <figcaption>{{ piece.size | join('x') }}{{ ', ' ~ piece.note if piece.note }}</figcaption></figure>
 {% endfor %}</div>
 {% else %}
@@ -209,9 +209,9 @@ In training order, as the model will see them.
   <td>{{ source.shards | length | number }}
   <td>{{ (source.weight / data.sources | sum(attribute='weight')) | percent }}
 {% endfor %}
-{% for source in data.held_out %}
+{% for source in data.validation %}
 <tr><td>{{ source.name }} <span class="soft">{{ source.path | name }}</span>
-  <td>{{ source.num_samples | number }}<td>{{ source.shards | length | number }}<td>held out
+  <td>{{ source.num_samples | number }}<td>{{ source.shards | length | number }}<td>validation
 {% endfor %}
 </table>
 <p class="soft">{{ report.packing }}.</p>

@@ -12,7 +12,7 @@ from ds_train.checkpoint.export.folder import ExportFolder
 from ds_train.checkpoint.format import Checkpoint, Origin
 from ds_train.checkpoint.weights import LazyTensor
 from ds_train.errors import UserError
-from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.names import HubName
 
 _BASE = "base"
 

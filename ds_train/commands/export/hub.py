@@ -40,7 +40,7 @@ def push(folder: Path, repository: str, public: bool) -> str:
         raise
     except Exception as error:
         raise UserError(
-            f"cannot push to {repository}: {first_line(error)} The export in {folder} is whole; "
+            f"cannot push to {repository}: {first_line(error)} The export in {folder} is complete; "
             "upload it with 'hf upload'."
         ) from None
     line = f"Pushed to {repository}, which is {'private' if found.private else 'public'}."

@@ -44,7 +44,7 @@ class Report:
     num_blank: int = 0
     skipped: list[dict[str, str]] = field(default_factory=list)
     layout: str | None = None
-    """How a folder of pictures was read."""
+    """How a folder of images was read."""
 
 
 def pack(

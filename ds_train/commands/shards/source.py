@@ -78,7 +78,7 @@ def find_samples(source: Source, options: CaptionOptions, workers: int) -> Found
         refuse_mixed(
             {of_data_file(name): name for name in names}, source.path, _SPLIT_FIX, "SOURCE"
         )
-    named = (*columns.NAMED_PICTURES, *_other_images(source, located))
+    named = (*columns.NAMED_IMAGES, *_other_images(source, located))
     readers = list(located.readers(source, ReadOptions(named, options.fields)))
     shards = list(indexed(iter(readers), source, Builders(workers)))
     shards = in_split(shards, ALL if located.has_own_splits else source.split)

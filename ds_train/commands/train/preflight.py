@@ -40,9 +40,9 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
 
     for source in recipe.data.sources:
         check_source(source, is_new=is_new(source.path))
-    for held_out in recipe.validation.sources:
+    for each in recipe.validation.sources:
         try:
-            check_source(held_out, is_new=is_new(held_out.path))
+            check_source(each, is_new=is_new(each.path))
         except SourceError as error:
             raise SourceError(error.problem, "validation.sources") from None
     location = recipe.model.init_from

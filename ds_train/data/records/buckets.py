@@ -1,4 +1,4 @@
-"""Aspect-ratio buckets: the crop sizes of a resolution, and the one nearest to a picture."""
+"""Aspect-ratio buckets: the crop sizes of a resolution, and the one nearest to an image."""
 
 import math
 from collections.abc import Iterator

@@ -20,7 +20,7 @@ PROMPT_LENGTHS = ("prompt_lengths", "prompt_length")
 ANSWER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 OF_EDITS = ("src_img", "edited_img")
-NAMED_PICTURES = ("image_list", "image_bytes", *OF_EDITS, "video")
+NAMED_IMAGES = ("image_list", "image_bytes", *OF_EDITS, "video")
 PREFERENCES = tuple(
     f"{side}{ending}"
     for side in ("chosen", "rejected")

@@ -1,4 +1,4 @@
-"""Measuring, decoding and cropping pictures."""
+"""Measuring, decoding and cropping images."""
 
 import io
 import re
@@ -64,7 +64,7 @@ def is_image(field: str) -> bool:
 
 
 def extension_of(content: bytes) -> str:
-    """For a picture that has no name. What is none is found out when it is measured."""
+    """For an image that has no name. What is none is found out when it is measured."""
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             kind = str(image.format).lower()
@@ -175,8 +175,8 @@ def turned(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation in _QUARTER_TURNS else size
 
 
-def open_picture(path: Path, key: str) -> Image.Image:
-    """A picture that the user named under `key`."""
+def open_image(path: Path, key: str) -> Image.Image:
+    """An image that the user named under `key`."""
     try:
         return decode_image(path.read_bytes())
     except (OSError, SkipSample) as error:
@@ -184,7 +184,7 @@ def open_picture(path: Path, key: str) -> Image.Image:
 
 
 def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
-    """Resizes a picture to cover `size`, and cuts out the centre."""
+    """Resizes an image to cover `size`, and cuts out the centre."""
     covering = covering_size(image.size, size)
     for half in _halvings(image.size, size):
         image = image.resize(half, Image.Resampling.BOX)

@@ -79,7 +79,7 @@ class Normalizer:
         return Record(record, images, path if images and not _BASE64.fullmatch(path) else "")
 
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """What the user has chosen hides what could be read in its place, or would contest it."""
+        """What the user has chosen hides the columns that could be read in its place."""
         origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
         hidden = {*origins.values(), *columns.rivals(origins)}
         if "chosen" in hidden:
@@ -135,7 +135,7 @@ class Normalizer:
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str) or "\0" in value:
-            raise SkipSample("its image is neither a picture nor a path")
+            raise SkipSample("its image cell holds neither an image nor a path")
         if (encoded := _BASE64.fullmatch(value)) and not self._exists(value):
             try:
                 return base64.b64decode(encoded[1] or encoded[2] or "")

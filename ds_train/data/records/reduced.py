@@ -28,7 +28,7 @@ class _Jpeg(NamedTuple):
 
 
 class LazyImage:
-    """Stands in for the upright picture, which it decodes once it knows the size that is wanted."""
+    """Stands in for the upright image, which it decodes once it knows the size that is wanted."""
 
     def __init__(self, content: bytes, may_reduce: bool) -> None:
         self.content, self.may_reduce = content, may_reduce
@@ -57,7 +57,7 @@ class LazyImage:
         return images.upright(resized, orientation)
 
     def cover_and_crop(self, size: Size) -> Image.Image:
-        """The same region as `images.cover_and_crop` cuts from the whole picture."""
+        """The same region as `images.cover_and_crop` cuts from the whole image."""
         covering = images.covering_size(self.size, size)
         if self.factor_for(covering) == 1:
             return images.cover_and_crop(self._whole, size)

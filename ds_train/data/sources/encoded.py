@@ -1,7 +1,7 @@
 """The shards of `ds-train cache`, whose samples carry what the frozen encoders made of them.
 
 Each one mirrors a shard of its source, sample by sample, so a run has the same order, draws and
-held-out samples on either.
+validation samples on either.
 """
 
 import json
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     identity: float
     problem: str
     sizes: dict[str, tuple[int, int]]
-    """By field, of its upright pictures. It may name files that were left out."""
+    """By field, of its upright images. It may name files that were left out."""
 
 
 def read_header(shard: object, stream: IO[bytes]) -> Header | None:

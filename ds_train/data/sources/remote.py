@@ -1,4 +1,4 @@
-"""Shards at http(s) or fsspec URLs, read by byte range and with retries."""
+"""Shards at http(s) or fsspec URLs: read by byte range, or downloaded to a bounded cache."""
 
 import io
 import os
@@ -7,12 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-from ds_train.data.sources.downloads import open_download
+from filelock import FileLock
+
 from ds_train.errors import SourceError, UserError, first_line
+from ds_train.files import cache_file, replacing
 from ds_train.redaction import secrets_of, without_secrets
 
 T = TypeVar("T")
@@ -22,6 +26,7 @@ _LEAST_READ, _MOST_READ = 2**13, 2**23  # while indexing
 _WORTH_A_REQUEST = 2**16  # a smaller gap between wanted bytes is read through
 _STAMPS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime")
 _SIGNATURE = re.compile(r"x-amz-|x-goog-|(sig|signature|token|expires|policy|s[et])=", re.I)
+LIMIT_VARIABLE, DEFAULT_GB = "DS_TRAIN_DOWNLOADS_GB", 100
 
 
 class _Facts(NamedTuple):
@@ -116,7 +121,7 @@ def look_up(urls: Sequence[Url]) -> None:
 
 
 class _Scanner(io.BufferedIOBase):
-    """Reads ever more at once through small members, and little after leaping over a large one."""
+    """Reads ever more at once through small members, and little after skipping a large one."""
 
     def __init__(self, url: Url, size: int) -> None:
         self.name, self._url, self._size = str(url), url, size
@@ -238,3 +243,39 @@ def _file_system(url: Url) -> tuple[Any, str]:
         return url_to_fs(url.address)
     except (ImportError, ValueError) as error:
         raise SourceError(f"{url}: {url.reason(error)}") from None
+
+
+def open_download(identity: str, download: Callable[[IO[bytes]], None]) -> IO[bytes]:
+    """An open file stays readable, even if another process evicts it."""
+    path = cache_file("downloads-v2", identity, ".data")
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # one process downloads, and the others wait
+        with suppress(FileNotFoundError):
+            os.utime(path)
+            return path.open("rb")
+        for abandoned in path.parent.glob(f".*-{path.name}"):  # by a process that was killed
+            abandoned.unlink()
+        with replacing(path) as scratch:
+            with scratch.open("wb") as file:
+                download(file)
+            opened = scratch.open("rb")
+    _evict(path.parent, kept=path)
+    return opened
+
+
+def limit_in_bytes() -> float:
+    given = os.environ.get(LIMIT_VARIABLE, "").strip() or DEFAULT_GB
+    with suppress(ValueError):
+        if (gigabytes := float(given)) >= 0:
+            return 1e9 * gigabytes
+    raise UserError(f"{LIMIT_VARIABLE} should be a number of gigabytes, not '{given}'.")
+
+
+def _evict(folder: Path, kept: Path) -> None:
+    """The least recently used go first."""
+    room = limit_in_bytes()
+    with suppress(FileNotFoundError):  # another process is at it
+        files = [(path.stat(), path) for path in folder.glob("[!.]*.data")]
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            if (room := room - status.st_size) < 0 and path != kept:
+                path.unlink()

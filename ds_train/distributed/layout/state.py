@@ -1,4 +1,4 @@
-"""The bytes that ZeRO keeps for a model on one rank. benchmarks/memory_estimate.py checks them."""
+"""The bytes that ZeRO keeps for a model on one rank. benchmarks.memory.estimate checks them."""
 
 import math
 from collections import Counter
@@ -52,7 +52,7 @@ class ZeroState:
         offloads = self._offloads_weights or self._offloads_optimizer
         are_the_weights = self._stage == 3 and self._weight_size == _FP32 and not offloads
         kept = {"master weights": 0 if are_the_weights else master}
-        kept |= {"moments": 2 * master, "EMA": master * has_ema}
+        kept |= {"optimizer state": 2 * master, "EMA": master * has_ema}
         return items + [Item(name, n, self._offloads_optimizer) for name, n in kept.items() if n]
 
     def buffers(self) -> int:

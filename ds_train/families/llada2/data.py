@@ -15,7 +15,7 @@ from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.nn.decoder import Pack, joined
-from ds_train.objectives.masked_diffusion import Diffusion, Noised, draw_mask
+from ds_train.objectives.masked_diffusion import Diffusion, Noised, sample_mask
 
 
 class Example(NamedTuple):
@@ -46,7 +46,7 @@ class BatchMaker:
         return read_conversation(sample.files, self.chat.settings, num_images=0)
 
     def tokenize(self, sample: Sample) -> tuple[Tokens, int]:
-        """The prompt, the last answer and the fill; and where the fill starts."""
+        """The prompt, the last answer and the EOS padding; and where that starts."""
         conversation = self.read(sample)
         if isinstance(conversation, Tokens):
             whole = self._without_padding(conversation)
@@ -63,7 +63,7 @@ class BatchMaker:
 
     def encode(self, sample: Sample) -> Example:
         (ids, supervised), fill_start = self.tokenize(sample)
-        masked = draw_mask(supervised, self.settings.noise, sample.visit.rng())
+        masked = sample_mask(supervised, self.settings.noise, sample.visit.rng())
         return Example(Noised(ids, masked, int(supervised.argmax())), fill_start)
 
     def collate(self, examples: Sequence[Example]) -> Batch:

@@ -31,7 +31,7 @@ def masked_losses(model: nn.Module, inputs: Batch, confidence: float) -> Losses:
 
 
 def term_weights(counts: Mapping[str, float], confidence: float) -> Mapping[str, float]:
-    """The answer and the fill are logged apart, but make one mean over all masked tokens."""
+    """The answer and the EOS padding are logged apart, but make one mean over all masked tokens."""
     masked = max(counts["answer"] + counts["fill"], 1)
     weights = {term: counts[term] / masked for term in ("answer", "fill")}
     return weights | {"confidence": confidence}

@@ -115,7 +115,7 @@ class Llada2Model(ModelSection):
 
 class Llada2Chat(ChatSection):
     max_tokens: Count = 2048
-    """The longest sample, with its fill."""
+    """The longest sample, with its EOS padding."""
 
 
 class DiffusionSection(Section):
@@ -126,7 +126,7 @@ class DiffusionSection(Section):
     labels: Literal["same", "shifted"] = "same"
     """Whether a position predicts its own token, or the next, as a causal backbone already does."""
     noise: tuple[Fraction, Fraction] = (0.3, 0.8)
-    """The range from which each sample draws its rate of masking."""
+    """The range from which each sample takes its mask rate."""
     confidence: NonNegative = 0.0
     """The weight of the entropy of correct predictions, which lets decoding commit more at once."""
     fill: Literal["block", "full"] = "block"

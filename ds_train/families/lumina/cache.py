@@ -1,4 +1,4 @@
-"""Lumina's cache: a picture's latents at every resolution, and the features of all its captions."""
+"""Lumina's cache: an image's latents at every resolution, and the features of all its captions."""
 
 import json
 from collections import defaultdict
@@ -34,7 +34,7 @@ class LuminaCacher:
     recipe: LuminaRecipe
     batches: BatchMaker
     encoders: FrozenEncoders
-    keeps_pictures = False
+    keeps_images = False
 
     def settings(self) -> dict[str, str]:
         recipe = self.recipe
@@ -57,11 +57,11 @@ class LuminaCacher:
         recipe, batches, members = self.recipe, self.batches, sample.visit.members
         image_field = main_image(members, recipe.data.max_pixels)
         field, captions = find_captions(sample.files, recipe.captions.fields)
-        picture = LazyImage(sample.files[image_field], recipe.data.reduced_decoding)
+        image = LazyImage(sample.files[image_field], recipe.data.reduced_decoding)
         buckets = [nearest_bucket(members[image_field][2:], sizes) for sizes in batches.buckets]
         texts = [training_text(recipe.captions.system_prompt, field, each) for each in captions]
         return CacheInputs(
-            {latents_name(each): np.array(picture.cover_and_crop(each)) for each in buckets},
+            {latents_name(each): np.array(image.cover_and_crop(each)) for each in buckets},
             [batches.tokenize(text) for text in (*texts, "")],
         )
 

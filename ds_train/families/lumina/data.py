@@ -1,4 +1,4 @@
-"""Lumina's data: from a sample to an example with all its draws, and from examples to a pack."""
+"""Lumina's data: from a sample to an example with its noise, and from examples to a pack."""
 
 import hashlib
 import itertools
@@ -18,8 +18,7 @@ from ds_train.data.records.images import main_image
 from ds_train.data.records.reduced import LazyImage
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import SkipSample, UserError
-from ds_train.families.lumina.model import block_flops
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import PackIndex, block_flops
 from ds_train.families.lumina.recipe import POOLING, LuminaRecipe, Resolution, training_text
 from ds_train.families.lumina.text_encoder import Tokens
 from ds_train.nn.encoders.cache import digest
@@ -37,7 +36,7 @@ def text_name(tokens: Tokens) -> str:
 
 @dataclass(frozen=True)
 class View:
-    """One noising of a picture: at full size, or pooled."""
+    """One noising of an image: at full size, or pooled."""
 
     grid: tuple[int, int]  # rows and columns of patches
     t: float
@@ -46,24 +45,24 @@ class View:
 
 @dataclass(frozen=True)
 class Example:
-    picture: Tensor  # [height, width, 3], uint8; from a cache [channels, rows, columns], latents
+    image: Tensor  # [height, width, 3], uint8; from a cache [channels, rows, columns], latents
     text: Tokens
     views: list[View]
     features: Tensor | None = None  # of the text, from a cache
 
 
 class Batch(NamedTuple):
-    """The pack holds every picture at full size, then, in the same order, every pooled one."""
+    """The pack holds every image at full size, then, in the same order, every pooled one."""
 
-    buckets: Sequence[Tensor]  # each a stack of `Example.picture`
+    buckets: Sequence[Tensor]  # each a stack of `Example.image`
     digests: Sequence[Sequence[Hashable]]  # of each bucket's images, for the encoder cache
     texts: Sequence[Tokens]  # the distinct ones
     features: Sequence[Tensor | None]  # of each text
     t: Tensor  # [images]
     noise: Tensor  # [patches, features]
     layout: PackIndex
-    num_pictures: int
-    places: Tensor  # [pictures]: where in the pack each of the given examples went
+    num_images: int
+    places: Tensor  # [images]: where in the pack each of the given examples went
 
 
 class BatchMaker:
@@ -106,15 +105,15 @@ class BatchMaker:
         views = [
             View(
                 (rows, columns),
-                self._draw_time(rng, resolution, pooling),
+                self._sample_time(rng, resolution, pooling),
                 torch.from_numpy(rng.standard_normal((rows * columns, self.patch_features), "f4")),
             )
             for pooling, (rows, columns) in zip(self.poolings, self._grids(bucket), strict=True)
         ]
         tokens = self.tokenize("" if dropout < settings.dropout else text)
         if not (stored := stored_tensors(sample)):
-            picture = LazyImage(sample.files[image_field], self.recipe.data.reduced_decoding)
-            pixels = np.array(picture.cover_and_crop(bucket))
+            image = LazyImage(sample.files[image_field], self.recipe.data.reduced_decoding)
+            pixels = np.array(image.cover_and_crop(bucket))
             return Example(torch.from_numpy(pixels), tokens, views)
         if (features := stored.get(text_name(tokens))) is None:
             raise UserError(
@@ -124,15 +123,15 @@ class BatchMaker:
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         # Neighbours of one size share a call to the VAE, and those of one length to attention.
-        sizes = [(_kind(example.picture), len(example.text)) for example in examples]
+        sizes = [(_kind(example.image), len(example.text)) for example in examples]
         order = sorted(range(len(examples)), key=sizes.__getitem__)
         examples = [examples[number] for number in order]
         texts = sorted(dict.fromkeys(example.text for example in examples), key=len)
         text_numbers = {text: number for number, text in enumerate(texts)}
         views = [example.views[n] for n in range(len(self.poolings)) for example in examples]
-        by_bucket = itertools.groupby((example.picture for example in examples), key=_kind)
+        by_bucket = itertools.groupby((example.image for example in examples), key=_kind)
         features = {e.text: e.features for e in examples if e.features is not None}
-        buckets = [torch.stack(list(pictures)) for _, pictures in by_bucket]
+        buckets = [torch.stack(list(images)) for _, images in by_bucket]
         return Batch(
             buckets=buckets,
             digests=[[] if b.is_floating_point() else [*map(digest, b.numpy())] for b in buckets],
@@ -145,7 +144,7 @@ class BatchMaker:
                 [text_numbers[example.text] for example in examples] * len(self.poolings),
                 [view.grid for view in views],
             ),
-            num_pictures=len(examples),
+            num_images=len(examples),
             places=torch.tensor(order, dtype=torch.long).argsort(),
         )
 
@@ -163,10 +162,10 @@ class BatchMaker:
         cells = [self.cell * pooling for pooling in self.poolings]
         return [(bucket[1] // cell, bucket[0] // cell) for cell in cells]
 
-    def _draw_time(self, rng: np.random.Generator, resolution: Resolution, pooling: int) -> float:
+    def _sample_time(self, rng: np.random.Generator, resolution: Resolution, pooling: int) -> float:
         settings = self.recipe.flow
         if settings.timesteps == "lognorm":
-            t = flow.draw_logit_normal(rng)
+            t = flow.sample_logit_normal(rng)
         else:
             t = rng.uniform(*settings.uniform_range)
         num_tokens = (resolution.size / self.cell) ** 2
@@ -175,5 +174,5 @@ class BatchMaker:
         return flow.shift_time(t, resolution.shift or flow.shift_for_length(num_tokens))
 
 
-def _kind(picture: Tensor) -> tuple[int, ...]:
-    return picture.is_floating_point(), *picture.shape
+def _kind(image: Tensor) -> tuple[int, ...]:
+    return image.is_floating_point(), *image.shape

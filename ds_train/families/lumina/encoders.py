@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_train.families.lumina.data import Batch
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import PackIndex
 from ds_train.families.lumina.recipe import BUILTIN_TEXT_ENCODER, POOLING, LuminaRecipe
 from ds_train.families.lumina.text_encoder import open_text_encoder
 from ds_train.family import EncoderUse
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     t: Tensor  # [images]
     captions: Tensor  # [caption tokens, caption width]
     layout: PackIndex
-    places: Tensor  # [pictures]
+    places: Tensor  # [images]
 
 
 class FrozenEncoders:
@@ -72,10 +72,10 @@ class FrozenEncoders:
         packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
         return Inputs(packed, batch.noise, batch.t, captions, batch.layout, batch.places)
 
-    def latents_of(self, pictures: Tensor) -> Tensor:
-        if pictures.is_floating_point():  # from a cache
-            return pictures.float()
-        return self.codec.encode(pictures.permute(0, 3, 1, 2) / 127.5 - 1)
+    def latents_of(self, images: Tensor) -> Tensor:
+        if images.is_floating_point():  # from a cache
+            return images.float()
+        return self.codec.encode(images.permute(0, 3, 1, 2) / 127.5 - 1)
 
     def _known_latents(self, images: Tensor, digests: Sequence[Hashable]) -> Tensor:
         if not (digests and self.recipe.encoders.vae):

@@ -58,7 +58,7 @@ class Lumina(Family[LuminaRecipe]):
         return self.batches.collate(samples)
 
     def counts(self, batch: Batch) -> Mapping[str, float]:
-        return dict.fromkeys(self.terms, batch.num_pictures)
+        return dict.fromkeys(self.terms, batch.num_images)
 
     def flops(self, batch: Batch) -> float:
         return pack_flops(self.shape, batch.layout)
@@ -75,6 +75,12 @@ class Lumina(Family[LuminaRecipe]):
     def published_weights(self, location: str, ema: bool) -> Weights:
         check_config(self.recipe.model, location)
         return open_published(location, ema)
+
+    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.load_encoders_for(EncoderUse(), device, dtype)
+
+    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return self.sketch_encoders_for(EncoderUse(), dtype)
 
     def load_encoders_for(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
         self.encoders.load(use, device, dtype)
@@ -103,7 +109,7 @@ class Lumina(Family[LuminaRecipe]):
 
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:
-            raise UserError("--image, sample.images: Lumina draws from text alone. Leave it out.")
+            raise UserError("--image, sample.images: Lumina reads text alone. Leave it out.")
 
     def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
         texts = [prompt.text for prompt in prompts]

@@ -8,12 +8,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ds_train.families.lumina.encoders import FrozenEncoders
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import PackIndex
 from ds_train.families.lumina.recipe import LuminaRecipe
 from ds_train.families.lumina.text_encoder import TextEncoder
-from ds_train.generation.guidance import guide
-from ds_train.generation.solvers import solve
-from ds_train.nn.encoders.vae import to_pictures
+from ds_train.generation.flow import guide, solve
+from ds_train.nn.encoders.vae import to_images
 from ds_train.nn.execution.transfer import to_device
 from ds_train.nn.rows import patchify, unpatchify
 
@@ -24,12 +23,12 @@ def generate_images(
     recipe: LuminaRecipe,
     prompts: Sequence[str],
 ) -> list[Image.Image]:
-    pictures: list[Image.Image] = []
+    images: list[Image.Image] = []
     for first in range(0, len(prompts), recipe.sample.batch_size):
         chunk = prompts[first : first + recipe.sample.batch_size]
         latents = _sample_latents(model, encoders.text, recipe, chunk, first)
-        pictures += to_pictures(encoders.codec.decode(latents))
-    return pictures
+        images += to_images(encoders.codec.decode(latents))
+    return images
 
 
 def _sample_latents(
@@ -70,7 +69,7 @@ def _sample_latents(
             settings.guidance_cap,
         )
 
-    # Each picture has its own generator, so that it is the same whatever is drawn beside it.
+    # Each image has its own generator, so that it is the same whatever is generated beside it.
     shape = (recipe.latent_channels, rows * patch, columns * patch)
     noise = [
         np.random.default_rng((settings.seed, first_number + number)).standard_normal(shape, "f4")

@@ -22,7 +22,7 @@ def flow_losses(model: nn.Module, inputs: Inputs, terms: Collection[str]) -> Los
     velocity = model(noisy, t, captions, layout)
     errors = flow.image_errors(velocity, latents, noise, layout.image_of_patch, len(t))
 
-    shape = (len(terms), len(t) // len(terms))  # [terms, pictures]
+    shape = (len(terms), len(t) // len(terms))  # [terms, images]
     sums, binned, per_sample = {}, {}, {}
     for term, term_errors, times in zip(terms, errors.view(shape), t.view(shape), strict=True):
         sums[term] = term_errors.sum()

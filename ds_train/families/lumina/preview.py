@@ -13,11 +13,11 @@ def show_example(
     recipe: LuminaRecipe, encoder: TextEncoder, sample: Sample, example: Example
 ) -> list[Shown]:
     note = f"{1 - example.views[0].t:.0%} noise"
-    if example.picture.is_floating_point():
-        size = "x".join(map(str, example.picture.shape))
+    if example.image.is_floating_point():
+        size = "x".join(map(str, example.image.shape))
         crop = Shown("", note=f"cached latents, {size}, {note}")
     else:
-        crop = Shown(Image.fromarray(example.picture.numpy()), has_loss=True, note=note)
+        crop = Shown(Image.fromarray(example.image.numpy()), has_loss=True, note=note)
     return [crop, _caption(recipe, encoder, sample, example)]
 
 

@@ -81,9 +81,9 @@ class LuminaModel(ModelSection):
     width: Count | None = None
     """The size of a token's state."""
     layers: Count | None = None
-    """Blocks over the text and the picture together."""
+    """Blocks over the text and the image together."""
     refiner_layers: Whole | None = None
-    """Blocks before those, for the text and for the picture each."""
+    """Blocks before those, for the text and for the image each."""
     heads: Count | None = None
     """Attention heads."""
     kv_heads: Count | None = None
@@ -187,7 +187,7 @@ class CaptionsSection(Section):
 
 class FlowSection(Section):
     timesteps: Literal["uniform", "lognorm"] = "uniform"
-    """How times are drawn before the shift. `lognorm` is the sigmoid of a standard normal."""
+    """How times are sampled before the shift. `lognorm` is the sigmoid of a standard normal."""
     uniform_range: tuple[Fraction, Fraction] = (0.0, 1.0)
     """The interval of `uniform`."""
     pooled_weight: NonNegative = 1.0
@@ -216,7 +216,7 @@ class LuminaSample(SampleSection):
     guidance: NonNegative = 4.0
     """The classifier-free guidance scale. 1 turns it off."""
     guidance_until: Fraction = 1.0
-    """Guidance applies before this time, where 0 is noise and 1 is the picture."""
+    """Guidance applies before this time, where 0 is noise and 1 is the image."""
     guidance_norm: Literal["cap", "rows", "none"] = "cap"
     """`cap` limits the guided velocity's norm; `rows` matches it row by row, as diffusers does."""
     guidance_cap: Positive = 1.0
@@ -226,7 +226,7 @@ class LuminaSample(SampleSection):
     system_prompt: SystemPrompt = "auto"
     """`auto` is `real` where training used `auto`, and otherwise the one used in training."""
     batch_size: Count = 4
-    """Pictures drawn at once."""
+    """Images generated at once."""
 
 
 class LuminaRecipe(Recipe):

@@ -47,7 +47,7 @@ class BatchMaker:
         self.end_ids = chat.end_ids
 
     def read(self, sample: Sample) -> tuple[list[Message] | Tokens, list[str]]:
-        """The conversation, and the fields of its pictures."""
+        """The conversation, and the fields of its images."""
         fields = all_images(sample.visit.members, self.recipe.data.max_pixels)
         if len(fields) > self.recipe.images.max_per_sample:
             raise FilteredOut(f"its {len(fields)} images are more than images.max_per_sample")
@@ -56,7 +56,7 @@ class BatchMaker:
     def tokenize(
         self, conversation: list[Message] | Tokens, fields: list[str], visit: Visit
     ) -> tuple[Tokens, list[str], int]:
-        """Its tokens, the fields of the pictures that they show, and their number of tiles."""
+        """Its tokens, the fields of the images that they show, and their number of tiles."""
         members = visit.members
         grids = [self.tiling.grid((members[name].width, members[name].height)) for name in fields]
         tile_counts = [0, *itertools.accumulate(map(self.tiling.num_tiles, grids))]
@@ -69,7 +69,7 @@ class BatchMaker:
             marked = sum(each.content.count(IMAGE) for each in conversation if each.role == "user")
             if marked > len(fields):
                 raise SkipSample(f"it marks {marked} image(s) in its text, but has {len(fields)}")
-            images = self.tiling.picture_texts(grids)
+            images = self.tiling.image_texts(grids)
             tokens = self._expanded(
                 self.chat.tokenize(conversation, last_only=False, images=images)
             )
@@ -81,8 +81,8 @@ class BatchMaker:
     def encode(self, sample: Sample) -> Example:
         tokens, fields, num_tiles = self.tokenize(*self.read(sample), sample.visit)
         may_reduce = self.recipe.data.reduced_decoding
-        pictures = (LazyImage(sample.files[field], may_reduce) for field in fields)
-        tiles = [tile for picture in pictures for tile in self.tiling.tiles(picture)]
+        images = (LazyImage(sample.files[field], may_reduce) for field in fields)
+        tiles = [tile for image in images for tile in self.tiling.tiles(image)]
         if len(tiles) != num_tiles:
             raise SkipSample("its image has changed its size since it was indexed")
         return Example(tokens, tiles)
@@ -96,15 +96,15 @@ class BatchMaker:
         return Batch(pack, tiles, joined(owners), len(examples))
 
     def encode_prompt(self, prompt: Prompt) -> tuple[list[int], Tiles]:
-        pictures = [prompt.image] if prompt.image else []
+        images = [prompt.image] if prompt.image else []
         text = prompt.text
-        if text.count(IMAGE) != len(pictures):
-            text = IMAGE * len(pictures) + without(IMAGE, text)
-        grids: list[Grid] = [self.tiling.grid(picture.size) for picture in pictures]
-        ids = self.chat.prompt(asking(prompt.system, text), self.tiling.picture_texts(grids))
+        if text.count(IMAGE) != len(images):
+            text = IMAGE * len(images) + without(IMAGE, text)
+        grids: list[Grid] = [self.tiling.grid(image.size) for image in images]
+        ids = self.chat.prompt(asking(prompt.system, text), self.tiling.image_texts(grids))
         ids = self._expanded(Tokens(ids, np.zeros(len(ids), bool))).ids
         self.chat.check_prompt_length(len(ids))
-        tiles = [tile for picture in pictures for tile in self.tiling.tiles(picture)]
+        tiles = [tile for image in images for tile in self.tiling.tiles(image)]
         return ids.tolist(), self._tiles(tiles, torch.from_numpy(ids))
 
     def _expanded(self, tokens: Tokens) -> Tokens:

@@ -203,7 +203,7 @@ def _write_stock_processor(batches: BatchMaker, out: ExportFolder) -> None:
     out.json("preprocessor_config.json", processor | images)
     out.json("processor_config.json", processor | {"image_seq_len": batches.tile_tokens})
     if not tiling.enlarge and tiling.max_side > tiling.tile_size:
-        out.notes.append("Its processor enlarges small pictures, which images.enlarge did not.")
+        out.notes.append("Its processor enlarges small images, which images.enlarge did not.")
 
 
 def _write_own_processor(batches: BatchMaker, out: ExportFolder) -> None:

@@ -53,8 +53,8 @@ class NanoVlm(Family[NanoVlmRecipe]):
 
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
-        pictures = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.tiling)]
-        return json.dumps(["nanovlm 2", self.chat.fingerprint(), pictures, limits])
+        images = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.tiling)]
+        return json.dumps(["nanovlm 2", self.chat.fingerprint(), images, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         conversation, fields = self.batches.read(sample)
@@ -132,8 +132,8 @@ class NanoVlm(Family[NanoVlmRecipe]):
         system, question, expected = exchange
         if question.count(IMAGE) > 1:
             return None
-        picture = decode_image(sample.files[fields[0]]) if IMAGE in question else None
-        return Prompt(question.removeprefix(IMAGE), picture, system), expected
+        image = decode_image(sample.files[fields[0]]) if IMAGE in question else None
+        return Prompt(question.removeprefix(IMAGE), image, system), expected
 
     def _flops(self, tokens: int, pairs: float, outputs: int, tiles: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.

@@ -36,11 +36,11 @@ def show_example(batches: BatchMaker, example: Example) -> list[Shown]:
 
 def _mosaic(grid: Grid, tile_tokens: int) -> Shown:
     (rows, columns), side = max(grid), len(grid[max(grid)])
-    picture = Image.new("RGB", (columns * side, rows * side))
+    image = Image.new("RGB", (columns * side, rows * side))
     for (row, column), tile in grid.items():
         left, top = (column - 1) * side, (row - 1) * side
-        picture.paste(Image.fromarray(tile), (left, top))
+        image.paste(Image.fromarray(tile), (left, top))
         if len(grid) > 1:
-            box, width = (left, top, left + side - 1, top + side - 1), max(picture.size) // 300 + 1
-            ImageDraw.Draw(picture).rectangle(box, outline="royalblue", width=width)
-    return Shown(picture, note=f"{len(grid)} tile(s) of {tile_tokens} tokens")
+            box, width = (left, top, left + side - 1, top + side - 1), max(image.size) // 300 + 1
+            ImageDraw.Draw(image).rectangle(box, outline="royalblue", width=width)
+    return Shown(image, note=f"{len(grid)} tile(s) of {tile_tokens} tokens")

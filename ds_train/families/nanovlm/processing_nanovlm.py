@@ -33,12 +33,12 @@ class NanoVlmProcessor(ProcessorMixin):
         super().__init__(tokenizer, chat_template=chat_template)
 
     def __call__(self, images: Any = None, text: Any = None, **options: Any) -> Any:
-        """Each `<image>` in the texts takes the next picture. It returns PyTorch tensors."""
+        """Each `<image>` in the texts takes the next image. It returns PyTorch tensors."""
         texts = [text] if isinstance(text, str) else list(text)
-        pictures = [load_image(each) for each in make_flat_list_of_images(images)] if images else []
-        if (marks := sum(each.count(MARK) for each in texts)) != len(pictures):
-            raise ValueError(f"the texts have {marks} {MARK} for {len(pictures)} picture(s)")
-        remaining, prompts, tiles = iter(pictures), [], list[list[Image.Image]]()
+        loaded = [load_image(each) for each in make_flat_list_of_images(images)] if images else []
+        if (marks := sum(each.count(MARK) for each in texts)) != len(loaded):
+            raise ValueError(f"the texts have {marks} {MARK} for {len(loaded)} image(s)")
+        remaining, prompts, tiles = iter(loaded), [], list[list[Image.Image]]()
         for each in texts:
             prompt, *pieces = each.split(MARK)
             tiles.append([])
@@ -51,7 +51,7 @@ class NanoVlmProcessor(ProcessorMixin):
         inputs = self.tokenizer(
             prompts, add_special_tokens=False, padding=padding, return_tensors="pt"
         )
-        if pictures:  # [texts, tiles, 3, side, side], where the model drops tiles of zeros
+        if loaded:  # [texts, tiles, 3, side, side], where the model drops tiles of zeros
             stacks = [np.array(own).reshape(-1, self.tile_size, self.tile_size, 3) for own in tiles]
             scaled = [
                 torch.from_numpy(own).permute(0, 3, 1, 2).float() / 127.5 - 1 for own in stacks
@@ -59,12 +59,12 @@ class NanoVlmProcessor(ProcessorMixin):
             inputs["pixel_values"] = torch.nn.utils.rnn.pad_sequence(scaled, batch_first=True)
         return BatchFeature(dict(inputs))
 
-    def _tiled(self, picture: Image.Image) -> tuple[str, list[Image.Image]]:
-        side, longest = self.tile_size, max(picture.size)
+    def _tiled(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
+        side, longest = self.tile_size, max(image.size)
         across = self.max_side // side
         across = across if self.enlarge else min(across, math.ceil(longest / side))
-        columns, rows = (math.ceil(length * across / longest) for length in picture.size)
-        stretched = picture.resize((columns * side, rows * side), Image.Resampling.BICUBIC)
+        columns, rows = (math.ceil(length * across / longest) for length in image.size)
+        stretched = image.resize((columns * side, rows * side), Image.Resampling.BICUBIC)
         tiles = {}
         if self.has_global_view:
             tiles[GLOBAL_VIEW] = stretched.resize((side, side), Image.Resampling.BILINEAR)

@@ -58,9 +58,9 @@ class ImagesSection(Section):
     """The longest side before tiling, in whole tiles. By default a published model's own, or else
     one tile."""
     enlarge: bool | None = None
-    """Whether smaller pictures are enlarged to it. By default only if a published model does."""
+    """Whether smaller images are enlarged to it. By default only if a published model does."""
     max_per_sample: Count = 4
-    """A sample with more pictures is skipped."""
+    """A sample with more images is skipped."""
 
 
 class NanoVlmRecipe(Recipe):

@@ -1,4 +1,4 @@
-"""How a picture is cut into tiles, and written into a prompt: nanoVLM's way and SmolVLM's."""
+"""How an image is cut into tiles, and written into a prompt: nanoVLM's way and SmolVLM's."""
 
 import math
 from abc import ABC, abstractmethod
@@ -35,12 +35,12 @@ class Tiling(ABC):
     def grid(self, size: Size) -> Grid: ...
 
     @abstractmethod
-    def tiles(self, picture: Resizable) -> list[np.ndarray]:
+    def tiles(self, image: Resizable) -> list[np.ndarray]:
         """Each [tile size, tile size, 3], in the order of their placeholders."""
 
     @abstractmethod
-    def picture_texts(self, grids: Sequence[Grid]) -> list[str]:
-        """What stands for each of a sample's pictures, with one placeholder for each tile."""
+    def image_texts(self, grids: Sequence[Grid]) -> list[str]:
+        """What stands for each of a sample's images, with one placeholder for each tile."""
 
     def num_tiles(self, grid: Grid) -> int:
         count = grid[0] * grid[1]
@@ -50,8 +50,8 @@ class Tiling(ABC):
         whole_tiles = math.ceil(max(size) / self.tile_size) * self.tile_size
         return self.max_side if self.enlarge else min(self.max_side, whole_tiles)
 
-    def _stretched(self, picture: Resizable, grid: Grid, how: Image.Resampling) -> Image.Image:
-        return picture.resize((grid[0] * self.tile_size, grid[1] * self.tile_size), how)
+    def _stretched(self, image: Resizable, grid: Grid, how: Image.Resampling) -> Image.Image:
+        return image.resize((grid[0] * self.tile_size, grid[1] * self.tile_size), how)
 
     def _cut(self, stretched: Image.Image) -> list[np.ndarray]:
         pixels, side = np.asarray(stretched), self.tile_size
@@ -73,14 +73,14 @@ class NanoVlmTiling(Tiling):
         columns, rows = (math.ceil(side * across / max(size)) for side in size)
         return columns, rows
 
-    def tiles(self, picture: Resizable) -> list[np.ndarray]:
-        stretched = self._stretched(picture, self.grid(picture.size), Image.Resampling.BICUBIC)
+    def tiles(self, image: Resizable) -> list[np.ndarray]:
+        stretched = self._stretched(image, self.grid(image.size), Image.Resampling.BICUBIC)
         tiles = self._cut(stretched)
         if len(tiles) > 1 and self.has_global_view:
             tiles[:0] = self._cut(self._stretched(stretched, (1, 1), Image.Resampling.BILINEAR))
         return tiles
 
-    def picture_texts(self, grids: Sequence[Grid]) -> list[str]:
+    def image_texts(self, grids: Sequence[Grid]) -> list[str]:
         texts = []
         for number, grid in enumerate(grids):
             parts = [f"<image: {number}>"] if len(grids) > 1 else []
@@ -100,17 +100,17 @@ class SmolVlmTiling(Tiling):
         columns, rows = (math.ceil(side / self.tile_size) for side in self._fitted(size))
         return columns, rows
 
-    def tiles(self, picture: Resizable) -> list[np.ndarray]:
+    def tiles(self, image: Resizable) -> list[np.ndarray]:
         # Two steps blur more than one would, but they are what the model was trained on.
         how = Image.Resampling.LANCZOS
-        fitted = picture.resize(self._fitted(picture.size), how)
-        stretched = self._stretched(fitted, self.grid(picture.size), how)
+        fitted = image.resize(self._fitted(image.size), how)
+        stretched = self._stretched(fitted, self.grid(image.size), how)
         tiles = self._cut(stretched)
         return (
             tiles + self._cut(self._stretched(stretched, (1, 1), how)) if len(tiles) > 1 else tiles
         )
 
-    def picture_texts(self, grids: Sequence[Grid]) -> list[str]:
+    def image_texts(self, grids: Sequence[Grid]) -> list[str]:
         whole = f"{self._EDGE}<global-img>{self.placeholder}{self._EDGE}"
         return [whole if grid == (1, 1) else f"{self._rows(grid)}\n{whole}" for grid in grids]
 

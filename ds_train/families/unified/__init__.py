@@ -1,1 +1,1 @@
-"""BAGEL and LLaDA-o: one Mixture-of-Transformers that understands and draws."""
+"""BAGEL and LLaDA-o: one Mixture-of-Transformers that understands and generates images."""

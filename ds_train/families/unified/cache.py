@@ -1,6 +1,6 @@
-"""A unified model's cache: the VAE's posterior for each picture, under a hash of its pixels.
+"""A unified model's cache: the VAE's posterior for each image, under a hash of its pixels.
 
-The pictures stay, for the ViT and the teacher. One that the cache lacks goes through the VAE.
+The images stay, for the ViT and the teacher. One that the cache lacks goes through the VAE.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from ds_train.families.unified.data.sizing import Sizer
 from ds_train.family import Family
 from ds_train.nn.encoders.vae import Vae, vae_fingerprint
 
-# Which of a sample's pictures a visit shows is a matter of chance, so several are tried.
+# Which of a sample's images a visit shows is a matter of chance, so several are tried.
 _MOST_VISITS, _VISITS_WITHOUT_NEWS = 24, 3
 
 
@@ -55,7 +55,7 @@ class UnifiedCacher:
     family: Family[Any]
     sizer: Sizer
     encoders: FrozenEncoders
-    keeps_pictures = True
+    keeps_images = True
 
     def settings(self) -> dict[str, str]:
         return {
@@ -65,7 +65,7 @@ class UnifiedCacher:
         }
 
     def inputs(self, sample: Sample) -> dict[str, np.ndarray]:
-        pictures: dict[str, np.ndarray] = {}
+        images: dict[str, np.ndarray] = {}
         last_news, showings = -1, Counter[str]()
         for number in range(_MOST_VISITS):
             visit = sample.visit._replace(entropy=(*sample.visit.entropy, number))
@@ -76,13 +76,13 @@ class UnifiedCacher:
                 segments = []
             shown = (each.canvas for each in segments if isinstance(each, Latents))
             found = {_name(canvas.pixels): canvas.pixels for canvas in shown if canvas}
-            last_news = number if found.keys() - pictures.keys() else last_news
-            pictures |= found
+            last_news = number if found.keys() - images.keys() else last_news
+            images |= found
             showings.update(found.keys())
             if number - last_news >= _VISITS_WITHOUT_NEWS:
                 break
         # Rare ones are left out, as masks in drawn colours would hardly ever be found again.
-        return {name: pixels for name, pixels in pictures.items() if showings[name] > number // 8}
+        return {name: pixels for name, pixels in images.items() if showings[name] > number // 8}
 
     def outputs(self, inputs: Sequence[dict[str, np.ndarray]]) -> list[dict[str, Tensor]]:
         vae = self.encoders.codec

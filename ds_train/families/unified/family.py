@@ -128,7 +128,7 @@ class Unified(Family[RecipeT]):
         )
         pairs = size.tokens**2 if is_merged else size.pairs
         work = self._flops(size.tokens, pairs, size.outputs, size.patches, size.patch_pairs)
-        return Cost(size.tokens, work, group, bucket or _length_bucket(size.tokens), size.pictures)
+        return Cost(size.tokens, work, group, bucket or _length_bucket(size.tokens), size.images)
 
     def remarks(self, sample: Sample) -> Sequence[str]:
         return self.measurer_for(sample.visit.settings).remarks(sample)
@@ -155,7 +155,7 @@ class Unified(Family[RecipeT]):
     def flops(self, batch: Batch) -> float:
         stream, patches = batch.stream, batch.patches
         pairs = count_pairs(stream.visibility.spans)
-        patch_pairs = sum(count * length**2 for count, length in patches.pictures.runs)
+        patch_pairs = sum(count * length**2 for count, length in patches.images.runs)
         return self._flops(
             len(stream.positions), pairs, len(stream.outputs), len(patches.places), patch_pairs
         )
@@ -215,6 +215,12 @@ class Unified(Family[RecipeT]):
         cacher = UnifiedCacher(self, self.planner.sizers.latents, self.encoders)
         return cacher if self.has_costly_encoders else None
 
+    def load_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.load_encoders_for(EncoderUse(), device, dtype)
+
+    def sketch_encoders(self, dtype: torch.dtype) -> Mapping[str, nn.Module]:
+        return self.sketch_encoders_for(EncoderUse(), dtype)
+
     def load_encoders_for(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
         self.encoders.load(self._teacher(use), use.cache_bytes, device, dtype)
 
@@ -227,7 +233,7 @@ class Unified(Family[RecipeT]):
 
     def prepare(self, batch: Batch) -> tuple[Batch, Encoded]:
         patches = batch.patches._replace(pixels=batch.patches.pixels / 127.5 - 1)
-        return batch._replace(patches=patches), self.encoders.encode(batch.pictures)
+        return batch._replace(patches=patches), self.encoders.encode(batch.images)
 
     def _teacher(self, use: EncoderUse) -> str | None:
         """Where it is, if it is needed."""

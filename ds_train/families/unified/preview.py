@@ -26,15 +26,15 @@ def show_example(vocabulary: Vocabulary, segments: Sequence[Segment]) -> list[Sh
             note += f"{1 - segment.t:.0%} noise" if is_target else "clean latents"
             shown.append(Shown(Image.fromarray(segment.canvas.pixels), is_target, note=note))
         else:
-            shown.append(Shown("", note="picture dropped"))
+            shown.append(Shown("", note="image dropped"))
     if not any(isinstance(segment, Text) for segment in segments):
         shown.insert(0, Shown("", note="no text"))
     return shown
 
 
-def _marker(vocabulary: Vocabulary, picture: VitImage | Latents) -> str:
-    """Its start marker, where that tells one kind of picture from another."""
-    start = int(picture.ids[0])
+def _marker(vocabulary: Vocabulary, image: VitImage | Latents) -> str:
+    """Its start marker, where that tells one kind of image from another."""
+    start = int(image.ids[0])
     is_plain = start == vocabulary.image_markers[0]
     return "" if is_plain else f"{vocabulary.tokenizer.decode([start])} "
 

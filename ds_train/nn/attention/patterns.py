@@ -85,14 +85,14 @@ def _grouped(sequences: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _tiles(spans: np.ndarray) -> Iterator[Tile]:
-    """A long stretch of tokens that all see the same, as a picture's do, is one call without a
+    """A long run of tokens that all see the same, as an image's do, is one call without a
     mask. Its memory then grows with its tokens alone, and CUDA can use its flash kernel."""
     changes = np.flatnonzero(np.diff(spans, axis=0).any(axis=1)) + 1
     edges = np.concatenate([[0], changes, [len(spans)]])
     is_long = np.diff(edges) >= TILE
-    stretches = zip(edges[:-1][is_long].tolist(), edges[1:][is_long].tolist(), strict=True)
+    uniform = zip(edges[:-1][is_long].tolist(), edges[1:][is_long].tolist(), strict=True)
     done = 0
-    for start, stop in [*stretches, (len(spans), len(spans))]:
+    for start, stop in [*uniform, (len(spans), len(spans))]:
         for first in range(done, start, TILE):
             tile = spans[first : min(first + TILE, start)]
             yield Tile(len(tile), _cover(tile), needs_mask=True)
@@ -114,7 +114,7 @@ class Segments(NamedTuple):
     """Where the sequences lie in a pack. Built on the host, so attention never reads the device."""
 
     runs: Sequence[tuple[int, int]]
-    """(count, length) of each stretch of equally long sequences."""
+    """(count, length) of each run of equally long sequences."""
     boundaries: Tensor
     """[sequences + 1], int32."""
     longest: int
@@ -126,7 +126,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def of(cls, lengths: Sequence[int], causal: bool = False) -> "Segments":
-        """Put equal lengths side by side: without flash kernels, each stretch is one call."""
+        """Put equal lengths side by side: without flash kernels, each run is one call."""
         lengths = [length for length in lengths if length]
         runs = [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
         edges = np.array([0, *itertools.accumulate(lengths)], np.int32)

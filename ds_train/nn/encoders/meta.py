@@ -16,7 +16,7 @@ from ds_train.checkpoint.weights import Weights, open_weight_file, open_weight_f
 from ds_train.nn.encoders.flux_autoencoder import load_flux_autoencoder
 from ds_train.nn.encoders.vae import Vae, vae_subfolder
 from ds_train.recipe.family_schema import VaeSection
-from ds_train.recipe.hub_names import HubName
+from ds_train.recipe.names import HubName
 
 _VAE_KEY = "encoders.vae.path"
 

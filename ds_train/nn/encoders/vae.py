@@ -1,4 +1,4 @@
-"""What turns pictures into the tensors that a flow model works on, and back."""
+"""What turns images into the tensors that a flow model works on, and back."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +21,11 @@ from ds_train.nn.encoders.flux_autoencoder import load_flux_autoencoder
 from ds_train.recipe.family_schema import VaeSection
 
 _KEY = "encoders.vae.path"
-# Sixteen pictures of 1024 px at once would make activations of 2**31 elements each.
+# Sixteen images of 1024 px at once would make activations of 2**31 elements each.
 MAX_PIXELS_AT_ONCE = 4 * 1024**2
 
 
-def to_pictures(pixels: Tensor) -> list[Image.Image]:
+def to_images(pixels: Tensor) -> list[Image.Image]:
     """From [images, 3, height, width] in [-1, 1]."""
     values = ((pixels.nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte()
     return list(map(Image.fromarray, values.permute(0, 2, 3, 1).cpu().numpy()))

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import (
 from ds_train.nn.execution.transfer import copy_stream
 
 Forward = Callable[..., Tensor]
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _SMALLEST_OFFLOADED = 2**16  # elements. Smaller tensors are indices and tables that blocks share
 
 # The compiler tells whoever uses selective checkpointing to keep in-place operators out of it.
@@ -38,8 +38,8 @@ def recomputing(forward: Forward, is_selective: bool) -> Forward:
 
 
 def _policy(_context: Any, operation: Any, *args: Any, **_: Any) -> CheckpointPolicy:
-    """Keeps what is costly for its size: attention, and products that do not widen their input."""
-    if operation in _PRODUCTS:
+    """Keeps what is costly for its size: attention, and matmuls that do not widen their input."""
+    if operation in _MATMULS:
         inputs, outputs = args[-1].shape
         is_kept = outputs <= inputs
     else:

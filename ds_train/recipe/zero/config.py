@@ -12,8 +12,8 @@ import hjson
 
 from ds_train.errors import UserError
 from ds_train.files import read_text
-from ds_train.recipe.bundled import ZERO_CONFIGS
 from ds_train.recipe.loading import settings
+from ds_train.recipe.names import ZERO_CONFIGS
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.train_schema import Precision
 from ds_train.recipe.validation import validate

@@ -3,13 +3,14 @@
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ds_train.checkpoint.format import Best, checkpoint_path, hidden, oldest_first
+from ds_train.checkpoint.format import Best, Progress, checkpoint_path, hidden, oldest_first
+from ds_train.recipe.schema import CheckpointSection
 from ds_train.trainer.callback import Callback
 from ds_train.trainer.step import Request, StepResult
 
@@ -20,13 +21,11 @@ if TYPE_CHECKING:
 class Checkpointing(Callback):
     def __init__(self, trainer: "Trainer") -> None:
         super().__init__(trainer)
-        self._folder, self._settings = trainer.checkpointer.folder, trainer.recipe.checkpoint
-        self._progress = trainer.progress
-        self._bests = [trainer.progress.best] if trainer.progress.best else []
-        """All that this start has had."""
+        self._settings, self._progress = trainer.recipe.checkpoint, trainer.progress
+        self._retention = Retention(trainer.checkpointer.folder, self._settings, self._progress)
         self._lap, self._saved_at = self._current_lap(), time.monotonic()
         if trainer.run.start.checkpoint and trainer.ranks.is_first:
-            self._link_best()
+            self._retention.link_best()
 
     def requests(self) -> Iterator[Request]:
         minutes = self._settings.every_minutes
@@ -45,10 +44,9 @@ class Checkpointing(Callback):
         best = progress.best if progress.best and progress.best.step == progress.step else None
         if best:
             best.is_extra = not (is_scheduled or is_timed)
-            self._bests.append(best)
+            self._retention.note_best(best)
         if is_timed and self._settings.keep_timed:
-            kept = [step for step in progress.timed if checkpoint_path(self._folder, step).exists()]
-            progress.timed = [*kept, progress.step]
+            self._retention.note_timed()
         if is_scheduled or is_timed or best:
             trainer.save_checkpoint()
             self._saved_at = time.monotonic()
@@ -67,10 +65,28 @@ class Checkpointing(Callback):
         return int(round(laps, 9))  # 0.3 / 0.1 falls just short of 3
 
     def _tidy(self) -> None:
-        """While no checkpoint is being written."""
-        if not self.trainer.ranks.is_first:
-            return
-        self._link_best()
+        if self.trainer.ranks.is_first:
+            self._retention.tidy(self.trainer.checkpoints_in_use)
+
+
+class Retention:
+    def __init__(self, folder: Path, settings: CheckpointSection, progress: Progress) -> None:
+        self._folder, self._settings, self._progress = folder, settings, progress
+        self._bests = [progress.best] if progress.best else []
+        """All that this start has had."""
+
+    def note_best(self, best: Best) -> None:
+        self._bests.append(best)
+
+    def note_timed(self) -> None:
+        """Before the current step is saved for no other reason than the time."""
+        progress = self._progress
+        kept = [step for step in progress.timed if checkpoint_path(self._folder, step).exists()]
+        progress.timed = [*kept, progress.step]
+
+    def tidy(self, steps_in_use: Collection[int]) -> None:
+        """While no checkpoint is being written. For one rank only."""
+        self.link_best()
         progress, keep, keep_timed = self._progress, self._settings.keep, self._settings.keep_timed
         path_of, paths = partial(checkpoint_path, self._folder), oldest_first(self._folder)
         best = [progress.best] if progress.best else []
@@ -79,14 +95,14 @@ class Checkpointing(Callback):
         old = extras.union(regular[:-keep] if keep else ())
         old |= set(map(path_of, progress.timed)) & set(regular[:-keep_timed] if keep_timed else ())
         spared = {
-            *map(path_of, [*self.trainer.checkpoints_in_use, *progress.earlier_bests]),
+            *map(path_of, [*steps_in_use, *progress.earlier_bests]),
             *map(self._path, best),
         }
         for path in paths[:-1]:
             if path in old - spared:
                 shutil.rmtree(path.rename(hidden(path)))  # a kill must not leave half in view
 
-    def _link_best(self) -> None:
+    def link_best(self) -> None:
         """The manifest is what counts. The link is a convenience, which some file systems lack."""
         link, scratch = self._folder / "best", self._folder / ".best.partial"
         if link.exists() and not link.is_symlink():

@@ -41,14 +41,14 @@ def read_results(path: Path, step: int) -> dict[str, float]:
         raise UserError(f"{path}: {problem}. Write {example}.") from None
     if content.global_step not in (None, step):
         raise UserError(f"{path}: its global_step is {content.global_step}, and not {step}.")
-    figures = {}
+    metrics = {}
     for name, value in _flattened(content.results):
         with suppress(TypeError, ValueError, OverflowError):  # a note, a list, or "N/A"
             if not isinstance(value, bool) and math.isfinite(number := float(value)):
-                figures[name] = number
-    if not figures:
+                metrics[name] = number
+    if not metrics:
         raise UserError(f"{path}: its results hold no number.")
-    return figures
+    return metrics
 
 
 def _flattened(results: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -69,7 +69,7 @@ class _File:
     step: int
     stamp: tuple[int, int]
     """Its modification time and its size."""
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     problem: str | None = None
     """Until it has been reported."""
     read_at: float = field(default_factory=time.monotonic)
@@ -97,8 +97,8 @@ class ResultFiles:
                 self._refresh(path, step)
         results: Results = {}
         for _, file in sorted(self._files.items(), key=lambda item: (item[1].stamp[0], item[0])):
-            if file.figures:
-                results.setdefault(file.step, {}).update(file.figures)
+            if file.metrics:
+                results.setdefault(file.step, {}).update(file.metrics)
             if file.problem and (is_final or time.monotonic() - file.read_at > _SECONDS_TO_WRITE):
                 logger.info(f"Not logged: {file.problem}")
                 file.problem = None
@@ -111,7 +111,7 @@ class ResultFiles:
             return
         file = self._files[path] = _File(step, stamp)
         try:
-            file.figures = read_results(path, step)
+            file.metrics = read_results(path, step)
         except UserError as error:
             file.problem = str(error)
 

@@ -27,7 +27,7 @@ class EvaluationJobs(Callback):
         self._settings, self._queue = trainer.recipe.evaluation, None
         if self._settings and trainer.folder:
             steps = trainer.progress.step, trainer.run.last_step
-            self._queue = _Queue(self._settings, trainer.folder, *steps)
+            self._queue = EvaluationQueue(self._settings, trainer.folder, *steps)
             self._poll()
 
     def after_step(self, result: StepResult) -> None:
@@ -67,7 +67,7 @@ class EvaluationJobs(Callback):
             self._poll()
 
 
-class _Queue:
+class EvaluationQueue:
     """On the first rank."""
 
     def __init__(
@@ -91,7 +91,7 @@ class _Queue:
         return self._jobs.unfinished
 
     def add(self, step: int) -> None:
-        """Once its checkpoint is whole."""
+        """Once its checkpoint is complete."""
         if self._is_due(step):
             self._jobs.add(step)
             self.poll(at_once=True)
@@ -119,8 +119,8 @@ class _Queue:
         for step in done:
             if step not in results:
                 logger.info(f"The command for step {step:,} has ended, with no results so far.")
-        for step, figures in sorted(results.items()):
-            if new := self._folder.log_evaluation(step, figures):
+        for step, metrics in sorted(results.items()):
+            if new := self._folder.log_evaluation(step, metrics):
                 named = [f"{name} {value:.4g}" for name, value in islice(new.items(), _MAX_NAMED)]
                 more = f" and {len(new) - _MAX_NAMED:,} more" if len(new) > _MAX_NAMED else ""
                 logger.info(f"Evaluation of step {step:,}: {', '.join(named)}{more}")

@@ -16,7 +16,7 @@ from ds_train.trainer.callback import Callback
 from ds_train.trainer.callbacks.progress_bar import ProgressBar
 from ds_train.trainer.data import nothing_usable
 from ds_train.trainer.step import StepResult
-from ds_train.trainer.timing import Load, load_figures
+from ds_train.trainer.timing import Load, load_metrics
 
 logger = logging.getLogger(__name__)
 LossWeights = Callable[[Mapping[str, float]], Mapping[str, float]]
@@ -138,7 +138,7 @@ class Metrics(Callback):
             "grad_norm": float(engine.get_global_grad_norm()) if result.was_applied else math.nan,
             "lr": optimizer.lr * result.lr_factor,
             "updates": progress.updates,
-        } | trainer.run.data.figures(progress)
+        } | trainer.run.data.metrics(progress)
         if optimizer.part_lr:
             line |= {f"lr/{g['part']}": g["lr"] for g in engine.basic_optimizer.param_groups}
         if scaler := trainer.state.loss_scaler():
@@ -183,7 +183,7 @@ class Metrics(Callback):
             "mfu": window.flops / seconds / self._peak_flops,
             "peak_memory_gib": max(memory) / 2**30,
         }
-        return line | load_figures(loads), sorted(skip for of_rank in skipped for skip in of_rank)
+        return line | load_metrics(loads), sorted(skip for of_rank in skipped for skip in of_rank)
 
     def _report_skip(self, skip: Skipped) -> None:
         progress = self.trainer.progress

@@ -1,4 +1,4 @@
-"""The loss on held-out data: every sample once, with the same draws each time."""
+"""The loss on validation data: every sample once, with the same noise each time."""
 
 import hashlib
 import itertools
@@ -23,7 +23,7 @@ from ds_train.data.samples import Skipped, Visit
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import SkipSample, UserError, suggest
 from ds_train.family import Family, Prompt, Recipe
-from ds_train.nn.attention.kernels import Kernels
+from ds_train.nn.attention.packed import Kernels
 from ds_train.nn.execution.transfer import to_device
 from ds_train.previews import Captioned
 from ds_train.redaction import redacted
@@ -50,7 +50,7 @@ class Validation(Callback):
     def __init__(self, trainer: "Trainer") -> None:
         super().__init__(trainer)
         run, progress = trainer.run, trainer.progress
-        sources, self._settings = run.data.held_out, trainer.recipe.validation
+        sources, self._settings = run.data.validation, trainer.recipe.validation
         self._validator = Validator(run.family, sources, trainer.ranks) if sources else None
         self._validated_step = progress.step - 1 if run.start.owes_validation else progress.step
         basis = self._validator.basis if self._validator else None
@@ -186,7 +186,7 @@ class Validator:
         return self._ranks.sum(values).tolist()
 
     def _find_examples(self, of_sources: Sequence[list[Visit]]) -> list[tuple[Prompt, str]]:
-        """The first held-out questions that the family can put, from each source in turn."""
+        """The first validation questions that the family can put, from each source in turn."""
         family, examples = self._family, list[tuple[Prompt, str]]()
         wanted = family.recipe.validation.examples
         in_turn = filter(None, itertools.chain(*itertools.zip_longest(*of_sources)))

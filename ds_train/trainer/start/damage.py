@@ -64,7 +64,7 @@ def latest_intact(recipe: Recipe, watchdog: Watchdog) -> Checkpoint | None:
             logger.info(f"{damage} That checkpoint is now {aside.name}, and {name} is used.")
         return checkpoint
     if damages:
-        raise UserError(f"{next(iter(damages.values()))} No whole checkpoint is left. {fix}")
+        raise UserError(f"{next(iter(damages.values()))} No intact checkpoint is left. {fix}")
     return None
 
 
@@ -90,5 +90,5 @@ def _about_the_base(checkpoint: Checkpoint) -> str:
     source = origin.location if origin and origin.location else "the model that the run began with"
     return (
         f"It holds the frozen weights, which could not be restored from {source}. Name a copy of "
-        "that in model.init_from. The adapters are whole, for 'ds-train export --adapter'."
+        "that in model.init_from. The adapters are intact, for 'ds-train export --adapter'."
     )

@@ -11,8 +11,8 @@ from PIL import Image
 
 from ds_train.errors import UserError
 from ds_train.nn.rows import patchify
-from tests.check.helpers import checked
-from tests.helpers import assert_same_state, build_family, build_planner, export, refusal, train
+from tests.commands.check.helpers import checked, refused
+from tests.helpers import assert_same_state, build_family, build_planner, export, train
 
 CPU = torch.device("cpu")
 
@@ -24,14 +24,14 @@ def test_text_features_are_the_last_hidden_state_but_one(gemma, cache):
     family = build_family(f"encoders.text={{path: {gemma}, cache: {cache}, max_tokens: 4}}")
     family.load_encoders(CPU, torch.float32)
     texts = [
-        family.text_encoder.tokenize(text) for text in ("", "a red picture of a", "red", "red")
+        family.encoders.text.tokenize(text) for text in ("", "a red picture of a", "red", "red")
     ]
     assert texts[:3] == [(1,), (1, 3, 7, 4), (1, 7)]
     stock = AutoModel.from_pretrained(gemma)
     expected = [
         stock(torch.tensor([t]), output_hidden_states=True).hidden_states[-2] for t in texts
     ]
-    torch.testing.assert_close(family.text_encoder.encode([*texts, ()]), torch.cat(expected, 1)[0])
+    torch.testing.assert_close(family.encoders.text.encode([*texts, ()]), torch.cat(expected, 1)[0])
 
 
 def test_latents_are_the_scaled_mode_then_pooled(small, encoders, vae):
@@ -41,7 +41,7 @@ def test_latents_are_the_scaled_mode_then_pooled(small, encoders, vae):
     family.load_encoders(CPU, torch.float32)
     planner = build_planner(family)
     example = family.encode(next(planner.steps(planner.start)).visits[0].read())
-    pixels = example.picture.permute(2, 0, 1)[None] / 255 * 2 - 1
+    pixels = example.image.permute(2, 0, 1)[None] / 255 * 2 - 1
     mode = AutoencoderKL.from_pretrained(vae / "vae").encode(pixels).latent_dist.mode()
     latents = (mode - 0.1159) * 0.3611
     expected = torch.cat([patchify(latents, 2), patchify(F.avg_pool2d(latents, 4), 2)])
@@ -103,7 +103,7 @@ def test_a_run_resumes_with_moved_encoders_but_not_with_others(
         with pytest.raises(UserError, match=key):
             checked(path, *settings)
         if file.suffix == ".json":
-            assert key in refusal(path, *settings)
+            assert key in refused(path, *settings)
         file.write_bytes(sound)
     if is_recorded:
         train(path, *settings)

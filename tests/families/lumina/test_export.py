@@ -4,7 +4,7 @@ import pytest
 import torch
 from diffusers import AutoencoderKL, Lumina2Pipeline
 
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import PackIndex
 from ds_train.nn.rows import patchify, unpatchify
 from tests.helpers import export, train, trained_model
 
@@ -46,8 +46,8 @@ def test_the_stock_pipeline_has_our_transformer_and_text_features(tmp_path, runs
     assert difference(pipeline, runs[1]) < 1e-4
     family, _ = trained_model(runs[1])
     features, mask, *_ = pipeline.encode_prompt("a red picture", False)
-    (text,), _ = sampling_texts(family.recipe, ["a red picture"])
-    ours = family.text_encoder.encode([family.text_encoder.tokenize(text)])
+    (text,), _ = family.recipe.sampling_texts(["a red picture"])
+    ours = family.encoders.text.encode([family.encoders.text.tokenize(text)])
     torch.testing.assert_close(features[mask.bool()], ours)
     (picture,) = pipeline("a red picture", num_inference_steps=2).images
     assert picture.size == (32, 32)

@@ -7,8 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ds_train.families.lumina.architecture import SIZES, Architecture
 from ds_train.families.lumina.encoders import Inputs
-from ds_train.families.lumina.model import NextDiT, initial_value, pack_flops
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import NextDiT, PackIndex, initial_value, pack_flops
 from ds_train.nn.execution.transfer import to_device
 from tests.helpers import build_family
 
@@ -55,10 +54,10 @@ class Operations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def operations_on_meta_device(num_pictures):
+def operations_on_meta_device(num_images):
     """Tensors there have no values, so reading one back to the host raises an error."""
     family = build_family("flow.pooled_weight=1")
-    grids = [(8, 4)] * num_pictures + [(6, 6)] * num_pictures
+    grids = [(8, 4)] * num_images + [(6, 6)] * num_images
     grids += [(rows // 4, columns // 4) for rows, columns in grids]
     layout = to_device(PackIndex.of([7], [0] * len(grids), grids), torch.device("meta"))
     with torch.device("meta"):

@@ -7,8 +7,7 @@ from safetensors.torch import load_file, save_file
 from ds_train.errors import UserError
 from ds_train.families.lumina.architecture import Architecture
 from ds_train.families.lumina.convert import open_published
-from ds_train.families.lumina.model import NextDiT
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import NextDiT, PackIndex
 from ds_train.nn.rows import patchify, unpatchify
 from tests.helpers import ROOT
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 from ds_train.data.records.buckets import nearest_bucket
 from ds_train.families import load_recipe
 from ds_train.families.lumina.data import Example, View
-from ds_train.families.lumina.model import NextDiT
-from ds_train.families.lumina.packing import PackIndex
+from ds_train.families.lumina.model import NextDiT, PackIndex
 from ds_train.nn.rows import patchify, unpatchify
 from ds_train.objectives import flow
 from tests.helpers import build_family
@@ -86,8 +85,8 @@ def losses_of(case, numbers):
         return torch.stack([case.each("", "latent")[n] for n in marks])
 
     family = case.family
-    family.codec = SimpleNamespace(encode=latents_of)
-    family.text_encoder = SimpleNamespace(
+    family.encoders.codec = SimpleNamespace(encode=latents_of)
+    family.encoders.text = SimpleNamespace(
         encode=lambda texts: torch.cat([case.captions[text[0]] for text in texts])
     )
     return family.losses(case.model, family.prepare(family.collate(examples))).sums

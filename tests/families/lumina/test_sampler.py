@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from ds_train.families import load_recipe
-from ds_train.families.lumina.recipe import LuminaSample
 from ds_train.family import Prompt
-from ds_train.generation.guidance import guide
+from ds_train.generation.flow import guide
 from tests.helpers import build_family
 
 REAL = (
@@ -16,23 +15,23 @@ REAL = (
 
 def test_only_a_real_negative_prompt_gets_the_system_prompt():
     published = ["captions.system_prompt=auto"]
-    assert sampling_texts(load_recipe("lumina/tiny", published), ["cat"]) == ([REAL + "cat"], "")
+    assert load_recipe("lumina/tiny", published).sampling_texts(["cat"]) == ([REAL + "cat"], "")
     recipe = load_recipe("lumina/tiny", [*published, "sample.negative_prompt=blur"])
-    assert sampling_texts(recipe, [])[1] == REAL + "blur"
-    assert sampling_texts(load_recipe("lumina/tiny"), ["cat"]) == (["cat"], "")
+    assert recipe.sampling_texts([])[1] == REAL + "blur"
+    assert load_recipe("lumina/tiny").sampling_texts(["cat"]) == (["cat"], "")
 
 
 def test_guidance_and_its_norms():
     torch.manual_seed(0)
     conditional, unconditional = torch.randn(2, 2, 3, 4, 5)
-    unconditional[1] = 1.1 * conditional[1]  # guidance shortens the second picture's velocity
-    plain = guide(conditional, unconditional, LuminaSample(guidance_norm="none"))
+    unconditional[1] = 1.1 * conditional[1]  # guidance shortens the second image's velocity
+    plain = guide(conditional, unconditional, 4, "none", 1)
     torch.testing.assert_close(plain, unconditional + 4 * (conditional - unconditional))
 
-    capped = guide(conditional, unconditional, LuminaSample(guidance_cap=1.5))
+    capped = guide(conditional, unconditional, 4, "cap", 1.5)
     torch.testing.assert_close(capped[0], plain[0] * 1.5 * conditional[0].norm() / plain[0].norm())
     torch.testing.assert_close(capped[1], plain[1])
-    rows = guide(conditional, unconditional, LuminaSample(guidance_norm="rows"))
+    rows = guide(conditional, unconditional, 4, "rows", 1)
     torch.testing.assert_close(rows.norm(dim=3), conditional.norm(dim=3))
 
 
@@ -59,7 +58,7 @@ def test_the_unconditional_pass_runs_only_while_guided(settings, expected):
     assert calls == expected
 
 
-def test_a_picture_depends_on_its_seed_and_not_on_its_batch():
+def test_a_image_depends_on_its_seed_and_not_on_its_batch():
     prompts = ["a", "b c d", "a"]
     together = generate(prompts, "batch_size: 3")
     assert np.abs(together - generate(prompts, "batch_size: 1")).max() <= 1

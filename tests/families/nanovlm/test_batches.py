@@ -5,6 +5,7 @@ from PIL import Image
 
 from ds_train.data.records.conversations import Tokens
 from ds_train.families.nanovlm.tiling import NanoVlmTiling
+from ds_train.generation.next_token import causal_feed, decode_tokens
 from ds_train.objectives.next_token import causal_pack
 from ds_train.recipe.family_schema import TextSampleSection
 from tests.helpers import build_family, image_bytes, write_tar
@@ -36,7 +37,7 @@ def turns(*texts):
 )
 def test_the_published_tile_and_token_counts(size, enlarge, tiles, tokens):
     format = NanoVlmTiling(512, 2048, enlarge)
-    (text,) = format.picture_texts([format.grid(size)])
+    (text,) = format.image_texts([format.grid(size)])
     assert len(format.tiles(Image.new("RGB", size))) == format.num_tiles(format.grid(size)) == tiles
     assert text.count("<") + 63 * text.count("<|image|>") == tokens
 
@@ -48,7 +49,7 @@ def test_the_global_view_comes_first_and_tiles_run_row_by_row():
     assert [tile.mean() for tile in tiles] == shades.flatten().tolist()
     assert (whole[0, 0, 0], whole[-1, -1, 0]) == (0, 200)
     plain = NanoVlmTiling(8, 24, enlarge=False, has_global_view=False)
-    assert len(plain.tiles(picture)) == 6 and plain.picture_texts([(1, 1)]) == [
+    assert len(plain.tiles(picture)) == 6 and plain.image_texts([(1, 1)]) == [
         "<row_1_col_1><|image|>"
     ]
 
@@ -156,8 +157,11 @@ def test_cached_generation_equals_a_whole_pass_and_stops_at_the_end_token(mixed)
         sizes.append(len(pack.ids))
         return decoder(pack)
 
-    written = write(predict, [5, 6, 7], (), settings)
+    written = decode_tokens(causal_feed(predict), [5, 6, 7], (), settings)
     pack = causal_pack([Tokens(np.array([5, 6, 7, *written]), np.arange(13) >= 3)])
     assert decoder(pack).is_correct.all() and sizes == [3] + [1] * 9
-    assert write(predict, [5, 6, 7], {written[4]}, settings) == written[: written.index(written[4])]
+    assert (
+        decode_tokens(causal_feed(predict), [5, 6, 7], {written[4]}, settings)
+        == written[: written.index(written[4])]
+    )
     assert mixed[0].batches.end_ids == {mixed[0].chat.tokenizer.convert_tokens_to_ids("<|im_end|>")}

@@ -58,5 +58,5 @@ def test_a_nanovlm_brings_a_processor_that_tiles_as_we_do(tmp_path, size):
     torch.testing.assert_close(tiles.pixels / 127.5 - 1, inputs["pixel_values"][0])
     assert [answer] == family.generate(model, [Prompt("What?", picture)])
     seen = stock.model.vision_model(inputs["pixel_values"][0]).last_hidden_state
-    ours = model.vision(in_range(tiles.pixels, family.architecture.pixel_range))
+    ours = model.vision(tiles.in_range(family.architecture.pixel_range).pixels)
     torch.testing.assert_close(seen, ours, atol=1e-4, rtol=0)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.helpers import build_family, image_bytes, write_picture_shards, write_tar
+from tests.helpers import build_family, image_bytes, write_image_shards, write_tar
 from tests.text_helpers import numbered_tokenizer, write_conversations, write_jsonl
 
 SMALL = [
@@ -101,8 +101,8 @@ def save_in_flux_layout(vae, path):
 
 
 def write_mixture(folder):
-    """An override for four sources: captioned pictures, edit chains, questions and plain text."""
-    write_picture_shards(folder / "captioned", [12])
+    """An override for four sources: captioned images, edit chains, questions and plain text."""
+    write_image_shards(folder / "captioned", [12])
     write_conversations(folder / "talk", 12, with_images=True)
     write_jsonl(folder / "prose.jsonl", [{"text": "abc " * (1 + n)} for n in range(6)])
     chains = {}

@@ -129,7 +129,7 @@ def test_mapped_columns_outrank_the_others(tmp_path):
     assert read(path, columns={"instruction": "mine"}) == [EDITED]
 
 
-def test_pictures_stand_where_they_are_marked_and_every_answer_is_learnt(tmp_path):
+def test_images_stand_where_they_are_marked_and_every_answer_is_learnt(tmp_path):
     said = ["A <image> and <image>?", "Yes", "Sure?", "No"]
     turns = [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(said)]
     path = table(tmp_path, {"image": [RED, BLUE], "conversations": turns})
@@ -165,9 +165,9 @@ def test_edit_chains_take_one_or_two_steps_from_anywhere(tmp_path):
         ({"src_img": RED, "edited_img": BLUE}, "no instruction_list"),
         ({"image": [RED] * 3, "conversations": TALK * 2}, "marks 2 image(s)"),
         ({"input_ids": [1, 2]}, "token ids"),
-        ({"img": "r.png", "text": "a"}, "its 'img' names a picture"),
-        ({"image": RED, "output": "b.png", "instruction": "a"}, "its 'output' names a picture"),
-        ({"conversations": TALK}, "marks <image> in its text, but has no picture"),
+        ({"img": "r.png", "text": "a"}, "its 'img' names an image"),
+        ({"image": RED, "output": "b.png", "instruction": "a"}, "its 'output' names an image"),
+        ({"conversations": TALK}, "marks <image> in its text, but has no image"),
         ({"image": RED, "captions": "['a', 'b"}, "not valid JSON"),
         ({"body": "a"}, "it has body"),
         ({"question": "a", "reply": "b"}, "it has question, reply"),

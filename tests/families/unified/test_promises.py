@@ -119,7 +119,7 @@ def test_the_data_gives_ranks_different_modalities(setup):
     for plan in itertools.islice(planner.steps(planner.start), 20):
         for (dealt,) in bin_pack(plan.costs, 3, 10**6):
             batch = family.collate([family.encode(plan.visits[i].read()) for i in dealt])
-            sizes = len(batch.weights), len(batch.patches.places), len(batch.pictures.t)
+            sizes = len(batch.weights), len(batch.patches.places), len(batch.images.t)
             held.add(tuple(map(bool, sizes)))
     assert held == {(1, 0, 0), (1, 1, 0), (0, 0, 1), (0, 1, 1)}
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ds_train.families.unified.data.answers import AnswerShape
+from ds_train.families.unified.data.batches import flow_time
 from ds_train.families.unified.data.encoders import Encoded
 from ds_train.families.unified.data.segments import Latents, Text, VitImage, arrange
 from ds_train.families.unified.model.network import position_table
@@ -57,7 +58,7 @@ class Case:
         if stated["kind"] == "vit_image":
             return VitImage(markers, self.tensors[stated["pixels"]].permute(1, 2, 0).numpy())
         grid = tuple(side // 2 for side in self.tensors[stated["latent"]].shape[1:])
-        latents = Latents(markers, grid, None, stated["attention"], stated["t"])
+        latents = Latents(markers, grid, None, stated["attention"], 1 - stated["t"])
         if "noise" in stated:
             latents = replace(latents, noise=self.patches(stated["noise"]).numpy())
         if "cls_noise" in stated:
@@ -109,15 +110,15 @@ def test_positions_and_masks(case):
 
 
 def test_states_token_losses_and_velocities(case):
-    outputs, pictures, expected = case.outputs, case.batch.pictures, case.tensors
+    outputs, pictures, expected = case.outputs, case.batch.images, case.tensors
     hidden = case.as_they_read(case.batch.stream.to_attention.apply(case.hidden))
     torch.testing.assert_close(hidden, expected["expected.hidden"], **CLOSE)
     torch.testing.assert_close(outputs.text.loss, expected["expected.ce"], **CLOSE)
-    velocity = outputs.velocity[pictures.is_target[pictures.picture_of_row]]
+    velocity = -outputs.velocity[pictures.is_target[pictures.image_of_row]]
     torch.testing.assert_close(velocity, expected["expected.velocity"], **CLOSE)
     torch.testing.assert_close(case.sums["flow"], expected["expected.mse"].sum(), **CLOSE)
     if "expected.cls_velocity" in expected:
-        velocity = outputs.class_velocity[pictures.is_target]
+        velocity = -outputs.class_velocity[pictures.is_target]
         torch.testing.assert_close(velocity, expected["expected.cls_velocity"], **CLOSE)
 
 
@@ -143,7 +144,7 @@ def test_the_fixed_tables_and_the_time_shift(case):
     shift = case.facts["model"]["timestep_shift"]
     for stated in filter(lambda each: "t_logit" in each, case.stated):
         drawn = 1 / (1 + np.exp(-stated["t_logit"]))
-        assert noise_level(drawn, shift) == pytest.approx(stated["t"], rel=1e-5)
+        assert 1 - flow_time(drawn, shift) == pytest.approx(stated["t"], rel=1e-5)
 
 
 def test_answers_get_the_published_labels_and_weights(case):

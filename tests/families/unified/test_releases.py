@@ -12,7 +12,7 @@ from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from ds_train.families.unified.convert import open_release
 from ds_train.trainer.start.weights import open_init_from
-from tests.check.helpers import QUICK, checked
+from tests.commands.check.helpers import QUICK, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import reference_tokenizer, save_in_flux_layout, small_vae
 from tests.helpers import build_family

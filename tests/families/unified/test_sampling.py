@@ -15,12 +15,12 @@ from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
 from ds_train.family import Prompt
-from ds_train.nn.encoders.vae import to_pictures
+from ds_train.nn.encoders.vae import to_images
 from ds_train.nn.rows import unpatchify
 from tests.families.unified.helpers import small_family, small_teacher
 from tests.text_helpers import CPU, starting_model
 
-PICTURE = Scene.numbered(0).picture()
+PICTURE = Scene.numbered(0).render()
 
 
 def asking(task, text, image=None):
@@ -63,12 +63,12 @@ def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
     conditions, text, start = family.prompter.order(prompt, 0)
 
     def velocities(context, state, t):
-        target = replace(start, t=t, canvas=conditions[0].canvas)
+        target = replace(start, t=1 - t, canvas=conditions[0].canvas)
         batch, clean = family.prepare(family.collate([[*context, target]]))
-        rows = clean.noised(batch.pictures)
+        rows = clean.noised(batch.images)
         rows.values[-len(state[0]) :], rows.classes[-1:] = state
         outputs = model(batch.stream, batch.patches, rows)
-        return outputs.velocity[-len(state[0]) :], outputs.class_velocity[-1:]
+        return -outputs.velocity[-len(state[0]) :], -outputs.class_velocity[-1:]
 
     def guided(v, no_text, no_image):
         def capped(y):
@@ -85,7 +85,7 @@ def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
         each = [velocities(c, state, t) for c in ([*conditions, text], conditions, [text])]
         slopes = map(guided, *each) if t > 0.7 else each[0]
         state = [x - v * (t - after) for x, v in zip(state, slopes, strict=True)]
-    expected = to_pictures(unpatchify(state[0], 4, *start.grid))[0]
+    expected = to_images(unpatchify(state[0], 4, *start.grid))[0]
     (drawn,) = family.generate(model, [prompt])
     np.testing.assert_allclose(np.asarray(drawn, float), np.asarray(expected, float), atol=1)
 
@@ -156,7 +156,7 @@ def test_what_a_prompt_asks_for():
 @pytest.mark.parametrize(
     ("override", "prompt", "message"),
     [
-        ("sample.task=edit", Prompt("a"), "needs a picture"),
+        ("sample.task=edit", Prompt("a"), "needs an image"),
         ("sample.size=10", Prompt("a"), "multiple of 4"),
         ("sample.size=28x8", Prompt("a"), "up to 24"),
         ("chat.max_tokens=5", Prompt("a" * 9), "more than chat.max_tokens"),

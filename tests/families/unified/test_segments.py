@@ -56,7 +56,7 @@ def test_a_full_pack_reads_its_visible_pairs_and_masks_few():
     assert pairs[[tile.needs_mask for tile in tiles]].sum() < 0.01 * pairs.sum()
 
 
-def test_a_dropped_picture_keeps_its_position():
+def test_a_dropped_image_keeps_its_position():
     gap, text = Extent(0, "full", False), Extent(2, "causal", True)
     assert arrange([text, gap, text]).positions.tolist() == [0, 1, 3, 4]
 
@@ -86,7 +86,7 @@ def test_merging_opens_samples_without_latents_alone(tmp_path):
     for sample in first_epoch(family)[0].values():
         stream = (batch := family.collate([sample])).stream
         is_open = count_pairs(stream.visibility.spans) == len(stream.positions) ** 2
-        assert is_open == (not len(batch.pictures.t)) or len(sample) == 1
+        assert is_open == (not len(batch.images.t)) or len(sample) == 1
 
 
 @pytest.mark.parametrize("layout", ["sft", "ada_len_split"])

@@ -72,8 +72,8 @@ def scene_files(number: int) -> dict[str, bytes]:
         "caption": f"{subjects} on {background}",
         "mosaic": [int(np.bincount(c).argmax()) for c in cells.reshape(MOSAIC_CELLS**2, -1)],
     }
-    pictures = {"rgb": PALETTE[codes], "depth": depth, "edges": 255 * edges}
-    files = {f"{name}.bmp": _bitmap(pixels) for name, pixels in pictures.items()}
+    images = {"rgb": PALETTE[codes], "depth": depth, "edges": 255 * edges}
+    files = {f"{name}.bmp": _bitmap(pixels) for name, pixels in images.items()}
     return files | {"json": json.dumps(record).encode()}
 
 

@@ -34,8 +34,8 @@ def _edit_chain(number: int) -> dict[str, bytes]:
         value = others[int(draw() * len(others))]
         scenes.append(replace(scenes[-1], **{trait: value}))  # type: ignore[arg-type]
         instructions.append([wording.format(value) for wording in _WORDINGS[trait]])
-    pictures = {f"{step}.bmp": scene.bitmap() for step, scene in enumerate(scenes)}
-    return pictures | {"json": json.dumps({"instruction_list": instructions}).encode()}
+    images = {f"{step}.bmp": scene.bitmap() for step, scene in enumerate(scenes)}
+    return images | {"json": json.dumps({"instruction_list": instructions}).encode()}
 
 
 def _conversation(number: int) -> dict[str, bytes]:

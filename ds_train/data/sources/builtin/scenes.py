@@ -1,4 +1,4 @@
-"""`builtin:scenes`: simple captioned pictures in several sizes, drawn on first use.
+"""`builtin:scenes`: simple captioned images in several sizes, drawn on first use.
 
 Runs resume on these shards, so what a version draws must never change.
 """
@@ -57,7 +57,7 @@ class Scene:
         subject = f"a {self.color} {self.shape}"
         return [f"{subject} on {self.background}", f"{self.background} behind {subject}"]
 
-    def picture(self) -> Image.Image:
+    def render(self) -> Image.Image:
         size = (self.size[0] * _SUPERSAMPLING, self.size[1] * _SUPERSAMPLING)
         image = Image.new("RGB", size, BACKGROUNDS[self.background])
         left, top, right, bottom = box = [edge * _SUPERSAMPLING for edge in self.box]
@@ -74,7 +74,7 @@ class Scene:
         """Uncompressed, so that the files' sizes, and with them a source's fingerprint, do not
         depend on the compression library of the host that draws them."""
         file = io.BytesIO()
-        self.picture().save(file, "BMP")
+        self.render().save(file, "BMP")
         return file.getvalue()
 
 

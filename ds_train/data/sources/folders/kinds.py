@@ -32,7 +32,7 @@ _IDLE_KEYS = {  # of a folder, by its layout
 
 class Listed(SourceKind):
     def readers(self, source: Source, options: ReadOptions) -> Iterator[FolderReader]:
-        named = tuple(dict.fromkeys((*columns.NAMED_PICTURES, *options.image_columns)))
+        named = tuple(dict.fromkeys((*columns.NAMED_IMAGES, *options.image_columns)))
         captions = CaptionOptions(source.lines, source.encoding, options.caption_fields)
         normalizers = (
             Normalizer(path, tuple(source.columns.items()), named) for path in self.paths

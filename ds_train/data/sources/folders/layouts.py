@@ -32,10 +32,10 @@ _UNSUPPORTED = (
 )
 _OF_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _OF_RUNS = ("samples", "checkpoints", "tensorboard")
-_HELD_OUT = ("test", "val", "valid", "validation", "dev", "eval")
+_OTHER_SPLITS = ("test", "val", "valid", "validation", "dev", "eval")
 # Names that say where images are kept, and not what they show.
 _STORAGE = re.compile(
-    rf"({'|'.join(_HELD_OUT)}|train(ing)?|(image|img|picture|photo|pic|file|jpe?g|png)s?|data(set)?"
+    rf"({'|'.join(_OTHER_SPLITS)}|train(ing)?|(image|img|picture|photo|pic|file|jpe?g|png)s?|data(set)?"
     r"|raw|part|batch|n|[\W\d_])*",
     re.IGNORECASE,
 )

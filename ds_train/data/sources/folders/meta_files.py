@@ -77,7 +77,7 @@ def read_meta(file: Path, root: Path | str | None, encoding: str | None) -> list
 
 
 def _where_images_are(path: Path, beside_meta: Path, encoding: str | None) -> Path:
-    normalizer, named = Normalizer(Path(), (), columns.NAMED_PICTURES), list[Path]()
+    normalizer, named = Normalizer(Path(), (), columns.NAMED_IMAGES), list[Path]()
     for row in itertools.islice(read_rows(path, encoding), _RECORDS_TRIED):
         with suppress(SkipSample):
             images = normalizer.split(parse_record(row.record)).images

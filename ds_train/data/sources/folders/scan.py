@@ -72,10 +72,8 @@ def _as_pairs(folder: Folder) -> Iterator[Entry]:
         for name in names:
             del unmatched[name]
         if not is_pair(group):
-            problem = f"it is one of {len(names)} pictures for one edit: {', '.join(names)}"
-            yield Entry(
-                names[0], problem=problem if names[1:] else "it has no picture to pair with"
-            )
+            problem = f"it is one of {len(names)} images for one edit: {', '.join(names)}"
+            yield Entry(names[0], problem=problem if names[1:] else "it has no image to pair with")
             continue
         after, before = names
         images = _image(folder, before, f"{BEFORE}.") | _image(folder, after, f"{AFTER}.")

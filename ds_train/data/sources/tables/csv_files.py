@@ -15,7 +15,7 @@ from ds_train.files import read_text
 
 _ROWS_SEARCHED = 50  # for the header
 _KNOWN = frozenset(
-    (*columns.OF_CONVERSATIONS, *columns.INSTRUCTIONS, *columns.NAMED_PICTURES, *columns.PATHS)
+    (*columns.OF_CONVERSATIONS, *columns.INSTRUCTIONS, *columns.NAMED_IMAGES, *columns.PATHS)
 )
 
 

@@ -20,7 +20,7 @@ from ds_train.data.sources.tables.parquet import RowGroup, row_groups
 from ds_train.data.sources.tables.reader import Table, TableReader, shard_rows, within_limit
 from ds_train.errors import SkipSample, SourceError, first_line, suggest
 from ds_train.recipe.data_schema import Source
-from ds_train.recipe.hub_names import split_revision
+from ds_train.recipe.names import split_revision
 
 _ROWS_CHECKED = 1000  # for the mapped columns, as JSON records need not all have the same keys
 _MOST_DOWNLOADED = 10**9  # bytes of a Hub dataset, which then is shuffled and held out by content

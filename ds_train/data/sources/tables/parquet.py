@@ -12,8 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ds_train.data.sources.caching import read_or_build
-from ds_train.data.sources.downloads import open_download
-from ds_train.data.sources.remote import Url
+from ds_train.data.sources.remote import Url, open_download
 from ds_train.errors import UserError, first_line
 from ds_train.files import cache_file, replacing
 

@@ -10,7 +10,7 @@ import numpy as np
 from ds_train.families.unified.data.segments import Mode, Text
 from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.families.unified.recipe import MaskedTextSection, TextSection
-from ds_train.objectives.masked_diffusion import draw_some_mask
+from ds_train.objectives.masked_diffusion import sample_nonempty_mask
 
 LEAST_RATE = 0.001
 CHUNK_SIZES = (16, 512)
@@ -18,7 +18,7 @@ _LENGTH_POWERS = {"token": 0, "square": 0.5, "sample": 1}
 
 
 class AnswerShape(NamedTuple):
-    """Drawn while planning, so that budgets count every token."""
+    """Sampled while planning, so that budgets count every token."""
 
     length: int
     """After the start token. End tokens fill what the text does not."""
@@ -92,7 +92,7 @@ class MaskedAnswers:
 
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         settings, clean = self.settings, _fitted(ids, shape.length, self.vocabulary)
-        mask, rate = draw_some_mask(shape.length, LEAST_RATE, settings.mask_last, rng)
+        mask, rate = sample_nonempty_mask(shape.length, LEAST_RATE, settings.mask_last, rng)
         masked = np.concatenate([[False], mask])
         noisy = np.where(masked, self.vocabulary.mask, clean)
         weight = self.weight(shape.length, rate)

@@ -37,12 +37,12 @@ class SegmentMaker:
         entries = DocumentReader(sample, planner.recipe).entries(Task(sample.visit.measures[0]))
 
         @cache
-        def picture(field: str) -> Resizable:
+        def image(field: str) -> Resizable:
             return LazyImage(sample.files[field], planner.recipe.data.reduced_decoding)
 
         @cache
         def canvas(field: str, grid: Grid) -> VaeImage:
-            return self.canvas(picture(field), grid, rng)
+            return self.canvas(image(field), grid, rng)
 
         segments: list[Segment] = []
         for each in planned:
@@ -54,7 +54,7 @@ class SegmentMaker:
                     ids = self.vocabulary.encode(text)
                     segments += planner.answers.segments(ids, each.answer, rng)
             elif isinstance(each, PlannedPatches):
-                segments.append(self.seen(picture(each.field), each.grid))
+                segments.append(self.seen(image(each.field), each.grid))
             elif isinstance(each, PlannedLatents):
                 clean = Latents(self.vocabulary.image_markers, each.grid, canvas(*each[:2]))
                 segments.append(
@@ -69,19 +69,17 @@ class SegmentMaker:
     def prompt(self, text: str) -> Text:
         return Text(self.vocabulary.framed(text), self.planner.answers.mode)
 
-    def seen(self, picture: Resizable, grid: Grid) -> VitImage:
-        return VitImage(
-            self.vocabulary.image_markers, self.planner.sizers.vit.pixels(picture, grid)
-        )
+    def seen(self, image: Resizable, grid: Grid) -> VitImage:
+        return VitImage(self.vocabulary.image_markers, self.planner.sizers.vit.pixels(image, grid))
 
-    def canvas(self, picture: Resizable, grid: Grid, rng: np.random.Generator) -> VaeImage:
+    def canvas(self, image: Resizable, grid: Grid, rng: np.random.Generator) -> VaeImage:
         sizer, other_pixels = self.planner.sizers.latents, None
-        pixels = sizer.pixels(picture, grid)
+        pixels = sizer.pixels(image, grid)
         if (vae := self.planner.recipe.encoders.vae) is None:
             return VaeImage(pixels, None)
         shape = (vae.channels, *(side * self.latent_patch for side in grid))
-        if isinstance(picture, LazyImage):
-            other = LazyImage(picture.content, not picture.may_reduce)
+        if isinstance(image, LazyImage):
+            other = LazyImage(image.content, not image.may_reduce)
             other_pixels = partial(sizer.pixels, other, grid)
         return VaeImage(pixels, rng.standard_normal(shape, np.float32), other_pixels=other_pixels)
 
@@ -104,7 +102,7 @@ def flow_time(noise_level: float, shift: float) -> float:
 def _noise_level(settings: FlowSection, rng: np.random.Generator) -> float:
     match settings.timesteps:
         case "logit_norm":
-            return flow.draw_logit_normal(rng)
+            return flow.sample_logit_normal(rng)
         case "pure_noise":
             return 1.0
         case "mix":

@@ -1,4 +1,4 @@
-"""From a sample's files, in the layout of any task, to its texts and pictures in order."""
+"""From a sample's files, in the layout of any task, to its texts and images in order."""
 
 import itertools
 import json
@@ -46,7 +46,7 @@ class Role(IntEnum):
 class Entry(NamedTuple, Generic[T]):
     role: Role
     options: Sequence[T]
-    """Wordings of a text, or the fields of a picture or of a video's frames. Once measured: their
+    """Wordings of a text, or the fields of an image or of a video's frames. Once measured: their
     lengths in tokens, or the places of those fields among the sample's."""
 
 
@@ -57,7 +57,7 @@ class DocumentReader:
         self._files, self._members, self._recipe = sample.files, sample.visit.members, recipe
         stored = parse_record(self._files["json"]) if "json" in self._files else {}
         if isinstance(nested := unpacked(stored.get("record")), dict):
-            # Its `image` names the pictures that the row holds.
+            # Its `image` names the images that the row holds.
             stored = {key: value for key, value in nested.items() if key != "video"} | stored
         hidden = _outranking(sample.visit.settings.columns)
         self._record = {k: v for k, v in without_missing(stored).items() if k not in hidden}
@@ -65,12 +65,12 @@ class DocumentReader:
     def task(self, stated: SourceTask) -> Task:
         if stated != "auto":
             return Task[stated.upper()]
-        keys, num_pictures = self._record.keys(), sum(map(is_image, self._members))
+        keys, num_images = self._record.keys(), sum(map(is_image, self._members))
         for key, value in self._record.items():
             is_file_name = isinstance(value, str) and is_image(value) and re.fullmatch(_FILE, value)
-            if is_file_name and (key == "output" or not num_pictures):
+            if is_file_name and (key == "output" or not num_images):
                 raise SkipSample(
-                    f"its '{key}' names a picture, which would not be read; rename it to image or "
+                    f"its '{key}' names an image, which would not be read; rename it to image or "
                     "edited_img with the source's 'columns', or state the source's task"
                 )
         if keys & {"instruction_list", "edited_prompt_list"} or self._named("edited_img"):
@@ -79,9 +79,9 @@ class DocumentReader:
             return Task.INTERLEAVE
         if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS, "chosen"}:
             return Task.ANSWER
-        if num_pictures > 1 and len(self._pictures()) > 1:
+        if num_images > 1 and len(self._images()) > 1:
             return Task.EDIT
-        if not num_pictures:
+        if not num_images:
             return Task.TEXT
         return Task.DRAW if self._recipe.model.generation else Task.ANSWER
 
@@ -90,10 +90,10 @@ class DocumentReader:
         return list(readers[task]())
 
     def _draw(self) -> Iterator[Entry[str]]:
-        if len(pictures := self._pictures()) != 1:
-            raise SkipSample(f"it has {len(pictures)} images to draw, not one")
+        if len(images := self._images()) != 1:
+            raise SkipSample(f"it has {len(images)} images to generate, not one")
         yield Entry(Role.PROMPT, self._captions())
-        yield Entry(Role.DRAWN, pictures)
+        yield Entry(Role.DRAWN, images)
 
     def _captions(self) -> list[str]:
         if isinstance(listed := self._listed("captions"), dict | list):
@@ -121,23 +121,23 @@ class DocumentReader:
     def _edit(self) -> Iterator[Entry[str]]:
         if edited := self._named("edited_img"):
             plain = [self._checked(f) for f in self._members if is_image(f) and "." not in f]
-            pictures = (self._named("src_img") or plain) + edited
+            images = (self._named("src_img") or plain) + edited
         else:
-            pictures = self._in_order()
+            images = self._in_order()
         steps = self._instructions()
-        if len(pictures) != len(steps) + 1 or not steps:
+        if len(images) != len(steps) + 1 or not steps:
             raise SkipSample(
-                f"it has {len(pictures)} image(s) for {len(steps)} edit(s), which need one more"
+                f"it has {len(images)} image(s) for {len(steps)} edit(s), which need one more"
             )
-        yield Entry(Role.GIVEN, pictures[:1])
-        for number, (wordings, picture) in enumerate(zip(steps, pictures[1:], strict=True)):
+        yield Entry(Role.GIVEN, images[:1])
+        for number, (wordings, image) in enumerate(zip(steps, images[1:], strict=True)):
             if number:
                 earlier = steps[number - 1]
                 pairs = zip(itertools.cycle(earlier), itertools.cycle(wordings))
                 some = itertools.islice(pairs, max(len(earlier), len(wordings)))
                 yield Entry(Role.JOINED, [f"{first}. {second}." for first, second in some])
             yield Entry(Role.PROMPT, wordings)
-            yield Entry(Role.DRAWN, [picture])
+            yield Entry(Role.DRAWN, [image])
 
     def _instructions(self) -> list[list[str]]:
         """The wordings of each step."""
@@ -160,10 +160,10 @@ class DocumentReader:
         if output := self._named("output"):
             inputs = self._inputs([f for f in self._members if is_image(f) and f != output[0]])
         else:
-            pictures = self._in_order()
-            inputs, output = dict(enumerate(pictures[:-1], start=1)), pictures[-1:]
+            images = self._in_order()
+            inputs, output = dict(enumerate(images[:-1], start=1)), images[-1:]
         if not output:
-            raise SkipSample("it has no image to draw")
+            raise SkipSample("it has no image to generate")
         text = find_captions(self._files, (*DEFAULT_FIELDS, "json.instruction"))[1][0]
         pieces = re.split(_SLOT, text)
         slots = [int(number) for number in pieces[1::2]]
@@ -174,7 +174,7 @@ class DocumentReader:
         for words, slot in itertools.zip_longest(pieces[::2], slots):
             if words.strip():
                 yield Entry(Role.PROMPT, [words.strip()])
-            if slot is not None:  # a picture that has been shown could only be copied
+            if slot is not None:  # an image that has been shown could only be copied
                 yield Entry(Role.GIVEN if slot in shown else Role.DRAWN, [inputs[slot]])
                 shown.add(slot)
         yield Entry(Role.DRAWN, output[:1])
@@ -193,7 +193,7 @@ class DocumentReader:
             shown = [Entry(Role.VIDEO, frames)]
             record = json.loads(json.dumps(record).replace(VIDEO, IMAGE))
         else:
-            shown = [Entry(Role.SEEN, [field]) for field in self._pictures()]
+            shown = [Entry(Role.SEEN, [field]) for field in self._images()]
         if shown and not self._recipe.model.understanding:
             raise FilteredOut("it has an image to read, but model.understanding is off")
         messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
@@ -207,7 +207,7 @@ class DocumentReader:
         marks = (mark for mark in (IMAGE, VIDEO) for text in questions if mark in text)
         if not shown and (mark := next(marks, None)):
             raise SkipSample(
-                f"it marks {mark} in its text, but has no picture (a table's column can be renamed "
+                f"it marks {mark} in its text, but has no image (a table's column can be renamed "
                 "with the source's 'columns')"
             )
         for message in messages:
@@ -236,18 +236,18 @@ class DocumentReader:
             raise SkipSample("its text is blank")
         yield Entry(Role.ANSWER, [text])
 
-    def _pictures(self) -> list[str]:
+    def _images(self) -> list[str]:
         return all_images(self._members, self._recipe.data.max_pixels)
 
     def _in_order(self) -> list[str]:
-        pictures = self._named("image_list") or self._pictures()
-        numbers = {tuple(re.findall("[0-9]+", field)) for field in pictures}
-        if len(pictures) > 1 and len(numbers - {()}) < len(pictures):
+        images = self._named("image_list") or self._images()
+        numbers = {tuple(re.findall("[0-9]+", field)) for field in images}
+        if len(images) > 1 and len(numbers - {()}) < len(images):
             raise SkipSample(
-                f"the order of its images ({', '.join(pictures)}) is unknown; number them, or name "
+                f"the order of its images ({', '.join(images)}) is unknown; number them, or name "
                 "them src_img and edited_img"
             )
-        return pictures
+        return images
 
     def _listed(self, key: str) -> Any:
         value = unpacked(self._record.get(key))

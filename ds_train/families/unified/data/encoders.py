@@ -16,7 +16,7 @@ from ds_train.families.unified.data.segments import Grid
 from ds_train.families.unified.model.network import LatentRows
 from ds_train.nn.encoders.cache import EncoderCache, picked
 from ds_train.nn.encoders.meta import meta_transformer, meta_vae
-from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_pictures
+from ds_train.nn.encoders.vae import ImageCodec, Pixels, Vae, to_images
 from ds_train.nn.rows import patchify, unpatchify
 from ds_train.objectives import flow
 from ds_train.recipe.family_schema import VaeSection
@@ -48,7 +48,7 @@ class Teacher:
         return cls(model.requires_grad_(False).eval().to(device))
 
     def encode(self, pixels: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-        """[pictures, 3, height, width] in [-1, 1] -> each token's and each picture's feature.
+        """[images, 3, height, width] in [-1, 1] -> each token's and each image's feature.
 
         The pixels are resized so that the teacher has one patch for each token.
         """
@@ -66,15 +66,15 @@ class Encoded(NamedTuple):
 
     latents: Tensor  # [latents, features]
     features: Tensor  # [latents, teacher's width]
-    classes: Tensor  # [pictures, teacher's width]
+    classes: Tensor  # [images, teacher's width]
 
-    def noised(self, pictures: LatentImages) -> LatentRows:
-        t = pictures.t.float()[:, None]
-        values = flow.noised(self.latents, pictures.noise, t[pictures.picture_of_row])
-        classes = pictures.class_noise
+    def noised(self, images: LatentImages) -> LatentRows:
+        t = images.t.float()[:, None]
+        values = flow.noised(self.latents, images.noise, t[images.image_of_row])
+        classes = images.class_noise
         if classes.shape[1]:
             classes = flow.noised(self.classes, classes, t)
-        return LatentRows(values, classes, pictures.t, pictures.picture_of_row, pictures.places)
+        return LatentRows(values, classes, images.t, images.image_of_row, images.places)
 
 
 class FrozenEncoders:
@@ -103,14 +103,14 @@ class FrozenEncoders:
         return found
 
     def decode(self, rows: Tensor, grid: Grid) -> Image:
-        return to_pictures(self.codec.decode(unpatchify(rows, self._patch_size, *grid)))[0]
+        return to_images(self.codec.decode(unpatchify(rows, self._patch_size, *grid)))[0]
 
-    def encode(self, pictures: LatentImages) -> Encoded:
+    def encode(self, images: LatentImages) -> Encoded:
         codec, teacher = self.codec, self.teacher
         width = teacher.model.config.hidden_size if teacher else 0
-        latents = [pictures.noise[:0]]
-        features, classes = ([pictures.noise.new_empty(0, width)] for _ in range(2))
-        for bucket in pictures.buckets:
+        latents = [images.noise[:0]]
+        features, classes = ([images.noise.new_empty(0, width)] for _ in range(2))
+        for bucket in images.buckets:
             pixels = bucket.pixels.permute(0, 3, 1, 2) / 127.5 - 1
             if isinstance(codec, Vae):
                 posteriors = self._posteriors(bucket, pixels, codec)
@@ -119,15 +119,15 @@ class FrozenEncoders:
                 encoded = codec.encode(pixels, bucket.posterior_noise)
             latents.append(patchify(encoded, self._patch_size))
             if teacher:
-                of_tokens, of_pictures = teacher.encode(pixels, bucket.grid)
+                of_tokens, of_images = teacher.encode(pixels, bucket.grid)
                 features.append(of_tokens)
-                classes.append(of_pictures)
+                classes.append(of_images)
         if not teacher:
-            return Encoded(torch.cat(latents)[pictures.source_rows], features[0], classes[0])
+            return Encoded(torch.cat(latents)[images.source_rows], features[0], classes[0])
         return Encoded(
-            torch.cat(latents)[pictures.source_rows],
-            torch.cat(features)[pictures.source_rows],
-            torch.cat(classes)[pictures.sources],
+            torch.cat(latents)[images.source_rows],
+            torch.cat(features)[images.source_rows],
+            torch.cat(classes)[images.sources],
         )
 
     def _posteriors(self, bucket: Bucket, pixels: Tensor, vae: Vae) -> Tensor:

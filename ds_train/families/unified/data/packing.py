@@ -34,9 +34,9 @@ _IDS, _PATCH, _LATENT, _CLASS = range(4)  # a pack's kinds of rows, in order
 
 
 class Bucket(NamedTuple):
-    """Pictures of one size, which the frozen encoders take together and without padding."""
+    """Images of one size, which the frozen encoders take together and without padding."""
 
-    pixels: Tensor  # [pictures, height, width, 3], uint8
+    pixels: Tensor  # [images, height, width, 3], uint8
     posterior_noise: Tensor | None
     grid: Grid
     posteriors: Tensor | None = None
@@ -50,20 +50,20 @@ class LatentImages(NamedTuple):
 
     buckets: list[Bucket]
     source_rows: Tensor  # [latents]: among the tokens of all buckets
-    sources: Tensor  # [pictures]: among the pictures of all buckets
+    sources: Tensor  # [images]: among the images of all buckets
     noise: Tensor  # [latents, features]; zero where clean
-    class_noise: Tensor  # [pictures, teacher's width]
-    t: Tensor  # [pictures], in fp64 so that 1 - t loses nothing
-    is_target: Tensor  # [pictures]
-    picture_of_row: Tensor  # [latents]
+    class_noise: Tensor  # [images, teacher's width]
+    t: Tensor  # [images], in fp64 so that 1 - t loses nothing
+    is_target: Tensor  # [images]
+    image_of_row: Tensor  # [latents]
     places: Tensor  # [latents]
-    sample_of_picture: Tensor  # [pictures]
+    sample_of_image: Tensor  # [images]
 
 
 class Batch(NamedTuple):
     stream: Stream
     patches: Patches
-    pictures: LatentImages
+    images: LatentImages
     weights: Tensor  # [outputs]
     sample_of_output: Tensor  # [outputs]
     num_samples: int
@@ -91,7 +91,7 @@ class Packer:
         return Batch(
             self._stream(samples, first_positions or [0] * len(samples)),
             self._patches([segment for _, segment in owned if isinstance(segment, VitImage)]),
-            self._pictures([(n, segment) for n, segment in owned if isinstance(segment, Latents)]),
+            self._images([(n, segment) for n, segment in owned if isinstance(segment, Latents)]),
             torch.from_numpy(weights).float(),
             joined([np.full(len(text.loss_at), owner) for owner, text in texts]),
             len(samples),
@@ -145,12 +145,12 @@ class Packer:
         size = self.architecture.vision.patch_size
         return seen.pixels.shape[0] // size, seen.pixels.shape[1] // size
 
-    def _patches(self, pictures: Sequence[VitImage]) -> Patches:
+    def _patches(self, images: Sequence[VitImage]) -> Patches:
         architecture, size = self.architecture, self.architecture.vision.patch_size
-        grids = [self._vit_grid(seen) for seen in pictures]
+        grids = [self._vit_grid(seen) for seen in images]
         patches = [
             seen.pixels.reshape(rows, size, columns, -1).swapaxes(1, 2).reshape(rows * columns, -1)
-            for seen, (rows, columns) in zip(pictures, grids, strict=True)
+            for seen, (rows, columns) in zip(images, grids, strict=True)
         ]
         table = architecture.vit_grid, architecture.interpolate_positions
         return Patches(
@@ -159,7 +159,7 @@ class Packer:
             Segments.of(list(map(len, patches))),
         )
 
-    def _pictures(self, owned: Sequence[tuple[int, Latents]]) -> LatentImages:
+    def _images(self, owned: Sequence[tuple[int, Latents]]) -> LatentImages:
         segments = [segment for _, segment in owned]
         sizes = [math.prod(segment.grid) for segment in segments]
         noise = np.zeros((sum(sizes), self.branches.latent_width), np.float32)
@@ -183,7 +183,7 @@ class Packer:
 
 
 def _in_buckets(segments: Sequence[Latents]) -> tuple[list[Bucket], Tensor, Tensor]:
-    """The buckets, and where in them each segment finds its tokens and its picture."""
+    """The buckets, and where in them each segment finds its tokens and its image."""
     by_grid: dict[tuple[Grid, bool], dict[VaeImage, None]] = {}
     for segment in segments:
         if canvas := segment.canvas:

@@ -1,4 +1,4 @@
-"""A visit's draws that decide its length: wordings, edit steps, dropout and padding.
+"""A visit's random choices that decide its length: wordings, edit steps, dropout and padding.
 
 They need only the cached measures, so planning knows each sample's tokens exactly.
 """
@@ -27,7 +27,7 @@ class PlannedText(NamedTuple):
 
 
 class PlannedPatches(NamedTuple):
-    """A picture for the ViT."""
+    """An image for the ViT."""
 
     field: str
     grid: Grid
@@ -35,7 +35,7 @@ class PlannedPatches(NamedTuple):
 
 
 class PlannedLatents(NamedTuple):
-    """A picture as latents."""
+    """An image as latents."""
 
     field: str
     grid: Grid
@@ -61,7 +61,7 @@ class SampleSize(NamedTuple):
     outputs: int
     patches: int
     patch_pairs: int
-    pictures: int
+    images: int
 
 
 def size_of(planned: Sequence[PlannedSegment], answers: Answers) -> SampleSize:
@@ -77,7 +77,7 @@ def size_of(planned: Sequence[PlannedSegment], answers: Answers) -> SampleSize:
         outputs=sum(p.answer.length for p in planned if isinstance(p, PlannedText) and p.answer),
         patches=sum(views),
         patch_pairs=sum(area**2 for area in views),
-        pictures=len(views) + sum(isinstance(each, PlannedLatents) for each in planned),
+        images=len(views) + sum(isinstance(each, PlannedLatents) for each in planned),
     )
 
 
@@ -132,7 +132,7 @@ class SamplePlanner:
         shown = {
             n: self._shown(entry, rng) for n, entry in entries.items() if not entry.role.is_text
         }
-        num_pictures = sum(map(len, shown.values())) if is_conversation else 1
+        num_images = sum(map(len, shown.values())) if is_conversation else 1
         last = max(entries)
         turns = [number for number, entry in entries.items() if entry.role == Role.ANSWER]
 
@@ -141,7 +141,7 @@ class SamplePlanner:
 
         def sized(place: int, sizer: Sizer, markers: int = 2) -> tuple[str, Grid, int]:
             member = visit.members[fields[place]]
-            grid = sizer.grid((member.width, member.height), num_pictures)
+            grid = sizer.grid((member.width, member.height), num_images)
             return fields[place], grid, math.prod(grid) + markers
 
         for number, (role, options) in entries.items():
@@ -171,7 +171,7 @@ class SamplePlanner:
                     yield view if is_kept(dropout.vit) else Gap()
 
     def _shown(self, entry: Entry[int], rng: np.random.Generator) -> Sequence[int]:
-        """Of a video: a frame from each of some equal stretches."""
+        """Of a video: a frame from each of some equal intervals."""
         if entry.role != Role.VIDEO:
             return entry.options
         wanted = int(rng.integers(*self.recipe.images.video_frames, endpoint=True))
@@ -194,11 +194,11 @@ class SamplePlanner:
 
 
 def _some_steps(chain: dict[int, Entry[int]], rng: np.random.Generator) -> dict[int, Entry[int]]:
-    """One or two steps from any of its pictures. Half of the pairs become one instruction."""
-    pictures = [number for number, entry in chain.items() if not entry.role.is_text]
-    start = int(rng.integers(len(pictures) - 1))
-    first, *drawn = pictures[start : start + 2 + int(rng.integers(2))]
-    kept = [number for picture in drawn for number in (picture - 1, picture)]
+    """One or two steps from any of its images. Half of the pairs become one instruction."""
+    images = [number for number, entry in chain.items() if not entry.role.is_text]
+    start = int(rng.integers(len(images) - 1))
+    first, *drawn = images[start : start + 2 + int(rng.integers(2))]
+    kept = [number for image in drawn for number in (image - 1, image)]
     if len(drawn) == 2 and rng.random() < 0.5:
         kept = [drawn[0] + 1, drawn[1]]
     return {first: chain[first]._replace(role=Role.GIVEN)} | {n: chain[n] for n in kept}

@@ -28,7 +28,7 @@ class Text:
 
 @dataclass(frozen=True)
 class VitImage:
-    """A picture as the ViT's patches, between two markers."""
+    """An image as the ViT's patches, between two markers."""
 
     ids: np.ndarray
     pixels: np.ndarray  # [height, width, 3], uint8
@@ -37,7 +37,7 @@ class VitImage:
 
 @dataclass(frozen=True, eq=False)
 class VaeImage:
-    """A picture for the VAE. The segments that show it share one encoding."""
+    """An image for the VAE. The segments that show it share one encoding."""
 
     pixels: np.ndarray  # [height, width, 3], uint8
     posterior_noise: np.ndarray | None  # [channels, latent rows, latent columns]
@@ -49,12 +49,12 @@ class VaeImage:
 
 @dataclass(frozen=True)
 class Latents:
-    """A picture as latents between two markers: a noised target, or a clean condition."""
+    """An image as latents between two markers: a noised target, or a clean condition."""
 
     ids: np.ndarray
     grid: Grid
     canvas: VaeImage | None
-    """None while it is being drawn."""
+    """None while it is being generated."""
     mode: Mode = "full"
     t: float = 1.0
     """From noise at 0 to clean at 1."""
@@ -64,7 +64,7 @@ class Latents:
 
 @dataclass(frozen=True)
 class Gap:
-    """Where a picture was dropped. It keeps its position."""
+    """Where an image was dropped. It keeps its position."""
 
 
 Segment = Text | VitImage | Latents | Gap
@@ -79,7 +79,7 @@ class Extent(NamedTuple):
 
     @property
     def advance(self) -> int:
-        """A picture's tokens share one position. What nothing else sees leaves its own free."""
+        """An image's tokens share one position. What nothing else sees leaves its own free."""
         return 0 if self.mode == "noise" else self.length if self.is_text else 1
 
 

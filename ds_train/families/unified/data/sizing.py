@@ -1,4 +1,4 @@
-"""The size at which a picture reaches the VAE or the ViT."""
+"""The size at which an image reaches the VAE or the ViT."""
 
 import math
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ class Sizer:
     stride: int
     """Pixels along a token's side."""
 
-    def grid(self, size: Size, num_pictures: int = 1) -> Grid:
+    def grid(self, size: Size, num_images: int = 1) -> Grid:
         limits = self.limits
-        budget = limits.max_pixels / num_pictures
+        budget = limits.max_pixels / num_images
         return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
 
-    def pixels(self, picture: Resizable, grid: Grid) -> np.ndarray:
+    def pixels(self, image: Resizable, grid: Grid) -> np.ndarray:
         size = grid[1] * self.stride, grid[0] * self.stride
-        return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
+        return np.asarray(image.resize(size, Image.Resampling.BICUBIC))
 
     def check(self, table_side: int | None, table_key: str) -> None:
         """`table_side` is None where positions are interpolated, which suits any size."""

@@ -13,7 +13,7 @@ from ds_train.families.unified.data.batches import SegmentMaker
 from ds_train.families.unified.data.documents import DocumentReader, Entry, Role, Task, to_measures
 from ds_train.families.unified.data.planning import PlannedSegment
 from ds_train.families.unified.data.segments import Segment
-from ds_train.families.unified.recipe import PICTURE_COLUMNS, PromptSection, UnifiedSource
+from ds_train.families.unified.recipe import IMAGE_COLUMNS, PromptSection, UnifiedSource
 from ds_train.family import Prompt
 
 _QUESTION = PromptSection(text="", task="answer")
@@ -43,7 +43,7 @@ class SourceReader(Measurer, Protocol):
 class DocumentSource:
     """Captioned images, edits, interleaved documents, conversations and plain text."""
 
-    picture_columns: tuple[str, ...] = PICTURE_COLUMNS
+    picture_columns: tuple[str, ...] = IMAGE_COLUMNS
 
     def __init__(self, maker: SegmentMaker, source: UnifiedSource) -> None:
         self.recipe, self.vocabulary = maker.planner.recipe, maker.vocabulary
@@ -59,7 +59,7 @@ class DocumentSource:
         reader, fields = DocumentReader(sample, self.recipe), list(sample.visit.members)
         entries = reader.entries(task := reader.task(self.task))
         if not self.recipe.model.generation and any(role == Role.DRAWN for role, _ in entries):
-            raise FilteredOut("it has an image to draw, but model.generation is off")
+            raise FilteredOut("it has an image to generate, but model.generation is off")
 
         def measured(role: Role, option: str) -> int:
             return len(self.vocabulary.encode(option)) if role.is_text else fields.index(option)
@@ -94,5 +94,5 @@ class DocumentSource:
         fields = [field for role, options in asked if not role.is_text for field in options]
         if len(fields) > 1 or len(texts) not in (1, 2):
             return None
-        picture = decode_image(sample.files[fields[0]]) if fields else None
-        return Prompt(texts[-1], picture, "".join(texts[:-1]), _QUESTION), answer
+        image = decode_image(sample.files[fields[0]]) if fields else None
+        return Prompt(texts[-1], image, "".join(texts[:-1]), _QUESTION), answer

@@ -11,9 +11,8 @@ from ds_train.families.unified.data.segments import Latents
 from ds_train.families.unified.generate.prompts import ImageRequest
 from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.recipe import UnifiedSample
-from ds_train.generation.guidance import DualGuidance
+from ds_train.generation.flow import DualGuidance, solve
 from ds_train.generation.kv_cache import KVCache
-from ds_train.generation.solvers import solve
 
 
 class Contexts(NamedTuple):

@@ -1,4 +1,4 @@
-"""From a prompt to the segments that training would have put before its answer or its picture."""
+"""From a prompt to the segments that training would have put before its answer or its image."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ds_train.family import Prompt
 
 
 class ImageRequest(NamedTuple):
-    """A picture to draw."""
+    """An image to generate."""
 
     conditions: list[Segment]
     text: Segment
@@ -39,15 +39,13 @@ class Prompter:
         if task != "answer" and not model.generation:
             raise UserError(f"the model cannot {task}: it was trained with model.generation off.")
         if task == "answer" and prompt.image and not model.understanding:
-            raise UserError("the model cannot read a picture: model.understanding is off.")
+            raise UserError("the model cannot read an image: model.understanding is off.")
         if task == "edit" and not prompt.image:
-            raise UserError(
-                f"the edit {prompt.text!r} needs a picture: give --image, or its image."
-            )
+            raise UserError(f"the edit {prompt.text!r} needs an image: give --image, or its image.")
         return task != "answer"
 
     def question(self, prompt: Prompt) -> list[Segment]:
-        """The picture stands where `<image>` marks it, or else first."""
+        """The image stands where `<image>` marks it, or else first."""
         maker, before, after = self.maker, "", prompt.text
         seen: list[Segment] = []
         if prompt.image:
@@ -67,12 +65,12 @@ class Prompter:
         sizers, markers = maker.planner.sizers, maker.vocabulary.image_markers
         rng = np.random.default_rng((recipe.sample.seed, number))
         conditions: list[Segment] = []
-        if picture := prompt.image:
-            grid = sizers.latents.grid(picture.size)
-            conditions.append(Latents(markers, grid, maker.canvas(picture, grid, rng)))
+        if image := prompt.image:
+            grid = sizers.latents.grid(image.size)
+            conditions.append(Latents(markers, grid, maker.canvas(image, grid, rng)))
             if recipe.model.understanding:
-                conditions.append(maker.seen(picture, sizers.vit_condition.grid(picture.size)))
-        start = maker.noised(Latents(markers, self.grid_to_draw(picture), None), 0.0, rng)
+                conditions.append(maker.seen(image, sizers.vit_condition.grid(image.size)))
+        start = maker.noised(Latents(markers, self.grid_to_draw(image), None), 0.0, rng)
         *_, text = self.checked([*conditions, maker.prompt(prompt.text.strip())])
         return ImageRequest(conditions, text, start)
 

@@ -42,15 +42,15 @@ class Runner:
     def denoiser(
         self, contexts: Sequence[KVCache], segment: Segment
     ) -> Callable[[Tensor, Tensor, float], Outputs]:
-        """Runs a picture's latents and class token, at a time, after each of the contexts."""
+        """Runs an image's latents and class token, at a time, after each of the contexts."""
         count = len(contexts)
         batch = self._pack([[segment]] * count, [context.position for context in contexts])
-        stream, pictures = batch.stream._replace(labels=None), batch.pictures
+        stream, images = batch.stream._replace(labels=None), batch.images
 
         def denoise(latents: Tensor, classes: Tensor, t: float) -> Outputs:
             latents, classes = latents.repeat(count, 1), classes.repeat(count, 1)
-            times = torch.full_like(pictures.t, t)
-            rows = LatentRows(latents, classes, times, pictures.picture_of_row, pictures.places)
+            times = torch.full_like(images.t, t)
+            rows = LatentRows(latents, classes, times, images.image_of_row, images.places)
             return self.model(stream, None, rows, CachedAttention(contexts, block_size=None))
 
         return denoise
@@ -63,7 +63,7 @@ class Runner:
         return to_device(self.packer.pack(samples, positions), self.device)
 
     def _logits(self, batch: Batch, attention: CachedAttention | None) -> Tensor:
-        batch, clean = self.prepare(batch)
+        batch, encoded = self.prepare(batch)
         patches = batch.patches if len(batch.patches.places) else None
-        latents = clean.noised(batch.pictures) if len(batch.pictures.t) else None
+        latents = encoded.noised(batch.images) if len(batch.images.t) else None
         return self.model(batch.stream._replace(labels=None), patches, latents, attention).text

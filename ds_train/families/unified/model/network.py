@@ -55,16 +55,16 @@ class Stream(NamedTuple):
 
 class LatentRows(NamedTuple):
     values: Tensor  # [latents, features], with their noise
-    classes: Tensor  # [pictures, teacher's width] under REG, with their noise
-    t: Tensor  # [pictures], from noise at 0 to clean at 1
-    picture_of_row: Tensor  # [latents]
+    classes: Tensor  # [images, teacher's width] under REG, with their noise
+    t: Tensor  # [images], from noise at 0 to clean at 1
+    image_of_row: Tensor  # [latents]
     places: Tensor  # [latents]: rows of the position table
 
 
 class Outputs(NamedTuple):
     text: Scores | Tensor
     velocity: Tensor | None = None  # [latents, features]
-    class_velocity: Tensor | None = None  # [pictures, teacher's width]
+    class_velocity: Tensor | None = None  # [images, teacher's width]
     aligned: Tensor | None = None  # [latents and class tokens, teacher's width]
 
 
@@ -190,7 +190,7 @@ class UnifiedNetwork(nn.Module):
     def _embed_latents(self, latents: LatentRows, dtype: torch.dtype) -> list[Tensor]:
         sines, cosines = waves((1 - latents.t).float(), TIME_FEATURES // 2)
         time = self.time_embedder["mlp"](torch.cat([cosines, sines], dim=1).to(dtype))
-        rows = self.vae2llm(latents.values.to(dtype)) + take_rows(time, latents.picture_of_row)
+        rows = self.vae2llm(latents.values.to(dtype)) + take_rows(time, latents.image_of_row)
         rows = rows + self.latent_pos_embed(latents.places)
         if not self.branches.reg_width:
             return [rows]

@@ -1,4 +1,4 @@
-"""SigLIP at native resolution: the patches of all pictures in one row, each seeing its own."""
+"""SigLIP at native resolution: the patches of all images in one row, each seeing its own."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, each [patches, 1, 
 class Patches(NamedTuple):
     pixels: Tensor  # [patches, features]: bytes in a batch, and in [-1, 1] once prepared
     places: Tensor  # [patches]: rows of the position tables
-    pictures: Segments
+    images: Segments
 
 
 class VitLayer(nn.Module):
@@ -35,13 +35,13 @@ class VitLayer(nn.Module):
         )
         self.mlp = SiglipMLP(config)
 
-    def forward(self, hidden: Tensor, pictures: Segments, rotation: Rotation) -> Tensor:
+    def forward(self, hidden: Tensor, images: Segments, rotation: Rotation) -> Tensor:
         normed, heads = self.layer_norm1(hidden), (self.heads, hidden.shape[1] // self.heads)
         q, k, v = (self.self_attn[f"{name}_proj"](normed).unflatten(1, heads) for name in "qkv")
         if rotation:
             halves = (2, heads[1] // 2)  # the first turns by the row, and the second by the column
             q, k = (rotate_halves(x.unflatten(2, halves), *rotation).flatten(2) for x in (q, k))
-        hidden = hidden + self.self_attn["out_proj"](packed_attention(q, k, v, pictures).flatten(1))
+        hidden = hidden + self.self_attn["out_proj"](packed_attention(q, k, v, images).flatten(1))
         return hidden + self.mlp(self.layer_norm2(hidden))
 
 
@@ -66,7 +66,7 @@ class Vit(nn.Module):
         else:
             rotation = self._rotation(patches.places, hidden.dtype)
         for layer in self.encoder["layers"].children():
-            hidden = layer(hidden, patches.pictures, rotation)
+            hidden = layer(hidden, patches.images, rotation)
         return self.post_layernorm(hidden)
 
     def _rotation(self, places: Tensor, dtype: torch.dtype) -> Rotation:

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,8 +73,13 @@ def assess(sample: Sample, chain: Chain, decoders: Mapping[str, Decoder]) -> Ass
         if isinstance(part, Image.Image) and max(part.size) > _SHOWN_SIDE:
             shown[caption] = ImageOps.contain(part, (_SHOWN_SIDE, _SHOWN_SIDE))
 
-    figures = target.score(made.value, truth.value)
-    if isinstance(target, CodeModality) and (decoder := decoders.get(target.name)):
-        first, second = (_vectors(decoder, target.codes(each.value)) for each in (made, truth))
-        figures["cosine"] = float(torch.cosine_similarity(first, second, dim=-1).mean())
-    return Assessment({f"{target.name}/{name}": value for name, value in figures.items()}, shown)
+    scores = score(target, made.value, truth.value, decoders.get(target.name))
+    return Assessment({f"{target.name}/{name}": value for name, value in scores.items()}, shown)
+
+
+def score(modality: Modality, made: Any, true: Any, decoder: Decoder | None) -> dict[str, float]:
+    scores = modality.score(made, true)
+    if decoder and isinstance(modality, CodeModality):
+        first, second = (_vectors(decoder, modality.codes(ids)) for ids in (made, true))
+        scores["cosine"] = float(torch.cosine_similarity(first, second, dim=-1).mean())
+    return scores

@@ -34,7 +34,7 @@ from ds_train.families.unified.modus.tasks import (
     instruction,
     record_of,
 )
-from ds_train.families.unified.recipe import PICTURE_COLUMNS, TextSection
+from ds_train.families.unified.recipe import IMAGE_COLUMNS, TextSection
 from ds_train.family import Prompt
 
 
@@ -46,7 +46,7 @@ class AnyToAnySource:
     @property
     def picture_columns(self) -> tuple[str, ...]:
         modalities = self._tasks.modalities.values()
-        return (*PICTURE_COLUMNS, *(m.column for m in modalities if m.settings.layout == "picture"))
+        return (*IMAGE_COLUMNS, *(m.column for m in modalities if m.settings.layout == "picture"))
 
     def measure_key(self) -> str:
         """It does not depend on the target, so the sources over one table share their measures."""

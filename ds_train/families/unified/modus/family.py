@@ -21,14 +21,13 @@ from ds_train.families.unified.generate.text import write_tokens
 from ds_train.families.unified.losses import Term
 from ds_train.families.unified.modus.assess import assess, open_decoder
 from ds_train.families.unified.modus.data import AnyToAnySource
-from ds_train.families.unified.modus.generate import Chain
+from ds_train.families.unified.modus.generate import Chain, read_request
 from ds_train.families.unified.modus.modalities import modalities_of
 from ds_train.families.unified.modus.modalities.vocabulary import ModusVocabulary
 from ds_train.families.unified.modus.model import ModusNetwork
 from ds_train.families.unified.modus.packing import ModusPacker, position_tables
 from ds_train.families.unified.modus.recipe import ModusRecipe, ModusSource
 from ds_train.families.unified.modus.recipe.registry import RGB, meanings
-from ds_train.families.unified.modus.requests import read_request
 from ds_train.families.unified.modus.tasks import TaskPlanner
 from ds_train.family import Assessment, Output, Prompt
 from ds_train.recipe.data_schema import Source
@@ -82,25 +81,25 @@ class Modus(Unified[ModusRecipe]):
         return ModusNetwork(self.architecture, self.decoder, self.branches, self.vocabulary, tables)
 
     def prepare(self, batch: Batch) -> tuple[Batch, Encoded]:
-        batch, clean = super().prepare(batch)
+        batch, encoded = super().prepare(batch)
         if self.recipe.flow.normalize:
-            self.statistics = self.statistics.to(clean.latents.device)
-            of_row = batch.stream.tags.modality_of_picture[batch.pictures.picture_of_row]
+            self.statistics = self.statistics.to(encoded.latents.device)
+            of_row = batch.stream.tags.modality_of_image[batch.images.image_of_row]
             mean, deviation = self.statistics[:, of_row]
-            clean = clean._replace(latents=(clean.latents - mean) / deviation)
-        return batch, clean
+            encoded = encoded._replace(latents=(encoded.latents - mean) / deviation)
+        return batch, encoded
 
     def terms(self, batch: Batch) -> dict[str, Term]:
         pooled, tags, terms = super().terms(batch), batch.stream.tags, {}
         for number, (name, modality) in enumerate(self.registry.items()):
             is_image = modality.kind == "image"
             term = pooled["flow" if is_image else "text"]
-            owners = tags.modality_of_picture if is_image else tags.modality_of_output
+            owners = tags.modality_of_image if is_image else tags.modality_of_output
             terms[name] = term._replace(counts=term.counts * (owners == number))
         return terms
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """Pictures make one mean over their tokens, and so may the others."""
+        """Images make one mean over their tokens, and so may the others."""
         recipe, weights = self.recipe, dict[str, float]()
         for is_image, weight in ((True, recipe.flow.weight), (False, recipe.text.weight)):
             own = {

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from PIL.Image import Image, Resampling, new
 from torch import Tensor
 
+from ds_train.errors import UserError
 from ds_train.families.unified.data.batches import SegmentMaker
 from ds_train.families.unified.data.segments import Grid, Latents, Segment, Text
 from ds_train.families.unified.generate.images import Contexts, Guidance, sample_latents
@@ -18,16 +19,62 @@ from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.generate.text import write_tokens
 from ds_train.families.unified.modus.data import make_segment
 from ds_train.families.unified.modus.modalities.base import Annotation, Modality
+from ds_train.families.unified.modus.modalities.plain import TextModality
 from ds_train.families.unified.modus.packing import ModalText
 from ds_train.families.unified.modus.recipe import ModusSample
-from ds_train.families.unified.modus.recipe.registry import RGB
-from ds_train.families.unified.modus.requests import Request
+from ds_train.families.unified.modus.recipe.registry import RGB, TEXT
 from ds_train.families.unified.modus.tasks import Lengths, Pick, TaskPlanner
+from ds_train.family import Prompt
 from ds_train.generation.kv_cache import KVCache
 from ds_train.generation.next_token import Grammar, decode_tokens
 
 _LEAST_SIDE = 192  # of an image that is drawn on
 Segments = tuple[Segment, ...]
+
+
+class Request(NamedTuple):
+    given: list[tuple[Modality, Annotation]]
+    targets: list[Modality]
+    words: str
+    """The phrase, the category or the question."""
+
+
+def read_request(
+    prompt: Prompt, settings: ModusSample, modalities: Mapping[str, Modality]
+) -> Request | None:
+    """None for a prompt without targets, which is served as BAGEL would serve it."""
+    own = prompt.entry
+    names = getattr(own, "targets", None) or settings.targets
+    conditions = getattr(own, "conditions", None) or settings.conditions
+    task = own.task if own else "auto"
+    if task != "auto" and not getattr(own, "targets", None):
+        return None
+    if not names:
+        if conditions:
+            raise UserError("sample: conditions need something to generate. Give --target.")
+        return None
+    if (task, settings.task) != ("auto", "auto"):
+        raise UserError("sample: a prompt has both a task and targets. Drop one.")
+    targets, text = [modalities[name] for name in names], prompt.text.strip()
+    if TEXT in names[:-1]:
+        raise UserError(f"sample: '{TEXT}' answers the prompt, so it must be the last target.")
+    given = [(modalities[RGB], Annotation(prompt.image))] if prompt.image else []
+    for name, value in conditions.items():
+        given.append((modalities[name], modalities[name].parse(value, f"sample.conditions.{name}")))
+    given.sort(key=lambda pair: not pair[0].is_image)  # guidance drops the last text
+    if worded := [each for each in targets if each.needs_words or each.name == TEXT]:
+        if not text:
+            raise UserError(f"'{worded[0].name}' needs --prompt: what to look for, or to answer.")
+    elif text:
+        captions = [each for each in modalities.values() if isinstance(each, TextModality)]
+        captions.sort(key=lambda each: (each.name != "caption", each.name == TEXT))
+        given.append((captions[0], Annotation(text)))
+    if not given and names[0] != TEXT:
+        taken = f" --prompt goes to '{worded[0].name}'." if worded else " Or give --prompt."
+        raise UserError(
+            f"'{names[0]}' needs an input: --image, or sample.conditions.caption.{taken}"
+        )
+    return Request(given, targets, text)
 
 
 class History(NamedTuple):
@@ -48,9 +95,9 @@ class History(NamedTuple):
 
     def generated(self, segments: Sequence[Segment]) -> "History":
         texts = [segment for segment in segments if isinstance(segment, Text)]
-        pictures = [segment for segment in segments if not isinstance(segment, Text)]
+        images = [segment for segment in segments if not isinstance(segment, Text)]
         return History(
-            (*self.full, *segments), (*self.without_text, *pictures), (*self.without_images, *texts)
+            (*self.full, *segments), (*self.without_text, *images), (*self.without_images, *texts)
         )
 
 
@@ -102,6 +149,19 @@ class Chain:
         decoders = _Decoders(self, modality, history, words, grid, settings)
         return asked._replace(value=modality.generate(decoders))
 
+    def question(self, text: str) -> list[Segment]:
+        """Conversations show their images to the ViT alone."""
+        maker, segments = self.maker, list[Segment]()
+        for modality, annotation in self.known:
+            if modality.is_image:
+                sizers = maker.planner.sizers
+                sizer = sizers.vit if modality.name == RGB else sizers.vit_condition
+                seen = maker.seen(annotation.value, sizer.grid(annotation.value.size))
+                segments.append(replace(seen, ids=modality.vocabulary.markers[modality.owner]))
+            else:
+                segments += self.as_condition(modality, annotation)
+        return [*segments, maker.prompt(text)]
+
     def backdrop(self) -> Image:
         return backdrop_of(self.known)
 
@@ -147,17 +207,7 @@ class _Decoders:
         return self.settings.max_tokens
 
     def answer(self) -> str:
-        """Conversations show their images to the ViT alone."""
-        maker, segments = self.chain.maker, list[Segment]()
-        for modality, annotation in self.chain.known:
-            if modality.is_image:
-                sizers = maker.planner.sizers
-                sizer = sizers.vit if modality.name == RGB else sizers.vit_condition
-                seen = maker.seen(annotation.value, sizer.grid(annotation.value.size))
-                segments.append(replace(seen, ids=modality.vocabulary.markers[modality.owner]))
-            else:
-                segments += self.chain.as_condition(modality, annotation)
-        return self._text_after(self.chain.runner.read([*segments, maker.prompt(self.words)]))
+        return self._text_after(self.chain.runner.read(self.chain.question(self.words)))
 
     def text(self) -> str:
         return self._text_after(self.chain.read(self.history.full))

@@ -1,4 +1,4 @@
-"""A unified pack, with each token's and each picture's modality."""
+"""A unified pack, with each token's and each image's modality."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class Tags(NamedTuple):
     """How many outputs each alphabet has."""
     scales: Tensor  # [outputs]
     modality_of_output: Tensor  # [outputs]
-    modality_of_picture: Tensor  # [pictures]
+    modality_of_image: Tensor  # [images]
 
 
 def position_tables(modalities: Mapping[str, ModalitySection]) -> dict[str, int]:
@@ -60,13 +60,13 @@ class ModusPacker(Packer):
         # Sampling has outputs without labels, which stay in their order.
         order = alphabets.argsort(kind="stable") if len(labels) else slice(None)
         by_marker = {int(self.vocabulary.markers[name][0]): n for n, name in enumerate(names)}
-        pictures = [by_marker[int(each.ids[0])] for each in segments if isinstance(each, Latents)]
+        images = [by_marker[int(each.ids[0])] for each in segments if isinstance(each, Latents)]
         tags = Tags(
             self._code_rows(segments),
             np.bincount(alphabets, minlength=2 + len(self.vocabulary.alphabets)).tolist(),
             torch.from_numpy(self.scales[labels[order]]),
             of_output[order],
-            torch.tensor(pictures, dtype=torch.long),
+            torch.tensor(images, dtype=torch.long),
         )
         stream = batch.stream._replace(
             outputs=batch.stream.outputs[order], labels=torch.from_numpy(within[order]), tags=tags

@@ -39,7 +39,7 @@ from ds_train.recipe.validation import (
 SourceTask = Literal["auto", "draw", "edit", "interleave", "answer", "text"]
 PromptTask = Literal["auto", "draw", "edit", "answer"]
 Renorm = Literal["global", "channel", "text_channel", "none"]
-PICTURE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
+IMAGE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 
 
@@ -65,16 +65,16 @@ class UnifiedValidation(ValidationSection):
 
 class UnifiedChat(ChatSection):
     max_tokens: Count = 16_384
-    """The longest sample, with its pictures."""
+    """The longest sample, with its images."""
 
 
 class Limits(Section):
     max_side: Side = 1024
-    """Larger pictures are scaled down to this long side."""
+    """Larger images are scaled down to this long side."""
     min_side: Side = 512
-    """Smaller pictures are enlarged to this short side, as far as `max_side` allows."""
+    """Smaller images are enlarged to this short side, as far as `max_side` allows."""
     max_pixels: Count = 1_806_336
-    """The largest area. A conversation's pictures share it."""
+    """The largest area. A conversation's images share it."""
 
     @model_validator(mode="after")
     def _sides_are_in_order(self) -> Self:
@@ -96,14 +96,14 @@ class ConditionLimits(Limits):
 
 class ImagesSection(Section):
     latents: Limits = Limits()
-    """Pictures that are drawn, or drawn from."""
+    """Images that are generated, or are the condition of one."""
     vit: VitLimits = VitLimits()
-    """Pictures in conversations."""
+    """Images in conversations."""
     vit_condition: ConditionLimits = ConditionLimits()
-    """The ViT's view of a picture that is drawn from."""
+    """The ViT's view of an image that is such a condition."""
     video_frames: tuple[Count, Count] = (8, 12)
-    """The range from which each visit draws how many of a video's frames it shows, one from each of
-    equal stretches."""
+    """The range from which the number of a video's frames is sampled, one from each of equal
+    intervals."""
 
     @model_validator(mode="after")
     def _frames_are_in_order(self) -> Self:
@@ -113,14 +113,14 @@ class ImagesSection(Section):
 
 
 class DropoutSection(Section):
-    """How often each condition of a drawn picture is left out, which trains guidance."""
+    """How often each condition of a generated image is left out, which trains guidance."""
 
     text: Fraction = 0.1
-    """How often a text that a picture is drawn from is left out."""
+    """How often the text of a generated image is left out."""
     vit: Fraction = 0.3
-    """How often the ViT's view of a given picture is left out."""
+    """How often the ViT's view of a given image is left out."""
     latents: Fraction = 0.3
-    """How often a given picture's clean latents are left out."""
+    """How often a given image's clean latents are left out."""
 
 
 class FlowSection(Section):
@@ -129,11 +129,11 @@ class FlowSection(Section):
     shift: Positive = 1.0
     """Above 1, training times move toward the noise."""
     timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "logit_norm"
-    """How times are drawn before the shift."""
+    """How times are sampled before the shift."""
     mode_scale: Annotated[float, Field(ge=-1, le=1.75)] | None = None
     """How strongly `mode` favours the middle. By default 0, which is uniform."""
     mix_uniform: Fraction | None = None
-    """How often `mix` draws a uniform time in place of pure noise. By default half the time."""
+    """How often `mix` takes a uniform time in place of pure noise. By default half the time."""
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
@@ -190,7 +190,7 @@ class AlignmentSection(HubSection):
     repa_weight: NonNegative = 0.0
     """The weight of REPA, which also needs `layer`."""
     reg_weight: NonNegative = 0.0
-    """The weight of REG. Above 0, each picture's latents gain the teacher's class token, which is
+    """The weight of REG. Above 0, each image's latents gain the teacher's class token, which is
     denoised too."""
 
     @model_validator(mode="after")
@@ -206,7 +206,7 @@ class PromptSection(Section):
     text: str
     """The prompt. A text alone stands for the entry."""
     image: Location | None = None
-    """A picture to edit or to ask about."""
+    """An image to edit or to ask about."""
     task: PromptTask = "auto"
     """What to do with it. With `auto`, `sample.task` decides."""
 
@@ -219,9 +219,9 @@ def text_alone(value: Any) -> Any:
 class UnifiedSample(TextSampleSection):
     prompts: tuple[Annotated[PromptSection, BeforeValidator(text_alone)], ...] = ()  # type: ignore[assignment]
     task: PromptTask = "auto"
-    """For prompts that name none. `auto` answers about a picture, and otherwise draws."""
+    """For prompts that name none. `auto` answers about an image, and otherwise generates one."""
     size: ImageSize | None = None
-    """Width and height. By default the edited picture's, or the largest square."""
+    """Width and height. By default the edited image's, or the largest square."""
     solver: Solver = "euler"
     """How the flow is integrated. `dpm` is second-order DPM-Solver++."""
     steps: Count = 49
@@ -229,9 +229,9 @@ class UnifiedSample(TextSampleSection):
     shift: Positive = 3.0
     """The time shift of the steps."""
     guidance: NonNegative = 4.0
-    """The scale of guidance away from what would be drawn without the text. 1 turns it off."""
+    """The scale of guidance away from the prediction without the text. 1 turns it off."""
     image_guidance: NonNegative | None = None
-    """The scale of guidance away from what would be drawn without the picture. By default 2 for
+    """The scale of guidance away from the prediction without the image. By default 2 for
     edits, or else 1."""
     guidance_interval: tuple[Fraction, Fraction] | None = None
     """Guidance applies at these times, where 1 is noise. By default all for edits, or from 0.4."""
@@ -265,9 +265,9 @@ class LladaOSample(UnifiedSample):
     block_size: Annotated[Count, Field(ge=2)] = 32
     """Masks per block."""
     threshold: Fraction | None = 0.95
-    """Each pass commits the tokens that are this likely, and at least one."""
+    """Each denoising step commits the tokens that are this likely, and at least one."""
     block_steps: Count | None = None
-    """With a null `threshold`: the passes over which a block's masks are spread evenly. By default,
+    """With a null `threshold`: the steps over which a block's masks are spread evenly. By default,
     one for each."""
 
     @model_validator(mode="after")
@@ -306,7 +306,7 @@ class UnifiedRecipe(Recipe):
         return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": named})})
 
     def columns_read(self) -> Collection[str]:
-        own = (*PICTURE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")
+        own = (*IMAGE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")
         return (*columns.OF_CONVERSATIONS, *own)
 
     @model_validator(mode="after")

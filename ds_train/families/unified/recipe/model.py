@@ -121,7 +121,7 @@ class UnifiedModel(ModelSection):
     qk_norm: bool | None = None
     """Normalise each head's queries and keys. By default true."""
     interpolate_positions: bool | None = None
-    """Spread every picture over the whole of the position tables, which then suit any size. By
+    """Spread every image over the whole of the position tables, which then suit any size. By
     default false."""
 
     def switched_off(self) -> tuple[str, ...]:
@@ -171,5 +171,7 @@ class UnifiedOptimizer(OptimizerSection):
     def _frozen_parts_have_no_rate(self) -> Self:
         for part, rate in self.part_lr.items():
             if rate and not self.peak_lr(part):
-                raise ValueError(f"part_lr gives '{part}' a rate, but freeze covers it. Drop one.")
+                raise ValueError(
+                    f"part_lr gives '{part}' a learning rate, but freeze covers it. Drop one."
+                )
         return self

@@ -44,11 +44,11 @@ class _Detections(BaseModel):
 
 
 _PHRASES = TypeAdapter(list[_Phrase])
-_OVERHANG = 0.25  # of the picture: detectors' boxes reach past it, but others are in other units
+_OVERHANG = 0.25  # of the image: detectors' boxes reach past it, but others are in other units
 
 
 class Boxes(NamedTuple):
-    edges: np.ndarray  # [boxes, 4], as fractions of the picture
+    edges: np.ndarray  # [boxes, 4], as fractions of the image
     classes: np.ndarray  # [boxes]; 0 where there are none
 
 

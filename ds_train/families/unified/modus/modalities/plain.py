@@ -21,7 +21,7 @@ from ds_train.families.unified.modus.modalities.base import (
     as_text,
 )
 from ds_train.families.unified.modus.recipe.registry import RGB
-from ds_train.previews import prompt_picture
+from ds_train.previews import prompt_image
 
 
 class TextModality(Modality):
@@ -71,7 +71,7 @@ class ImageModality(Modality):
             raise SkipSample(f"it has several images for {self.name}, not one")
 
     def parse(self, value: str | tuple[float, ...], key: str) -> Annotation:
-        return Annotation(prompt_picture(as_text(value, key), key))
+        return Annotation(prompt_image(as_text(value, key), key))
 
     def generate(self, decoders: Decoders) -> Image:
         return decoders.image()

@@ -47,7 +47,7 @@ class ModusVocabulary(Vocabulary):
         self.never_written += [int(m[0]) for m in self.markers.values() if m[0] < self.text_size]
 
     def box_tokens(self, boxes: np.ndarray) -> np.ndarray:
-        """[boxes, 4] as fractions of the picture -> [boxes, 4] ids."""
+        """[boxes, 4] as fractions of the image -> [boxes, 4] ids."""
         bins = np.rint(boxes * self.bins).clip(0, self.bins - 1).astype(np.int64)
         return self.coordinates[np.arange(4), bins]
 

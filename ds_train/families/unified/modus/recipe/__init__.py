@@ -31,8 +31,8 @@ from ds_train.families.unified.recipe import (
 )
 from ds_train.families.unified.recipe.model import UnifiedModel
 from ds_train.files import read_text
-from ds_train.recipe.bundled import REGISTRIES
 from ds_train.recipe.data_schema import TrainingSource, as_list
+from ds_train.recipe.names import REGISTRIES
 from ds_train.recipe.parsing import parse_yaml
 from ds_train.recipe.validation import (
     Count,
@@ -153,7 +153,7 @@ class ModusData(UnifiedData):
 class ModusValidation(UnifiedValidation):
     sources: tuple[Annotated[ModusSource, BeforeValidator(path_alone)], ...] = ()
     generated: Whole = 4
-    """How many samples of each held-out source have their target generated and scored."""
+    """How many samples of each validation source have their target generated and scored."""
     decoders: dict[Name, Location] = Field(default_factory=dict)
     """For a codebook: a safetensors file with one [codes, width] tensor, or `module:function`,
     which is imported and takes a sample's codes as a NumPy array."""
@@ -188,7 +188,7 @@ class ModusText(TextSection):
 
 class ModusFlow(FlowSection):
     timesteps: Literal["logit_norm", "mode", "linear", "pure_noise", "mix"] = "mode"
-    """How times are drawn before the shift. Without a `mode_scale`, `mode` is uniform."""
+    """How times are sampled before the shift. Without a `mode_scale`, `mode` is uniform."""
     normalize: bool = False
     """Standardise the latents of the modalities that have a `latent_mean`."""
 
@@ -206,12 +206,12 @@ class ModusSample(UnifiedSample):
     targets: Targets = ()
     """Modalities to generate one after another, for prompts that name none."""
     conditions: Conditions = Field(default_factory=dict)
-    """More inputs for those prompts: a picture's file, a text, codes, or a box in thousandths."""
+    """More inputs for those prompts: an image's file, a text, codes, or a box in thousandths."""
     image_guidance: NonNegative | None = 2.0
-    """The scale of guidance away from what would be drawn without the picture. As published, it
+    """The scale of guidance away from the prediction without the image. As published, it
     applies also where none is given."""
     token_guidance: NonNegative = 1.0
-    """For boxes, away from what follows without text; for codes, without pictures. 1 is off."""
+    """For boxes, away from what follows without text; for codes, without images. 1 is off."""
     max_tokens: Count = 1000
     """The longest text, or list of detections."""
 

@@ -1,0 +1,1 @@
+"""The data path, on messy collections and at scale."""

@@ -1,0 +1,1 @@
+"""Installs and exports, with other tools on the far end."""

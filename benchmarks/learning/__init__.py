@@ -1,0 +1,1 @@
+"""Whether the families learn, on real data and from real pretrained weights."""

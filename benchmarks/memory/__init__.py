@@ -1,0 +1,1 @@
+"""Peak memory, and the estimate of it."""

@@ -1,0 +1,1 @@
+"""Runs that are killed, starved and spread over hosts, against unbroken ones."""

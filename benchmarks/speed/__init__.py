@@ -1,0 +1,1 @@
+"""Throughput against plain PyTorch baselines. docs/speed.md describes the cases."""

@@ -1,0 +1,1 @@
+"""What `ds-train train` is timed against."""

@@ -1,1 +1,0 @@
-"""The cases of benchmarks/speed.py, and their baselines. docs/speed.md describes them."""
