@@ -69,12 +69,12 @@ def starting_model(family, scale=1):
     stored = stored_tensors(model)
     shapes = {name: tuple(value.shape) for name, value in stored.items()}
     weights = initial_weights(
-        family, open_init_from(family), shapes, dict(model.named_parameters()), print
+        family, open_init_from(family), shapes, dict(model.named_parameters())
     )
     if not family.recipe.model.init_from:
-        weights = with_backbones(weights, family.backbones(), print)
+        weights = with_backbones(weights, family.backbones())
     buffers = {name: LazyTensor.of(shapes[name], value.detach) for name, value in stored.items()}
-    model = load_model(family, buffers | dict(weights), CPU, torch.float32)
+    model = load_model(family, buffers | dict(weights.weights), CPU, torch.float32)
     for parameter in model.parameters():
         parameter.data *= scale if parameter.ndim > 1 else 1
     return model

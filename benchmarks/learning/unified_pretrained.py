@@ -27,8 +27,8 @@ def largest_difference() -> float:
     family = load_family(load_recipe(RECIPE))
     with torch.device("meta"):
         shapes = {name: tuple(p.shape) for name, p in family.build_model().named_parameters()}
-    drawn = initial_weights(family, None, shapes, shapes, print)
-    weights = with_backbones(drawn, family.backbones(), print)
+    drawn = initial_weights(family, None, shapes, shapes)
+    weights = with_backbones(drawn, family.backbones()).weights
     model = load_model(family, weights, torch.device("cpu"), torch.float32)
     ids = family.vocabulary.encode(SENTENCE)
     text = Text(ids, "causal", np.arange(len(ids)))

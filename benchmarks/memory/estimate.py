@@ -67,7 +67,7 @@ def compare(ranks: Ranks, name: str, *overrides: str) -> tuple[int, int]:
     config = zero.for_deepspeed(precision, ranks.count, min(ranks.count, 2))
     weights = MetaModel.of(family, family.recipe.lora, DTYPES[precision]).weights
     estimate = sum(item.num_bytes for item in ZeroState(weights, config, ranks.count).held(True))
-    (plan,) = Data(family, lambda _: None).plans
+    (plan,) = Data(family).plans
     inputs = [family.prepare(family.collate([family.encode(v.read())])) for v in plan.visits]
 
     before = live_storages()  # kept alive, so that no new tensor takes one of their addresses

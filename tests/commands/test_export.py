@@ -220,7 +220,7 @@ def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, uploads)
     sent = {line["value"]["path"] for line in lines if line["key"] == "file"}
     assert sent == {file.name for file in out.iterdir()}
     shutil.rmtree(out)
-    with pytest.raises(UserError, match="is whole"):
+    with pytest.raises(UserError, match="is complete"):
         export(RUNS["lumina"], out, push="theirs/model")
     assert weight_files(out)
 

@@ -3,8 +3,8 @@
 import itertools
 
 import pytest
-from benchmarks.planner import evenness, family_for, steps_of, write_sources
 
+from benchmarks.data.planner import evenness, family_for, steps_of, write_sources
 from tests.families.unified.helpers import small_family, write_mixture
 from tests.helpers import build_planner
 

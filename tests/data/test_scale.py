@@ -132,7 +132,7 @@ def test_planning_in_the_background_changes_no_step(small):
     def loaded(plans_ahead):
         planner = build_planner(family)
         plans = itertools.islice(planner.steps(planner.start), 12)
-        steps = load_steps(plans, family, 1, 2, False, 40, plans_ahead)
+        steps = load_steps(plans, family, 1, 2, False, 40, plans_ahead=plans_ahead)
         return [([each.names for each in step.micro_batches], step.cursors) for step in steps]
 
     assert loaded(plans_ahead=True) == loaded(plans_ahead=False) != []

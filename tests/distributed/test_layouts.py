@@ -26,7 +26,7 @@ def plain_pytorch(overrides):
     recipe, model = family.recipe, family.build_model()
     parameters = dict(model.named_parameters())
     shapes = {name: tuple(value.shape) for name, value in parameters.items()}
-    start = initial_weights(family, None, shapes, parameters, print)
+    start = initial_weights(family, None, shapes, parameters).weights
     model.load_state_dict({name: value.read() for name, value in start.items()})
     peaks = {name: recipe.optimizer.peak_lr(family.part_of(name)) for name in parameters}
     trained = {name: value for name, value in parameters.items() if peaks[name]}

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_train.nn import cross_entropy
-from ds_train.nn.cross_entropy import score
+from ds_train.nn.cross_entropy import CHUNK_ELEMENTS, score
 
 
 def plain(hidden, weight, targets):
@@ -59,4 +59,4 @@ def test_no_tensor_grows_with_tokens_times_vocabulary(rows):
     with torch.device("meta"), Largest() as largest:
         hidden, weight = (torch.empty(n, 64, requires_grad=True) for n in (rows, 157_184))
         score(hidden, weight, torch.empty(rows, dtype=torch.long)).loss.sum().backward()
-    assert largest.numel == 256 * 157_184
+    assert largest.numel <= CHUNK_ELEMENTS["cuda"] < rows * 157_184 / 8

@@ -133,7 +133,7 @@ def wandb_records(file):
         place += 7 + length
 
 
-def test_wandb_keeps_its_run_across_starts_and_takes_late_steps(tmp_path, monkeypatch):
+def test_wandb_keeps_its_run_across_starts_and_takes_late_steps(tmp_path, monkeypatch, logged):
     def offline_only(init=wandb.init, **arguments):
         if arguments.get("mode") != "offline":
             raise wandb.errors.CommError("no network")
@@ -144,18 +144,18 @@ def test_wandb_keeps_its_run_across_starts_and_takes_late_steps(tmp_path, monkey
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    said, path = [], tmp_path / "run"
+    path = tmp_path / "run"
     try:
         for first_step, offline in [(0, "true"), (21, "false")]:
             settings = [f"run.dir={path}", f"log.wandb={{project: p, offline: {offline}}}"]
-            boards = Loggers(load_recipe("lumina/tiny", settings), {}, first_step, said.append)
+            boards = Loggers(load_recipe("lumina/tiny", settings), {}, first_step)
             boards.add_scalars(first_step + 20, {"loss/total": 0.5})
             boards.add_scalars(10, {"lmms_eval/a": 0.25})
             boards.show("samples", 20, Image.new("RGB", (4, 4)), "<script>")
             boards.close()
     finally:
         wandb.teardown()
-    assert len(said) == 1 and "logs offline" in said[0]
+    assert len(logged) == 1 and "logs offline" in logged[0]
     files = sorted(path.glob("wandb/offline-run-*/*.wandb"))
     assert {file.stem for file in files} == {f"run-{(path / 'wandb/run-id').read_text().strip()}"}
     records = list(wandb_records(files[-1]))

@@ -74,7 +74,7 @@ class Baseline(Dataset[Step], ABC):
         with torch.device("meta"):
             ours = self.family.build_model()
         shapes = {name: tuple(value.shape) for name, value in ours.named_parameters()}
-        weights = renamed(initial_weights(self.family, None, shapes, shapes, print), renaming)
+        weights = renamed(initial_weights(self.family, None, shapes, shapes).weights, renaming)
         for name, parameter in self.model.named_parameters():
             parameter.data.copy_(weights.pop(name).read())
         assert not weights, f"the baseline lacks {sorted(weights)}"

@@ -22,7 +22,7 @@ def test_training_takes_the_folder_and_agrees(tmp_path, small, capsys):
     ]
     report = checked(tmp_path, *settings)
     printed, meta_model = capsys.readouterr().out, report.need.meta_model
-    assert "rank: 2" in printed and "5 steps of 5 samples; 10 per epoch" in printed
+    assert "5 steps of 5 samples; 10 per epoch" in printed
     run = train(tmp_path, *settings)
     assert (
         f"{meta_model.count(True):,} trained parameters, {meta_model.count(False):,} frozen"

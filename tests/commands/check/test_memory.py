@@ -14,7 +14,7 @@ from tests.helpers import build_family, build_planner, run_ranks, zero_config
 
 
 def compare_with_the_engine(data):
-    from benchmarks.memory_estimate import compare
+    from benchmarks.memory.estimate import compare
 
     ranks = Ranks.from_environment()
     ranks.connect(loader_workers=0)

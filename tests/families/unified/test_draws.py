@@ -42,7 +42,7 @@ def test_conditions_are_dropped_at_their_rates_but_never_in_conversations(mixtur
     family = small_family("bagel", mixture, "dropout={text: 0.1, vit: 0.3, latents: 0.6}")
     kept, sizes = Counter(), {}
     for visit in visits_of(family, DRAWS):
-        pieces, task = family.planner.outline(visit, visit.rng()), family.cost(visit).group
+        pieces, task = family.planner.plan(visit, visit.rng()), family.cost(visit).group
         if task == "answer":
             assert sizes.setdefault(visit.key, len(pieces)) == len(pieces)
         elif task != "text":

@@ -10,11 +10,11 @@ import torch
 from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Text
-from ds_train.families.unified.generate.images import Guidance
 from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
 from ds_train.family import Prompt
+from ds_train.generation.flow import DualGuidance
 from ds_train.nn.encoders.vae import to_images
 from ds_train.nn.rows import unpatchify
 from tests.families.unified.helpers import small_family, small_teacher
@@ -46,7 +46,7 @@ def lively(name, *overrides):
 def test_greedy_answers_equal_those_without_a_cache():
     family, _, runner = lively("bagel", "sample.max_tokens=6")
     prompt = family.prompter.question(Prompt("Is <image> red?", PICTURE, system="Hm."))
-    assert [type(segment).__name__ for segment in prompt] == ["Text", "Text", "Seen", "Text"]
+    assert [type(segment).__name__ for segment in prompt] == ["Text", "Text", "VitImage", "Text"]
     ids = family.write(runner, prompt)
     fed = np.array([family.vocabulary.start, *ids])
     logits = runner.logits([*prompt, Text(fed, "causal", np.arange(len(ids)))])
@@ -60,7 +60,7 @@ def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
     settings = f"sample={{steps: 3, guidance_interval: [0.7, 1], renorm: {renorm}}}"
     family, model, _ = lively("llada_o", alignment, settings)
     prompt = asking("edit", "go", PICTURE)
-    conditions, text, start = family.prompter.order(prompt, 0)
+    conditions, text, start = family.prompter.image_request(prompt, 0)
 
     def velocities(context, state, t):
         target = replace(start, t=1 - t, canvas=conditions[0].canvas)
@@ -91,8 +91,7 @@ def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
 
 
 def test_image_guidance_applies_without_text_guidance():
-    guidance = Guidance(1, 2, (0, 1), "none", 0)
-    assert guidance.applies_at(0.5)
+    guidance = DualGuidance(1, 2, "none", 0)
     assert guidance.apply(*torch.tensor([3.0, 7, 1]).view(3, 1, 1)).item() == 5
 
 
@@ -117,9 +116,9 @@ class Scripted:
 @pytest.mark.parametrize(
     ("settings", "passes"),
     [
-        ("length: adaptive", [(4, 3), (4, 2), (4, 1), (4, 4), (4, 2), (4, 1)]),
-        ("length: fixed", [(16, 3), (16, 2), (16, 1), (16, 4), (16, 2), (16, 1)]),
-        ("temperature: 0.1, top_k: 1", [(4, 3), (4, 2), (4, 1), (4, 4), (4, 2), (4, 1)]),
+        ("length: adaptive", [(4, 3), (4, 2), (4, 1), (4, 4), (4, 2)]),
+        ("length: fixed", [(16, 3), (16, 2), (16, 1), (16, 4), (16, 2)]),
+        ("temperature: 0.1, top_k: 1", [(4, 3), (4, 2), (4, 1), (4, 4), (4, 2)]),
         ("threshold: null, block_steps: 2", [(4, 3), (4, 1), (4, 4), (4, 2)]),
     ],
 )

@@ -92,7 +92,7 @@ def test_a_signal_to_any_rank_ends_the_wait_and_not_the_command(tmp_path, small)
     settings = [*small, "train.steps=1", command("sh", "-c", HELD, "{run}")]
     status, run = faults.train_with((faults.signal_at, 1, 1, signal.SIGTERM), tmp_path, *settings)
     try:
-        assert status == 0 and "The wait ends, for a signal" in run.output, run.output
+        assert status == 0 and "Received SIGTERM: no longer waiting" in run.output, run.output
         assert "step(s) 1 has not ended" in run.output
         evaluation = start(tmp_path, 1, settings[-1])
         assert evaluation.unfinished == [1]

@@ -29,6 +29,7 @@ def test_the_published_ids(published):
     assert list(published.modalities) == [
         *("text", "caption", "rgb", "depth", "normal", "det", "seg", "canny", "dino", "dinolocal"),
         *("clip", "imagebind", "imagebindlocal", "cocodet", "samseg", "samedge"),
+        "detect",
     ]
     bases = {"dino": 155_773, "dinolocal": 163_967, "clip": 172_161}
     bases |= {"imagebind": 180_355, "imagebindlocal": 188_549}
