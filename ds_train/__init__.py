@@ -1,1 +1,1 @@
-"""One DeepSpeed ZeRO loop for several model families. docs/interface.md names what is public."""
+"""One DeepSpeed ZeRO loop for several model families. docs/architecture.md names what is public."""

@@ -48,25 +48,25 @@ def parts_of(output: Output) -> Mapping[str, Image.Image | str]:
 
 
 def captioned(prompts: Sequence[Prompt], outputs: Sequence[Output]) -> list[Captioned]:
-    """An image that was drawn from another follows it."""
+    """An image that was generated from another follows it."""
     shown: list[Captioned] = []
     for prompt, output in zip(prompts, outputs, strict=True):
         parts = parts_of(output)
-        drawn = [part for part in parts.values() if isinstance(part, Image.Image)]
-        if prompt.image and drawn:
-            shown.append(("(given)", ImageOps.contain(prompt.image, drawn[0].size)))
+        images = [part for part in parts.values() if isinstance(part, Image.Image)]
+        if prompt.image and images:
+            shown.append(("(given)", ImageOps.contain(prompt.image, images[0].size)))
         shown += [(": ".join(filter(None, [name, prompt.text])), p) for name, p in parts.items()]
     return shown
 
 
 def save_grid(stem: Path, shown: Sequence[Captioned]) -> tuple[Image.Image | None, str]:
     """Writes the images as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
-    drawn = [(caption, part) for caption, part in shown if isinstance(part, Image.Image)]
+    images = [(caption, part) for caption, part in shown if isinstance(part, Image.Image)]
     text = "".join(f"{caption}\n{part}\n\n" for caption, part in shown if isinstance(part, str))
     stem.parent.mkdir(parents=True, exist_ok=True)
     grid = None
-    if drawn:
-        grid = image_grid([caption for caption, _ in drawn], [image for _, image in drawn])
+    if images:
+        grid = image_grid([caption for caption, _ in images], [image for _, image in images])
         grid.save(stem.with_suffix(".png"))
     if text:
         stem.with_suffix(".txt").write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The example of docs/adding-a-family.md."""
+"""The example of docs/how-to/add-a-family.md."""
 
 import re
 

@@ -1,6 +1,6 @@
 """Counts, with no GPU, one micro-batch of each full-size recipe on the path that it takes on H100s.
 
-docs/gpu-counts.md says how, and what is left out.
+docs/speed.md says how, and what is left out.
 """
 
 import argparse

@@ -25,8 +25,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="/usr/share/openclipart/png")
     parser.add_argument("--work", type=Path, default="runs/benchmark-clipart")
     arguments = parser.parse_args()
-    work, pictures = new_folder(arguments.work), sorted(arguments.data.rglob("*.png"))
-    records = [{"path": str(path), "caption": path.stem.replace("_", " ")} for path in pictures]
+    work, images = new_folder(arguments.work), sorted(arguments.data.rglob("*.png"))
+    records = [{"path": str(path), "caption": path.stem.replace("_", " ")} for path in images]
     (work / "list.json").write_text(json.dumps(records))
     seconds = timed(*DS_TRAIN, "shards", "list.json", "shards", cwd=work)
     print(f"packed in {seconds:.0f} s and {peak_gb():.2f} GB")
@@ -39,9 +39,9 @@ def main() -> None:
     skipped = [line for file in work.glob("*/skipped.jsonl") for line in read_lines(file)]
     for reason, count in Counter(line["reason"].rpartition(" is ")[2] for line in skipped).items():
         print(f"skipped {count}: {reason}")
-    print(f"{trained:,} trained + {len(skipped):,} skipped, of {len(pictures):,}")
+    print(f"{trained:,} trained + {len(skipped):,} skipped, of {len(images):,}")
     print(f"one epoch in {seconds:.0f} s and {peak_gb():.2f} GB (target {LIMIT_GB} GB)")
-    sys.exit(trained + len(skipped) != len(pictures) or peak_gb() >= LIMIT_GB)
+    sys.exit(trained + len(skipped) != len(images) or peak_gb() >= LIMIT_GB)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each kind of fill costs LLaDA2 mini on GSM8K, counted from the packs without training.
+"""What each kind of EOS padding costs LLaDA2 mini on GSM8K, counted without training.
 
 GSM8K is OpenAI's. The tokenizer is SmolLM2's, which is small and open to all.
 """
@@ -29,7 +29,7 @@ def main() -> None:
         print(
             f"{fill}: {len(batch.pack.ids) / NUM_SAMPLES:,.0f} rows and "
             f"{family.flops(batch) / NUM_SAMPLES / 1e12:.1f} TFLOP per sample; "
-            f"{counts['fill'] / (counts['answer'] + counts['fill']):.0%} of the targets are fill"
+            f"{counts['fill'] / (counts['answer'] + counts['fill']):.0%} of the targets are padding"
         )
 
 

@@ -1,7 +1,7 @@
 """How full, how even and how quickly planned the steps of `bagel/pretrain` are on many ranks.
 
-The planner, the family and the dealing are the real ones. The indexes are synthetic, as BAGEL's
-data is not published: `image_size` and the three `*_sample` functions state the distribution.
+The planner, the family and the bin-packing are the real ones. The indexes are synthetic, as
+BAGEL's data is not published: `image_size` and the `*_sample` functions state the distribution.
 """
 
 import argparse
@@ -34,21 +34,21 @@ from ds_train.family import Family
 TOKENS_PER_RANK = 32_768
 ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9)
 Rng = np.random.Generator
-Drawn = tuple[Task, list[Size], list[Entry[int]]]
+Synthetic = tuple[Task, list[Size], list[Entry[int]]]
 
 
 class Step(NamedTuple):
     plan: StepPlan
-    dealt: list[list[list[int]]]
+    assigned: list[list[list[int]]]
     seconds: tuple[float, float]
-    """Of this process's CPU, for drawing and for dealing."""
+    """Of this process's CPU, for planning and for bin-packing."""
 
 
 def around(median: float, spread: float, rng: Rng) -> int:
     return max(round(median * rng.lognormal(0, spread)), 1)
 
 
-def picture_size(rng: Rng) -> Size:
+def image_size(rng: Rng) -> Size:
     """Half have a camera's aspect ratio, and a third are upright."""
     long = min(max(around(1024, 0.5, rng), 256), 6000)
     aspect = ASPECTS[rng.integers(len(ASPECTS))] if rng.random() < 0.5 else rng.uniform(1, 2)
@@ -60,35 +60,35 @@ def wordings(median: int, rng: Rng) -> list[int]:
     return [around(median, 0.7, rng) for _ in range(rng.integers(1, 4))]
 
 
-def drawing_sample(rng: Rng) -> Drawn:
+def generation_sample(rng: Rng) -> Synthetic:
     entries = [Entry(Role.PROMPT, wordings(60, rng)), Entry(Role.DRAWN, [0])]
-    return Task.DRAW, [picture_size(rng)], entries
+    return Task.DRAW, [image_size(rng)], entries
 
 
-def edit_sample(rng: Rng) -> Drawn:
+def edit_sample(rng: Rng) -> Synthetic:
     """A chain of one to three edits."""
     steps, entries = int(rng.integers(1, 4)), [Entry(Role.GIVEN, [0])]
     for step in range(1, steps + 1):
         entries += [Entry(Role.JOINED, wordings(32, rng))] * (step > 1)
         entries += [Entry(Role.PROMPT, wordings(15, rng)), Entry(Role.DRAWN, [step])]
-    return Task.EDIT, [picture_size(rng)] * (steps + 1), entries
+    return Task.EDIT, [image_size(rng)] * (steps + 1), entries
 
 
-def conversation_sample(rng: Rng) -> Drawn:
+def conversation_sample(rng: Rng) -> Synthetic:
     """A tenth have no image, and a tenth two to four. Half of the turns are the last."""
     count = int(rng.choice([0, 1, rng.integers(2, 5)], p=[0.1, 0.8, 0.1]))
     entries = [Entry(Role.SEEN, [number]) for number in range(count)]
     for _ in range(rng.geometric(0.5)):
         entries.append(Entry(Role.PROMPT, [around(25, 0.8, rng)]))
         entries.append(Entry(Role.ANSWER, [around(80, 1.2, rng)]))
-    return Task.ANSWER, [picture_size(rng) for _ in range(count)], entries
+    return Task.ANSWER, [image_size(rng) for _ in range(count)], entries
 
 
-def write_shard(path: Path, draw: Callable[[Rng], Drawn], size: int, rng: Rng) -> Shard:
+def write_shard(path: Path, make: Callable[[Rng], Synthetic], size: int, rng: Rng) -> Shard:
     """Its index and its measures, which are all that planning reads."""
     samples, measures = [], []
     for row in range(size):
-        task, sizes, entries = draw(rng)
+        task, sizes, entries = make(rng)
         members = {f"{n}.jpg": Member(0, 1, *each) for n, each in enumerate(sizes)}
         samples.append(IndexRow(f"{row:09d}", members | {"json": Member(0, 1, 0, 0)}, 0.0))
         measures.append(to_measures(task, entries))
@@ -101,16 +101,16 @@ def write_shard(path: Path, draw: Callable[[Rng], Drawn], size: int, rng: Rng) -
 
 def write_sources(folder: Path, num_shards: int, shard_size: int) -> list[IndexedSource]:
     rng, sources = np.random.default_rng(0), []
-    for draw in (drawing_sample, edit_sample, conversation_sample):
-        paths = (folder / f"{draw.__name__}-{number}.tar" for number in range(num_shards))
-        shards = [write_shard(path, draw, shard_size, rng) for path in paths]
-        sources.append(IndexedSource(draw.__name__, 1, shards))
+    for make in (generation_sample, edit_sample, conversation_sample):
+        paths = (folder / f"{make.__name__}-{number}.tar" for number in range(num_shards))
+        shards = [write_shard(path, make, shard_size, rng) for path in paths]
+        sources.append(IndexedSource(make.__name__, 1, shards))
     return sources
 
 
-def family_for(num_ranks: int, rounds: int = 1) -> Family[Any]:
-    """The published recipe and sizes, without the weights. `rounds` stands for accumulation."""
-    packs = num_ranks * rounds
+def family_for(num_ranks: int, accumulation: int = 1) -> Family[Any]:
+    """The published recipe and sizes, without the weights."""
+    packs = num_ranks * accumulation
     overrides = ["model.language={path: null}", "model.vision={path: null}"]
     overrides += [f"data.sources.{number}.mandatory={packs}" for number in (0, 2)]
     overrides.append(f"train.batch_tokens={packs * TOKENS_PER_RANK}")
@@ -124,26 +124,26 @@ def steps_of(family: Family[Any], sources: Sequence[IndexedSource], ranks: int) 
     while True:
         start = time.process_time()
         plan = next(plans)
-        drawn = time.process_time()
-        dealt = bin_pack(plan.costs, ranks, family.recipe.train.micro_batch_tokens)
-        yield Step(plan, dealt, (drawn - start, time.process_time() - drawn))
+        planned = time.process_time()
+        assigned = bin_pack(plan.costs, ranks, family.recipe.train.micro_batch_tokens)
+        yield Step(plan, assigned, (planned - start, time.process_time() - planned))
 
 
 def evenness(family: Family[Any], steps: Sequence[Step]) -> dict[str, float]:
     """Each figure is that of the worst step."""
-    fills, slowest, waited, rounds = [], [], [], []
-    for plan, dealt, _ in steps:
-        work = np.array([[sum(plan.costs[n].work for n in each) for each in own] for own in dealt])
-        mean = work.sum() / len(work)  # `work` is [ranks, rounds]
+    fills, slowest, waited, accumulation = [], [], [], []
+    for plan, assigned, _ in steps:
+        work = np.array([[sum(plan.costs[n].work for n in b) for b in own] for own in assigned])
+        mean = work.sum() / len(work)  # `work` is [ranks, accumulation]
         fills.append(sum(cost.tokens for cost in plan.costs) / family.recipe.train.batch_tokens)
         slowest.append(work.sum(axis=1).max() / mean - 1)
         waited.append(work.max(axis=0).sum() / mean - 1)
-        rounds.append(work.shape[1])
+        accumulation.append(work.shape[1])
     return {
         "fill": min(fills),
         "slowest rank over the mean": max(slowest),
-        "sum of each round's slowest over the mean": max(waited),
-        "rounds": max(rounds),
+        "sum of each micro-batch's slowest over the mean": max(waited),
+        "accumulation steps": max(accumulation),
     }
 
 
@@ -153,8 +153,8 @@ def main() -> None:
     count = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as folder:
         sources = write_sources(Path(folder), num_shards=16, shard_size=5000)
-        for ranks, rounds in ((8, 1), (64, 1), (64, 4), (1024, 1)):
-            family = family_for(ranks, rounds)
+        for ranks, accumulation in ((8, 1), (64, 1), (64, 4), (1024, 1)):
+            family = family_for(ranks, accumulation)
             figures, seconds, tokens = [], [], []
             for step in itertools.islice(steps_of(family, sources, ranks), count):
                 figures.append(evenness(family, [step]))
@@ -162,7 +162,7 @@ def main() -> None:
                 tokens += [cost.tokens for cost in step.plan.costs]
             worst = {key: max(each[key] for each in figures) for key in figures[0]}
             worst["fill"] = min(each["fill"] for each in figures)
-            drawing, dealing = (
+            planning, packing = (
                 1000 * statistics.median(each) for each in zip(*seconds, strict=True)
             )
             totals = [1000 * sum(each) for each in seconds]
@@ -171,7 +171,7 @@ def main() -> None:
                 "samples a step": len(tokens) // count,
                 "tokens at 5, 50 and 95%": np.percentile(tokens, [5, 50, 95]).round().tolist(),
                 **{key: round(value, 4) for key, value in worst.items()},
-                "ms, median of drawing and of dealing": [round(drawing), round(dealing)],
+                "ms, median of planning and of bin-packing": [round(planning), round(packing)],
                 "ms, mean": round(statistics.mean(totals)),
                 "ms, least, median and most": np.percentile(totals, [0, 50, 100]).round().tolist(),
             }

@@ -37,16 +37,16 @@ def main() -> None:
     grids = grids_within((arguments.size // CELL) ** 2, MAX_ASPECT)
     buckets = tuple((columns * CELL, rows * CELL) for columns, rows in grids)
     for path in sorted(arguments.folder.rglob("*.jpg")):
-        picture = LazyImage(content := path.read_bytes(), may_reduce=True)
-        width, height = picture.size
+        image = LazyImage(content := path.read_bytes(), may_reduce=True)
+        width, height = image.size
         if width * height < LEAST_PIXELS:
             continue
-        size = nearest_bucket(picture.size, buckets)
+        size = nearest_bucket(image.size, buckets)
         (whole, slow), (reduced, fast) = (cropped(content, size, each) for each in (False, True))
         with np.errstate(divide="ignore"):
             psnr = 10 * np.log10(255**2 / np.mean((whole - reduced) ** 2))
         print(
-            f"{path.name}: {width}x{height} at 1/{picture.factor_for(size)}, {slow:.0f} ms to "
+            f"{path.name}: {width}x{height} at 1/{image.factor_for(size)}, {slow:.0f} ms to "
             f"{fast:.0f} ms ({slow / fast:.1f} times), {psnr:.1f} dB"
         )
 

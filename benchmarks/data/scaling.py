@@ -28,8 +28,8 @@ def write_shards(folder: Path, num_samples: int) -> Path:
     shards = [folder / f"{number:04d}.tar" for number in range(num_samples // PER_SHARD)]
     with tarfile.open(shards[0], "w") as tar:
         for number in range(PER_SHARD):
-            Image.new("RGB", (32, 32), number * 16_000).save(picture := io.BytesIO(), "PNG")
-            for ending, data in (("png", picture.getvalue()), ("txt", f"tint {number}".encode())):
+            Image.new("RGB", (32, 32), number * 16_000).save(image := io.BytesIO(), "PNG")
+            for ending, data in (("png", image.getvalue()), ("txt", f"tint {number}".encode())):
                 entry = tarfile.TarInfo(f"{number}.{ending}")
                 entry.size = len(data)
                 tar.addfile(entry, io.BytesIO(data))

@@ -1,5 +1,5 @@
 """The first steps of a tiny recipe, as a long run with the full-size recipes' layout settings:
-python -m gpu_stages.first_steps RECIPE [key=value ...]"""
+python -m benchmarks.gpu_stages.first_steps RECIPE [key=value ...]"""
 
 import math
 import sys

@@ -1,6 +1,6 @@
 """Loads exports with stock libraries, in a process that cannot import ds_train.
 
-`lumina` takes the run of the README's quick start. `smolvlm` fine-tunes the real model on one of
+`lumina` takes the run of the tutorial. `smolvlm` fine-tunes the real model on one of
 the Tux Paint project's images. `memory` converts a random Lumina of 2.6B parameters.
 """
 
@@ -69,7 +69,7 @@ def lumina(work: Path, run: Path) -> None:
 
 
 @torch.no_grad()
-def stock_answer(folder: Path, picture: Image.Image) -> str:
+def stock_answer(folder: Path, image: Image.Image) -> str:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     processor = AutoProcessor.from_pretrained(folder)
@@ -77,7 +77,7 @@ def stock_answer(folder: Path, picture: Image.Image) -> str:
     text = processor.apply_chat_template(
         [{"role": "user", "content": parts}], add_generation_prompt=True
     )
-    inputs = processor(text=text, images=[picture], return_tensors="pt")
+    inputs = processor(text=text, images=[image], return_tensors="pt")
     ids = AutoModelForImageTextToText.from_pretrained(folder).generate(**inputs, max_new_tokens=30)
     return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 

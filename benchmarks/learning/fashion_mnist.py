@@ -34,11 +34,11 @@ def read_split(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pack(images: np.ndarray, labels: np.ndarray, work: Path) -> None:
-    pictures = new_folder(work / "pictures")
+    folder = new_folder(work / "images")
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        Image.fromarray(image).save(pictures / f"{number}.png")
-        (pictures / f"{number}.txt").write_text(CAPTIONS[label])
-    timed(*DS_TRAIN, "shards", pictures, work / "shards", "--shard-samples", 5000)
+        Image.fromarray(image).save(folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(CAPTIONS[label])
+    timed(*DS_TRAIN, "shards", folder, work / "shards", "--shard-samples", 5000)
 
 
 def as_input(images: np.ndarray) -> torch.Tensor:

@@ -36,14 +36,14 @@ def save_dataset(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
 
 
 @torch.no_grad()
-def name_pictures(run: Path, images: np.ndarray) -> list[str]:
+def name_rgb(run: Path, images: np.ndarray) -> list[str]:
     checkpoint = Checkpoint.find(run)
     recipe = restore_recipe(checkpoint.manifest.recipe, str(run))
     family = load_family(recipe, checkpoint.files_for(recipe.family))
     weights = checkpoint.model_weights(checkpoint.has_ema)
     model = load_model(family, weights, torch.device("cpu"), torch.float32)
-    pictures = [Image.fromarray(image).convert("RGB") for image in images]
-    return family.generate(model, [Prompt(recipe.chat.question, picture) for picture in pictures])
+    rgb = [Image.fromarray(image).convert("RGB") for image in images]
+    return family.generate(model, [Prompt(recipe.chat.question, image) for image in rgb])
 
 
 def main() -> None:
@@ -61,7 +61,7 @@ def main() -> None:
     )
 
     images, labels = (values[:NUM_TESTED] for values in read_split(arguments.data, "t10k"))
-    answers = name_pictures(work / "run", images)
+    answers = name_rgb(work / "run", images)
     score = np.mean([answer == NAMES[label] for answer, label in zip(answers, labels, strict=True)])
     seconds = time.monotonic() - started
     print(f"named correctly: {score:.1%} of {NUM_TESTED:,} (target {TARGET_ACCURACY:.0%})")

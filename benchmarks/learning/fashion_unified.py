@@ -1,4 +1,4 @@
-"""Trains one unified model on Fashion-MNIST; then it draws 200 products and names 1,000.
+"""Trains one unified model on Fashion-MNIST; then it generates 200 images and names 1,000.
 
 The data is Zalando Research's, in the IDX files of Debian's dataset-fashion-mnist package. A small
 convolutional network judges the images, and an answer counts only if it is the class's name.

@@ -1,4 +1,4 @@
-# A small unified model, from scratch and on bytes, that draws and names Fashion-MNIST's products.
+# A small unified model, from scratch and on bytes, that generates and names Fashion-MNIST images.
 family: bagel
 
 model:

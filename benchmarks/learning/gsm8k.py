@@ -1,6 +1,6 @@
-"""Trains llada2/smollm2, and compares its held-out masked loss before and after.
+"""Trains llada2/smollm2, and compares its masked validation loss before and after.
 
-GSM8K is OpenAI's. The loss is that of the answers' tokens, without the fill, under the same masks.
+GSM8K is OpenAI's. The loss is that of the answers' tokens, without padding, under the same masks.
 """
 
 import argparse

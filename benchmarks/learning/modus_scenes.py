@@ -26,8 +26,8 @@ SETTINGS = ["train={steps: 2600, batch_size: 32}", "data.workers=0", "validation
 
 
 def depth_map(number: int, size: tuple[int, int]) -> np.ndarray:
-    picture = decode_image(scene_files(number)["depth.bmp"])
-    return np.asarray(picture.resize(size, Image.Resampling.BICUBIC)) / 255
+    image = decode_image(scene_files(number)["depth.bmp"])
+    return np.asarray(image.resize(size, Image.Resampling.BICUBIC)) / 255
 
 
 @torch.no_grad()
@@ -38,17 +38,17 @@ def scores(run: Path) -> tuple[float, float, dict[int, list[float]]]:
     family = load_family(recipe, checkpoint.files_for(recipe.family))
     model = load_model(family, checkpoint.model_weights(True), torch.device("cpu"), torch.float32)
     scenes = [scene_files(number) for number in UNSEEN]
-    pictures = [decode_image(files["rgb.bmp"]) for files in scenes]
+    images = [decode_image(files["rgb.bmp"]) for files in scenes]
 
-    prompts = [Prompt("", picture, entry=ModusPrompt(targets="depth")) for picture in pictures]
+    prompts = [Prompt("", image, entry=ModusPrompt(targets="depth")) for image in images]
     drawn = [output["depth"] for output in family.generate(model, prompts)]
     true = np.stack([depth_map(number, drawn[0].size) for number in UNSEEN])
     mean = np.mean([depth_map(number, drawn[0].size) for number in range(NUM_SCENES)], axis=0)
 
     ious = {1: [], 2: []}
-    for files, picture in zip(scenes, pictures, strict=True):
+    for files, image in zip(scenes, images, strict=True):
         for wanted in (phrases := json.loads(files["json"])["grounding"]):
-            prompt = Prompt(wanted["phrase"], picture, entry=ModusPrompt(targets="det"))
+            prompt = Prompt(wanted["phrase"], image, entry=ModusPrompt(targets="det"))
             (found,) = json.loads(family.generate(model, [prompt])[0]["det"])
             boxes = (np.array([each["bbox"]]) for each in (found, wanted))
             ious[len(phrases)].append(overlaps(*boxes).item())

@@ -31,9 +31,9 @@ def conversation() -> list[dict]:
 
 
 @torch.no_grad()
-def stock_loss(picture: Path) -> tuple[float, int]:
+def stock_loss(path: Path) -> tuple[float, int]:
     processor, messages = AutoProcessor.from_pretrained(MODEL), conversation()
-    image = decode_image(picture.read_bytes())
+    image = decode_image(path.read_bytes())
 
     def inputs(count: int, add_generation_prompt: bool = False) -> dict:
         text = processor.apply_chat_template(
@@ -59,9 +59,9 @@ def main() -> None:
     )
     parser.add_argument("--work", type=Path, default="runs/benchmark-smolvlm")
     arguments = parser.parse_args()
-    work, picture = new_folder(arguments.work), arguments.image.absolute()
+    work, path = new_folder(arguments.work), arguments.image.absolute()
     (work / "talk.jsonl").write_text(
-        json.dumps({"messages": conversation(), "image": str(picture)})
+        json.dumps({"messages": conversation(), "image": str(path)})
     )
     overrides = [
         "data.sources=[talk.jsonl]",
@@ -71,10 +71,10 @@ def main() -> None:
     ]
     timed(*DS_TRAIN, "train", "nanovlm/smolvlm", *overrides, "--nproc=1", cwd=work)
     (ours,) = read_lines(work / "run/metrics.jsonl")
-    theirs, length = stock_loss(picture)
+    theirs, length = stock_loss(path)
     print(f"ours {ours['loss']:.7f} over {ours['tokens']} tokens; stock {theirs:.7f} over {length}")
 
-    question = ("--image", picture, "--prompt", "Describe this picture in one sentence.")
+    question = ("--image", path, "--prompt", "Describe this picture in one sentence.")
     timed(*DS_TRAIN, "sample", MODEL, *question, "--out", "answers", cwd=work)
     sys.exit(abs(ours["loss"] - theirs) > TOLERANCE)
 

@@ -1,6 +1,6 @@
 """Starts a unified model from SmolLM2-135M and SigLIP2, with DINOv2 as its teacher.
 
-It compares the first causal logits with transformers', and each held-out loss before and after.
+It compares the first causal logits with transformers', and each validation loss before and after.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main() -> None:
     terms = [name for name in first if name.startswith("loss/")]
     print(f"largest difference from SmolLM2's logits: {difference:.1e} (target {TOLERANCE:.0e})")
     for term in terms:
-        print(f"held-out {term}: {first[term]:.3f} -> {last[term]:.3f}")
+        print(f"validation {term}: {first[term]:.3f} -> {last[term]:.3f}")
     print(f"training {seconds:.0f} s")
     sys.exit(difference > TOLERANCE or any(last[term] >= first[term] for term in terms))
 

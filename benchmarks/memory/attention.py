@@ -15,9 +15,9 @@ from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.segments import Latents, Text, VaeImage
 from ds_train.nn.execution.transfer import to_device
 
-# Samples in the pack, and each one's tokens: all text, or a prompt and a square picture.
-CASES = [(kind, count, 1024) for kind in ("text", "picture") for count in (8, 16, 32)]
-CASES += [(kind, 32_768 // size, size) for kind in ("text", "picture") for size in (4096, 16_384)]
+# Samples in the pack, and each one's tokens: all text, or a prompt and a square image.
+CASES = [(kind, count, 1024) for kind in ("text", "image") for count in (8, 16, 32)]
+CASES += [(kind, 32_768 // size, size) for kind in ("text", "image") for size in (4096, 16_384)]
 
 
 def sample_of(family, kind: str, size: int) -> list:
@@ -54,7 +54,7 @@ def main() -> None:
             row = f"{count:>2} x {kind:<7}  {count * size:>6,}  {pairs / 1e6:>11.1f} M"
             print(f"{row}  {peaks[case] / 2**20:,.0f} MiB")
     print(f"a dense mask of 32,768 tokens takes {4 * 32_768**2 / 2**20:,.0f} MiB in the kernel")
-    growth = max(peaks[kind, 32, 1024] / peaks[kind, 8, 1024] for kind in ("text", "picture"))
+    growth = max(peaks[kind, 32, 1024] / peaks[kind, 8, 1024] for kind in ("text", "image"))
     print(f"4 times the samples take {growth:.1f} times the memory; the square would be 16")
     sys.exit(growth > 5)
 

@@ -1,4 +1,4 @@
-"""What `ds-train check` expects of weights, gradients, moments and EMA, against the real engine.
+"""What `ds-train check` expects of weights, gradients, optimizer state and EMA, and what they take.
 
 The measure knows nothing of where DeepSpeed keeps them: it adds up every tensor that is alive on a
 rank once a step's last backward pass has ended, and was not before the engine was built.

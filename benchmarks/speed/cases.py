@@ -91,7 +91,7 @@ class Commands:
         return self.against("llada2", self.recipes.write("llada2", self.recipes.llada2()))
 
     def llada2_block_fill(self) -> Sides:
-        """The published 8 samples a step, which are about as long as one that is filled."""
+        """The published 8 samples a step, which are about as long as a padded one."""
         train = {"batch_size": 8, "micro_batch_tokens": 4096}
         recipe = self.recipes.write(
             "block-fill", self.recipes.llada2(), diffusion={"fill": "block"}, train=train

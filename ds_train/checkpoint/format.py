@@ -1,4 +1,4 @@
-"""The checkpoint format: safetensors slices and a JSON manifest. docs/formats.md describes it."""
+"""The checkpoint format: safetensors slices and a JSON manifest. See docs/reference/formats.md."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""Writes the page of every recipe key: `python -m ds_train.recipe.reference > docs/reference.md`"""
+"""Writes the page of every recipe key."""
 
 import json
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from ds_train.families import FAMILIES, recipe_type
 from ds_train.recipe.schema import Recipe
 
 _OPENING = """\
-# Recipe reference
+# Recipe keys
 
-Generated from the schemas by `python -m ds_train.recipe.reference > docs/reference.md`.
+Generated from the schemas by `python -m ds_train.commands.reference > docs/reference/keys.md`.
 [Recipes](recipes.md) explains files, overrides and completion in an editor.
 
 An empty default is null. The keys under a list belong to each of its items, and `NAME` is a name

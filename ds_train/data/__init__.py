@@ -1,1 +1,1 @@
-"""From tar shards to micro-batches: sources, index, plan, loader."""
+"""From files to micro-batches: sources, index, plan, loader."""

@@ -116,10 +116,10 @@ def first_usable(family: Family[Any], source: IndexedSource, wanted: int = 0) ->
     return list(plan.visits)
 
 
-def too_many_skips(recipe: Recipe, skipped: int, drawn: int) -> str | None:
-    if skipped <= (limit := recipe.data.max_skipped) * drawn:
+def too_many_skips(recipe: Recipe, skipped: int, total: int) -> str | None:
+    if skipped <= (limit := recipe.data.max_skipped) * total:
         return None
     return (
-        f"data.sources: {skipped:,} of {drawn:,} samples are skipped, more than "
+        f"data.sources: {skipped:,} of {total:,} samples are skipped, more than "
         f"data.max_skipped ({limit:g}). Fix the data, or raise that."
     )

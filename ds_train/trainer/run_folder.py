@@ -1,4 +1,4 @@
-"""The files of a run, which the first rank alone writes. docs/formats.md describes them."""
+"""The files of a run, which the first rank alone writes. See docs/reference/formats.md."""
 
 import json
 import logging

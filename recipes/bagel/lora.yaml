@@ -11,7 +11,7 @@ data:
   workers: 4
 
 chat:
-  max_tokens: 12288  # an edit of 1024 px: the given latents and patches, and the drawn latents
+  max_tokens: 12288  # an edit of 1024 px: the given latents and patches, and the noised latents
 
 train:
   steps: 2000

@@ -1,4 +1,4 @@
-# A small BAGEL that draws, edits and answers about the built-in scenes, with no download.
+# A small BAGEL that generates, edits and answers about the built-in scenes, with no download.
 family: bagel
 
 model:

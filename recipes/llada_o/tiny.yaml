@@ -1,4 +1,4 @@
-# A small LLaDA-o that draws, edits and answers about the built-in scenes, with no download.
+# A small LLaDA-o that generates, edits and answers about the built-in scenes, with no download.
 extends: bagel/tiny
 family: llada_o
 

@@ -1,4 +1,4 @@
-"""LLaDA2 as published, on transformers' glm4_moe: each sample is filled to 2,048 tokens, and its
+"""LLaDA2 as published, on transformers' glm4_moe: each sample is padded to 2,048 tokens, and its
 noisy and clean copies go through one pass, under a dense mask and with logits at every position."""
 
 from collections.abc import Iterator

@@ -3,7 +3,7 @@
 python -m benchmarks.speed.baselines.NAME RECIPE FOLDER
 
 A baseline takes from ds_train which samples make a step, and each one decoded with its random
-draws, so that both sides compute the same loss. From the batch on, nothing is shared.
+choices, so that both sides compute the same loss. From the batch on, nothing is shared.
 """
 
 import itertools

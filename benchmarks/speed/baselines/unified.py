@@ -21,7 +21,7 @@ CAUSAL, FULL, NOISE = range(3)
 MODES = {"causal": CAUSAL, "full": FULL, "noise": NOISE}
 
 
-class Picture(NamedTuple):
+class VaeInput(NamedTuple):
     """For the VAE."""
 
     pixels: Tensor  # [1, 3, height, width], uint8
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     columns: dict[str, Tensor]
     """Each token's segment, mode and position; each kind's rows in the pack; ids and labels."""
     seen: list[tuple[Tensor, Tensor]]  # for the ViT: patches, and their places
-    pictures: list[Picture]
+    images: list[VaeInput]
 
 
 def planes(pixels: np.ndarray) -> Tensor:
@@ -105,7 +105,7 @@ class Unified(Baseline):
             kinds = ["patches"]
         else:
             grid = segment.grid
-            batch.pictures.append(self._picture(segment))
+            batch.images.append(self._image(segment))
             kinds = ["generation", "targets"] if segment.mode == "noise" else ["generation"]
         count = math.prod(grid)
         for kind in kinds:
@@ -113,8 +113,8 @@ class Unified(Baseline):
         columns["text"].append(start + np.array([0, count + 1]))  # its markers
         return count + 2
 
-    def _picture(self, segment: Latents) -> Picture:
-        return Picture(
+    def _image(self, segment: Latents) -> VaeInput:
+        return VaeInput(
             planes(segment.canvas.pixels),
             torch.from_numpy(segment.canvas.posterior_noise),
             places_in(segment.grid, self.architecture.latent_grid),
@@ -123,9 +123,9 @@ class Unified(Baseline):
         )
 
     @torch.no_grad()
-    def _latents(self, picture: Picture) -> Tensor:
-        posterior = self.vae.encode((picture.pixels / 127.5 - 1).to(self.dtype)).latent_dist
-        drawn = posterior.mean.float() + posterior.std.float() * picture.posterior_noise
+    def _latents(self, image: VaeInput) -> Tensor:
+        posterior = self.vae.encode((image.pixels / 127.5 - 1).to(self.dtype)).latent_dist
+        drawn = posterior.mean.float() + posterior.std.float() * image.posterior_noise
         return patchify((drawn - self.vae.config.shift_factor) * self.vae.config.scaling_factor, 2)
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
@@ -138,12 +138,12 @@ class Unified(Baseline):
             pixels, lengths = (patches / 127.5 - 1).to(x.dtype), [len(p) for p, _ in batch.seen]
             x[columns["patches"]] = model.embed_patches(pixels, places, lengths)
         rows, velocities = [], []
-        for picture in batch.pictures:
-            latents = self._latents(picture)
-            if picture.noise is not None:
-                velocities.append(picture.noise - latents)
-                latents = torch.lerp(latents, picture.noise, picture.t)
-            rows.append(model.embed_latents(latents.to(x.dtype), picture.places, picture.t))
+        for image in batch.images:
+            latents = self._latents(image)
+            if image.noise is not None:
+                velocities.append(image.noise - latents)
+                latents = torch.lerp(latents, image.noise, image.t)
+            rows.append(model.embed_latents(latents.to(x.dtype), image.places, image.t))
         if rows:
             x[columns["generation"]] = torch.cat(rows)
 

@@ -1,1 +1,1 @@
-"""Where samples lie: tar shards, tables and folders, each behind `reader.Reader`."""
+"""Where samples lie: tar shards, tables and folders, each behind `reader.ShardReader`."""

@@ -1,6 +1,6 @@
 """The shards of `ds-train cache`, whose samples carry what the frozen encoders made of them.
 
-Each one mirrors a shard of its source, sample by sample, so a run has the same order, draws and
+Each one mirrors a shard of its source, sample by sample, so a run has the same order, noise and
 validation samples on either.
 """
 

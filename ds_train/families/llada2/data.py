@@ -1,4 +1,4 @@
-"""LLaDA2's data: from a conversation to a filled and noised sequence, and from those to a pack."""
+"""LLaDA2's data: from a conversation to a padded and masked sequence, and from those to a pack."""
 
 import math
 from collections.abc import Sequence
@@ -86,6 +86,6 @@ class BatchMaker:
         return min(blocks * settings.block_size, limit)
 
     def _without_padding(self, tokens: Tokens) -> Tokens:
-        """Ready-made ids often come filled. One end token stays, and the recipe adds the rest."""
+        """Ready-made ids often come padded. One end token stays, and the recipe adds the rest."""
         length = np.flatnonzero(tokens.ids != self.fill_id).max(initial=-1) + 2
         return Tokens(tokens.ids[:length], tokens.supervised[:length])

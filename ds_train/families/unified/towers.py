@@ -40,7 +40,7 @@ def language_weights(location: str, shapes: Shapes, added: range, copy_expert: b
         own = name.replace(GEN, "")
         is_new_norm = own not in weights and own.endswith(("q_norm.weight", "k_norm.weight"))
         if is_new_norm or (name != own and not copy_expert):
-            filled[name] = LazyTensor((0, *shape[1:]), [])  # rows that are lacking are drawn
+            filled[name] = LazyTensor((0, *shape[1:]), [])  # rows that are lacking start at random
         elif own in weights:
             filled[name] = weights[own]
     return filled

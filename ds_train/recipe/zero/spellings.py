@@ -1,4 +1,4 @@
-"""Brings a ZeRO config that was written for another trainer to the keys of `zero_schema`."""
+"""Brings a ZeRO config that was written for another trainer to the keys of `schema.py`."""
 
 from pathlib import Path
 from typing import Any

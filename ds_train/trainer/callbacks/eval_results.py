@@ -1,4 +1,4 @@
-"""Reads the result files that evaluation jobs leave. docs/evaluation.md describes them."""
+"""Reads the result files that evaluation jobs leave. docs/how-to/validate.md describes them."""
 
 import logging
 import math

@@ -85,10 +85,10 @@ class StartingPoint:
         weights = initial_weights(family, given, shapes, parameters)
         weights = with_backbones(weights, self._backbones)
         if settings := family.recipe.lora:
-            drawn = [n for n in frozen if not _has(given, n, shapes)]
-            drawn = [name for name in drawn if not name.startswith(tuple(self._backbones))]
-            if drawn and not settings.allow_random_base:
-                raise self._random_base(drawn)
+            untrained = [n for n in frozen if not _has(given, n, shapes)]
+            untrained = [name for name in untrained if not name.startswith(tuple(self._backbones))]
+            if untrained and not settings.allow_random_base:
+                raise self._random_base(untrained)
             self.origin.is_complete &= all(_has(source, name, shapes) for name in frozen)
         del self._source, self._backbones  # or their files would stay mapped for the whole run
         return weights
@@ -154,15 +154,15 @@ class StartingPoint:
         sections += ["run", "export", "evaluation"]
         self.recipe = resumption.before | {name: self.recipe[name] for name in sections}
 
-    def _random_base(self, drawn: Sequence[str]) -> UserError:
+    def _random_base(self, untrained: Sequence[str]) -> UserError:
         recipe = self._family.recipe
-        parts = sorted({part_of(self._family, name, recipe.lora) for name in drawn})
+        parts = sorted({part_of(self._family, name, recipe.lora) for name in untrained})
         fix = "Name trained weights in model.init_from"
         if recipe.lora and (recipe.model.init_from or self._backbones):
             whole = ", ".join([*recipe.lora.full_parts, *parts])
             fix = f"Train them with 'lora.full_parts=[{whole}]' and a learning rate above 0"
         return UserError(
-            f"lora: {len(drawn):,} frozen tensor(s), such as {min(drawn)}, would keep their random "
+            f"lora: {len(untrained):,} frozen tensor(s), such as {min(untrained)}, would keep their random "
             f"initial values. {fix}, or for a test set lora.allow_random_base=true."
         )
 

@@ -1,4 +1,4 @@
-"""The weights that a new run starts from: `model.init_from`, backbones, or a seeded draw."""
+"""The weights that a new run starts from: `model.init_from`, backbones, or random values."""
 
 import hashlib
 import math
@@ -75,12 +75,12 @@ def initial_weights(
     shapes: Shapes,
     parameters: Collection[str],
 ) -> InitialWeights:
-    drawn = {
+    fresh = {
         name: LazyTensor.of(shapes[name], partial(_draw, family, name, shapes[name]))
         for name in parameters
     }
     if given is None:
-        return InitialWeights(drawn, [])
+        return InitialWeights(fresh, [])
 
     settings = family.recipe.model
     shapes = {n: shape for n, shape in shapes.items() if n in given or not lora.is_adapter(n)}
@@ -102,17 +102,17 @@ def initial_weights(
         raise UserError(f"model.init_from: no tensor of {settings.init_from} fits the model.")
     notes = [f"Loading {len(fitting)} of {len(shapes)} tensors from {settings.init_from}"]
     notes += _shortened([f"  not loaded: {name}: {why}" for name, why in differences.items()])
-    return InitialWeights(drawn | fitting, notes)
+    return InitialWeights(fresh | fitting, notes)
 
 
 def with_backbones(initial: InitialWeights, backbones: Mapping[str, Weights]) -> InitialWeights:
     """A backbone must fill its whole module. What else it holds, such as a head, is unused."""
-    drawn = initial.weights
-    weights, notes = dict(drawn), list(initial.notes)
+    fresh = initial.weights
+    weights, notes = dict(fresh), list(initial.notes)
     for prefix, stored in backbones.items():
-        names = [name for name in drawn if name.startswith(prefix) and not lora.is_adapter(name)]
+        names = [name for name in fresh if name.startswith(prefix) and not lora.is_adapter(name)]
         for name in names:
-            given, shape = stored.get(name.removeprefix(prefix)), drawn[name].shape
+            given, shape = stored.get(name.removeprefix(prefix)), fresh[name].shape
             if not given or given.shape[1:] != shape[1:] or given.shape[0] > shape[0]:
                 found = list(given.shape) if given else "missing"
                 raise UserError(
@@ -120,7 +120,7 @@ def with_backbones(initial: InitialWeights, backbones: Mapping[str, Weights]) ->
                     f"{list(shape)}, but is {found}."
                 )
             numel = math.prod(given.shape)
-            new_rows = drawn[name].flat_part(numel, math.prod(shape) - numel)
+            new_rows = fresh[name].flat_part(numel, math.prod(shape) - numel)
             weights[name] = LazyTensor(shape, [*given.chunks, *new_rows.chunks])
         notes.append(
             f"Loading {len(names)} pretrained tensors into {prefix or 'the model.'}".rstrip(".")

@@ -23,7 +23,7 @@ from ds_train.recipe.data_schema import Source
 from ds_train.recipe.names import split_revision
 
 _ROWS_CHECKED = 1000  # for the mapped columns, as JSON records need not all have the same keys
-_MOST_DOWNLOADED = 10**9  # bytes of a Hub dataset, which then is shuffled and held out by content
+_MOST_DOWNLOADED = 10**9  # bytes of a Hub dataset, which then is shuffled and split by content
 
 
 class Tables(SourceKind):

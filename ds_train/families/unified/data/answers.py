@@ -111,7 +111,7 @@ class MaskedAnswers:
 
 
 def _split_shape(needed: int, rng: np.random.Generator) -> AnswerShape:
-    """Filled to a round total, start token included, and cut into a power of two of chunks."""
+    """Padded to a round total, start token included, and cut into a power of two of chunks."""
     power = 2 ** needed.bit_length()
     total = 3 * power // 4 if needed <= 3 * power // 4 else power
     fewest = 2 ** math.ceil(math.log2(max(total / CHUNK_SIZES[1], 1)))

@@ -1,1 +1,1 @@
-"""Answering, drawing and editing with a trained model."""
+"""Answering, and generating and editing images, with a trained model."""

@@ -165,11 +165,11 @@ class UnifiedNetwork(nn.Module):
             attend or (lambda _, q, k, v: packed_attention(q, k, v, stream.visibility)),
             self.branches.cuts_understanding,
         )
-        read, drawn, tapped = self.language_model(hidden, routing, self.branches.repa_layer)
+        read, generated, tapped = self.language_model(hidden, routing, self.branches.repa_layer)
         text = self.score(read[stream.outputs], stream)
         if latents is None:
             return Outputs(text)
-        of_latents, of_classes = drawn.tensor_split([len(latents.values)])
+        of_latents, of_classes = generated.tensor_split([len(latents.values)])
         return Outputs(
             text,
             -self.llm2vae(of_latents).float(),
