@@ -108,7 +108,7 @@ def cache(
     out: Annotated[Path, Argument(help="A new folder, or an unfinished cache.")],
     overrides: Overrides = None,
     fp32: Annotated[bool, Option("--fp32", help="Twice the size, without rounding.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only echo how large it will be.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print how large it will be.")] = False,
 ) -> None:
     """Store the frozen encoders' outputs as shards. Start it again to resume."""
     from ds_train.commands.train.preflight import preflight

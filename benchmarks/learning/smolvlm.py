@@ -60,9 +60,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default="runs/benchmark-smolvlm")
     arguments = parser.parse_args()
     work, path = new_folder(arguments.work), arguments.image.absolute()
-    (work / "talk.jsonl").write_text(
-        json.dumps({"messages": conversation(), "image": str(path)})
-    )
+    (work / "talk.jsonl").write_text(json.dumps({"messages": conversation(), "image": str(path)}))
     overrides = [
         "data.sources=[talk.jsonl]",
         "data.workers=0",

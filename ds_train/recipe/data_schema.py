@@ -58,9 +58,9 @@ class Source(HubSection):
     lines: Literal["whole", "first", "each"] = "whole"
     """A folder's caption file is one caption, has it on its first line, or has one on each."""
     ignore: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    """Patterns of the files in a folder to pass over, such as `drafts/*`."""
+    """Patterns of the files in a folder to leave out, such as `drafts/*`."""
     allow_damaged: bool = False
-    """Use what a cut-off shard holds before the cut, and pass over an empty one."""
+    """Use what a cut-off shard holds before the cut, and leave out an empty one."""
 
 
 class TrainingSource(Source):
@@ -87,7 +87,7 @@ class DataSection(Section):
     """Decode a JPEG at 1/2, 1/4 or 1/8 of its size, where that still leaves enough pixels."""
     encoder_cache_gib: NonNegative = 2.0
     """The most host memory in which a rank keeps the frozen encoders' outputs, when a small
-    dataset is seen many times. With 0, they are computed at every visit."""
+    dataset is seen many times. With 0, they are computed each time."""
     max_skipped: Fraction = 0.1
     """The run stops if more than this share of the samples is skipped."""
     on_change: Literal["refuse", "restart"] = "refuse"

@@ -35,7 +35,7 @@ class TrainSection(Section):
     micro_batch_tokens: Annotated[Count | Literal["auto"], one_of("a count above 0, or auto")] = (
         16_384
     )
-    """The most tokens in one forward pass of one rank. A longer sample goes alone. `auto` is the
+    """The most tokens in a micro-batch. A longer sample goes alone. `auto` is the
     most that fit."""
     micro_batch_tiles: Count | None = None
     """The most images, or tiles of them, in a micro-batch. A sample with more goes alone."""
@@ -97,15 +97,15 @@ class OptimizerSection(Section):
 
 class ScheduleSection(Section):
     kind: Literal["constant", "cosine", "linear"] = "constant"
-    """How the rate moves after the warm-up."""
+    """How the learning rate moves after the warm-up."""
     warmup_steps: Whole | None = None
     """The length of the linear warm-up."""
     warmup_ratio: Fraction | None = None
     """The warm-up as a fraction of the run, instead of `warmup_steps`."""
     start: Fraction = 0.0
-    """The rate at which the warm-up starts, as a fraction of the peak."""
+    """The learning rate at which the warm-up starts, as a fraction of the peak."""
     floor: Fraction = 0.0
-    """The rate at which `cosine` and `linear` end, as a fraction of the peak."""
+    """The learning rate at which `cosine` and `linear` end, as a fraction of the peak."""
     decay_ratio: Annotated[Fraction, Field(gt=0)] = 1.0
     """The fraction of the run after which they have reached that floor."""
 

@@ -171,7 +171,7 @@ class LuminaData(DataSection):
     resolutions: Annotated[
         tuple[Annotated[Resolution, BeforeValidator(_size_alone)], ...], Field(min_length=1)
     ] = (Resolution(size=1024),)
-    """Each visit to an image trains it at one of these."""
+    """Each use of an image trains it at one of these."""
     pooled_buckets: bool = False
     """Keep to the buckets that the pooled loss can use, even where it is off."""
 

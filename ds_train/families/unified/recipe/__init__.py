@@ -154,7 +154,7 @@ class MaskedTextSection(Section):
     weight: NonNegative = 1.0
     """The weight of the text loss."""
     reduction: Literal["none", "token", "sample", "square"] = "square"
-    """A token weighs one over its masking rate, times 1 (`token`), 1 / length (`sample`) or 1 /
+    """A token weighs one over its mask rate, times 1 (`token`), 1 / length (`sample`) or 1 /
     root of the length (`square`). With `none`, all weigh the same."""
     layout: Literal["plain", "sft", "ada_len", "ada_len_split"] = "plain"
     """How answers are padded, cut and shown to later turns."""
