@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from itertools import filterfalse
 from pathlib import Path
 
@@ -129,6 +130,11 @@ def test_a_mistake_ends_with_status_2_and_one_line(tmp_path, arguments, message)
     assert result.returncode == 2
     assert message in result.stderr and result.stderr.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_the_version_is_the_package_s(tmp_path):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert succeed([*DS_TRAIN, "--version"], tmp_path) == f"ds-train {version}\n"
 
 
 def test_the_wheel_trains_outside_the_checkout_without_a_compiler(tmp_path):

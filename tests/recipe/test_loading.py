@@ -165,6 +165,11 @@ def test_bad_overrides_are_named(override, message):
     assert message in str(error.value)
 
 
+def test_a_key_of_the_same_name_in_an_unrelated_section_is_no_near_miss():
+    with pytest.raises(UserError, match=r"unknown key 'lora.dropout'. Choose from: rank, alpha"):
+        load_recipe("lumina/tiny", ["lora.dropout=0.1"])
+
+
 def test_one_mistake_gives_one_line():
     with pytest.raises(UserError) as error:
         load_recipe("lumina/tiny", ["data.resolutions=[large]"])

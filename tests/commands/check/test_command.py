@@ -5,6 +5,7 @@ from diffusers import AutoencoderKL
 from transformers import Gemma2Config
 
 from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
+from ds_train.cli import app
 from ds_train.errors import UserError
 from ds_train.families.unified.convert import open_release
 from tests.commands.check.helpers import QUICK, Page, checked
@@ -43,6 +44,16 @@ def test_bad_samples_are_named_and_texts_stay_texts(tmp_path, capsys):
     assert markup in page.text() and '"><b>' in page.text()
     assert not page.all("script") and not page.all("link")
     assert [image["src"][:11] for image in page.all("img")] == ["data:image/"]
+
+
+def test_the_findings_come_first_and_the_recipe_only_on_request(tmp_path, small, capsys):
+    arguments = ["check", "lumina/tiny", *small, f"run.dir={tmp_path}", "--samples=0"]
+    app([*arguments, "--gpu-memory=0.001"], standalone_mode=False)
+    printed = capsys.readouterr().out
+    assert "does not fit" in printed.split("\n\n")[0] and "weight_decay" not in printed
+    app([*arguments, "--show-recipe"], standalone_mode=False)
+    printed = capsys.readouterr().out
+    assert printed.startswith("Findings   None") and "weight_decay" in printed
 
 
 def test_a_family_without_the_optional_methods(tmp_path, shards):

@@ -187,7 +187,7 @@ def test_stored_images_are_packed_byte_for_byte(tmp_path):
 def test_nothing_is_left_out_in_silence(tmp_path, files, skipped, passed_over, logged):
     folder = write_files(tmp_path / "in", files)
     assert sorted(visit.key for visit in visits(folder) if visit.problem) == skipped
-    assert f"{len(passed_over)} file(s) are passed over, such as {passed_over[0]}" in logged[1]
+    assert f"{len(passed_over)} file(s) are ignored, such as {passed_over[0]}" in logged[1]
     report = pack(folder, tmp_path / "out")
     assert [skip["name"] for skip in report.skipped] == sorted(skipped + passed_over)
     assert report.num_packed == 1
@@ -238,6 +238,34 @@ def test_refusals(tmp_path, files, path, keys, message):
 def numbered(folder, count):
     pictures = {f"{n}.png": image_bytes((8 + n, 8)) for n in range(count)}
     return write_files(folder, pictures | {f"{n}.txt": f"a {n}\nmore" for n in range(count)})
+
+
+BMP = image_bytes(format="BMP")
+PAIR = {"a_source.bmp": BMP, "a_target.bmp": BMP, "a.txt": "invert it"}
+RECORD = {"file_name": "a.bmp", "text": "a"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "files", "released"),
+    [
+        ("files", {"a.bmp": BMP, "a.txt": "a", "b.bmp": BMP}, "9e1e0983cb52"),
+        ("files", {"a.bmp": BMP, "a.txt": "a", "b.bmp": BMP, "b.txt": b"caf\xe9"}, "1ecbea78f52d"),
+        ("pairs", PAIR | {"b_source.bmp": BMP}, "633a2f2699c9"),
+        (
+            "pairs",
+            PAIR | {f"b_{side}.bmp": BMP for side in ("src", "source", "target")},
+            "50c3dc80439f",
+        ),
+        (
+            "metadata",
+            {"a.bmp": BMP, "metadata.jsonl": jsonl(RECORD, {"file_name": "\0"})},
+            "88455757587a",
+        ),
+    ],
+)
+def test_rewording_why_a_sample_is_skipped_keeps_the_fingerprint(tmp_path, layout, files, released):
+    """Stored runs hold these fingerprints, which cover the reasons."""
+    assert opened(write_files(tmp_path, files), layout=layout).fingerprint.startswith(released)
 
 
 def test_the_fingerprint_follows_the_samples_and_not_the_place(tmp_path):

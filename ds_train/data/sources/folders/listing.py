@@ -52,7 +52,7 @@ class Listing(Table):
         if self.layout:
             yield f"{self.name} is read as {_READ_AS[self.layout]} (layout: {self.layout})."
         if strays := self.strays():
-            yield f"  {len(strays):,} file(s) are passed over, such as {': '.join(strays[0])}."
+            yield f"  {len(strays):,} file(s) are ignored, such as {': '.join(strays[0])}."
         if long := self.multiline():
             yield (
                 f"  {len(long):,} caption(s) have several lines, such as that of {long[0]}. If "
