@@ -29,6 +29,7 @@ from ds_train.data.sources.reader import IndexRow, Scan
 from ds_train.data.sources.tar import TarReader
 from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.documents import Entry, Role, Task, to_measures
+from ds_train.families.unified.recipe import UnifiedSource
 from ds_train.family import Family
 
 TOKENS_PER_RANK = 32_768
@@ -96,7 +97,8 @@ def write_shard(path: Path, make: Callable[[Rng], Synthetic], size: int, rng: Rn
     index = Job(indexed, partial(write_index, indexed, Scan(samples, path.name)))
     measuring = Job(measured, partial(write_measures, measured, measures, Problems()))
     measuring.write()
-    return Shard(TarReader(path), index, summarize(index), range(size), measures=measuring)
+    source = UnifiedSource(path=str(path))
+    return Shard(TarReader(path), index, summarize(index), range(size), source, measuring)
 
 
 def write_sources(folder: Path, num_shards: int, shard_size: int) -> list[IndexedSource]:

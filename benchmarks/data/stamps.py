@@ -35,11 +35,11 @@ def main() -> None:
     work = new_folder(arguments.work)
     timed(*DS_TRAIN, "shards", arguments.data, work / "shards", "--lines", "first")
     seconds = timed(
-        *(*DS_TRAIN, "train", "lumina/tiny", "--nproc", 2, "family=stamps:Witness"),
+        *(*DS_TRAIN, "train", "lumina/tiny", "--nproc", 2, f"family={__spec__.name}:Witness"),
         f"data.sources=[{{path: '{work / 'shards'}'}}]",
         "data.resolutions=[{size: 32, share: 3}, {size: 64, share: 1}]",
         *("train.epochs=1", "train.batch_size=16", f"run.dir={work / 'run'}"),
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
     )
 
     shards = [str(path) for path in (work / "shards").glob("*.tar")]

@@ -46,7 +46,7 @@ def write_qwen_tokenizer(folder: str) -> None:
 
 
 def in_old_environment(python: Path, function, *arguments: object) -> str:
-    command = [python, __file__, "--call", function.__name__, *map(str, arguments)]
+    command = [python, "-m", __spec__.name, "--call", function.__name__, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return done.stdout if done.returncode == 0 else sys.exit(done.stderr)
 

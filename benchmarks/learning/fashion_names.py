@@ -36,7 +36,7 @@ def save_dataset(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
 
 
 @torch.no_grad()
-def name_rgb(run: Path, images: np.ndarray) -> list[str]:
+def name_images(run: Path, images: np.ndarray) -> list[str]:
     checkpoint = Checkpoint.find(run)
     recipe = restore_recipe(checkpoint.manifest.recipe, str(run))
     family = load_family(recipe, checkpoint.files_for(recipe.family))
@@ -61,7 +61,7 @@ def main() -> None:
     )
 
     images, labels = (values[:NUM_TESTED] for values in read_split(arguments.data, "t10k"))
-    answers = name_rgb(work / "run", images)
+    answers = name_images(work / "run", images)
     score = np.mean([answer == NAMES[label] for answer, label in zip(answers, labels, strict=True)])
     seconds = time.monotonic() - started
     print(f"named correctly: {score:.1%} of {NUM_TESTED:,} (target {TARGET_ACCURACY:.0%})")

@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks.commands import DS_TRAIN, new_folder, read_lines, timed
 from benchmarks.learning.fashion_mnist import accuracy, read_split, train_judge
-from benchmarks.learning.fashion_names import NAMES, NUM_TESTED, name_pictures, save_dataset
+from benchmarks.learning.fashion_names import NAMES, NUM_TESTED, name_images, save_dataset
 
 TARGET_DRAWN, TARGET_NAMED, TARGET_SECONDS = 0.6, 0.7, 1200
 SETTINGS = {"bagel": [], "llada_o": ["text.layout=ada_len", "sample.block_size=16"]}
@@ -47,7 +47,7 @@ def main() -> None:
     in_class = accuracy(judge, drawn, np.array([NAMES.index(row["prompt"]) for row in listing]))
 
     images, labels = (values[:NUM_TESTED] for values in read_split(arguments.data, "t10k"))
-    answers = name_pictures(work / "run", images)
+    answers = name_images(work / "run", images)
     named = np.mean([answer == NAMES[label] for answer, label in zip(answers, labels, strict=True)])
     seconds = time.monotonic() - started
     print(f"in the prompt's class: {in_class:.1%} of {len(drawn)} (target {TARGET_DRAWN:.0%})")

@@ -148,7 +148,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.inside:
         private = ["unshare", "--mount", "--map-root-user"]
-        os.execvp("unshare", [*private, sys.executable, *sys.argv, "--inside"])
+        os.execvp("unshare", [*private, sys.executable, *sys.orig_argv[1:], "--inside"])
     started, work, rng = time.monotonic(), new_folder(arguments.work), random.Random(arguments.seed)
     (disk := work / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", disk], check=True)

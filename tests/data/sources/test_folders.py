@@ -258,8 +258,8 @@ RECORD = {"file_name": "a.bmp", "text": "a"}
         ),
         (
             "metadata",
-            {"a.bmp": BMP, "metadata.jsonl": jsonl(RECORD, {"file_name": "\0"})},
-            "88455757587a",
+            {"a.bmp": BMP, "metadata.jsonl": jsonl(RECORD, {"image": {"path": 3}})},
+            "8da7d9d481d4",
         ),
     ],
 )
