@@ -1,4 +1,8 @@
-"""Shards at http(s) or fsspec URLs: read by byte range, or downloaded to a bounded cache."""
+"""Shards at http(s) or fsspec URLs: read by byte range, or downloaded to a bounded cache.
+
+http(s) goes through requests. fsspec's HTTP file system answers a ranged read with the entire file
+where a server ignores ranges, and would bring aiohttp and its thread into each forked worker.
+"""
 
 import io
 import os
