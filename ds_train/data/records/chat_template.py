@@ -198,7 +198,11 @@ class ChatTemplate:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """Templates for images may read a message only as a list of parts."""
+        """Templates for images may read a message only as a list of parts. Those that also read
+        plain text may space it otherwise, and the model has learned its images from parts."""
+        with_image = [_QUESTION._replace(content=IMAGE + _OTHER_PROBE), _ANSWER]
+        if (self._probed(with_image, as_parts=True) or "").count(IMAGE) == 1:
+            return True
         for as_parts in (False, True):
             if self._probed([_QUESTION, _ANSWER], as_parts):
                 return as_parts

@@ -54,7 +54,7 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def measure_key(self) -> str:
         limits = [self.recipe.images.max_per_sample, self.recipe.data.max_pixels]
         images = [self.architecture.format, self.batches.tile_tokens, asdict(self.batches.tiling)]
-        return json.dumps(["nanovlm 2", self.chat.fingerprint(), images, limits])
+        return json.dumps(["nanovlm 3", self.chat.fingerprint(), images, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
         conversation, fields = self.batches.read(sample)

@@ -3,12 +3,13 @@ import json
 import pytest
 import torch
 
-# The shape of SmolVLM's template: roles as words, and no space before a picture.
+# The shape of SmolVLM's template: roles as words, and a space before anything but an image part.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role | title }}:"
+    "{% if m.content is string %} {{ m.content }}{% else %}"
     "{{ '' if m.content[0].type == 'image' else ' ' }}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
-    "<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+    "{% endif %}<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
 
 
