@@ -162,8 +162,8 @@ class StartingPoint:
             whole = ", ".join([*recipe.lora.full_parts, *parts])
             fix = f"Train them with 'lora.full_parts=[{whole}]' and a learning rate above 0"
         return UserError(
-            f"lora: {len(untrained):,} frozen tensor(s), such as {min(untrained)}, would keep their random "
-            f"initial values. {fix}, or for a test set lora.allow_random_base=true."
+            f"lora: {len(untrained):,} frozen tensor(s), such as {min(untrained)}, would keep "
+            f"their random initial values. {fix}, or for a test set lora.allow_random_base=true."
         )
 
 
