@@ -17,7 +17,7 @@ def sources(tmp_path_factory):
 def test_the_published_mix_fills_its_budget_evenly_on_64_ranks(sources):
     family = family_for(64)
     figures = evenness(family, list(itertools.islice(steps_of(family, sources, 64), 10)))
-    assert figures["fill"] >= 0.97 and figures["rounds"] == 1
+    assert figures["fill"] >= 0.97 and figures["accumulation steps"] == 1
     assert figures["slowest rank over the mean"] <= 0.03
 
 
@@ -35,7 +35,7 @@ def test_the_planned_work_counts_the_pairs_that_the_pack_sees(tmp_path, name, se
     for visit, cost in zip(plan.visits, plan.costs, strict=True):
         batch = family.collate([family.encode(visit.read())])
         # Which of an answer's tokens are masked is drawn later, so planning scores them all.
-        pieces = family.planner.outline(visit, visit.rng())
+        pieces = family.planner.plan(visit, visit.rng())
         outputs = sum(each.answer.length for each in pieces if getattr(each, "answer", None))
         unscored = family.decoder.flops(0, 0, outputs - len(batch.stream.outputs))
         assert cost.work == pytest.approx(family.flops(batch) + unscored, rel=1e-9)
