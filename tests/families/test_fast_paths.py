@@ -163,7 +163,7 @@ def test_offloading_lets_go_of_a_recomputed_blocks_input(tmp_path, shards, monke
         ("lumina", "train.activation_offload=true"),
         ("llada2", "train.activation_checkpointing=true"),
         ("bagel", "train.activation_checkpointing=selective"),
-        ("nanovlm", "lora.rank=2"),
+        ("nanovlm", "lora={rank: 2, allow_random_base: true}"),
     ],
 )
 def test_a_compiled_run_on_two_ranks_is_the_plain_run(tmp_path, shards, monkeypatch, name, own):
