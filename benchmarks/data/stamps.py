@@ -39,7 +39,6 @@ def main() -> None:
         f"data.sources=[{{path: '{work / 'shards'}'}}]",
         "data.resolutions=[{size: 32, share: 3}, {size: 64, share: 1}]",
         *("train.epochs=1", "train.batch_size=16", f"run.dir={work / 'run'}"),
-        cwd=Path(__file__).parents[2],
     )
 
     shards = [str(path) for path in (work / "shards").glob("*.tar")]
