@@ -1,6 +1,8 @@
 """The `ds-train` commands. Each imports what it needs, so that help and mistakes come at once."""
 
 import json
+import os
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +28,22 @@ Overrides = Annotated[
     list[str] | None,
     Argument(metavar="[KEY=VALUE]...", help="Dotted recipe keys, with YAML values."),
 ]
+Ema = Annotated[
+    bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
+]
+Ranks = Annotated[
+    int | None, Option(min=1, help="Ranks, each with the whole model. By default one per GPU.")
+]
+Split = Annotated[str | None, Option(help="The source's split.")]
+Config = Annotated[str | None, Option(help="The source's config.")]
+Limit = Annotated[int | None, Option(min=1, help="Take only the source's first samples.")]
+_RUNS = "Run folders, checkpoints or published models."
+
+
+def _without_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The others, of which the first is always one, and the overrides."""
+    overrides = [a for a in arguments[1:] if re.match(r"[\w.-]*\s*=", a) and not os.path.exists(a)]  # noqa: PTH110 (it may be too long for a path)
+    return [arguments[0], *(a for a in arguments[1:] if a not in overrides)], overrides
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -193,16 +211,29 @@ def shards(
 
 @app.command()
 def sample(
-    run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published model.")],
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str],
+        Argument(metavar="RUN... [KEY=VALUE]...", help=f"{_RUNS} Several are compared in a grid."),
+    ],
     prompt: Annotated[
         list[str] | None, Option(help="Repeat it for more. By default, sample.prompts.")
     ] = None,
-    image: Annotated[Path | None, Option(help="An input, for families that read images.")] = None,
-    out: Annotated[Path, Option(help="The folder to add the outputs to.")] = Path("samples"),
-    ema: Annotated[
-        bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
+    source: Annotated[
+        str | None,
+        Option("--input", metavar="SOURCE", help="Any source, or a .txt file of prompts."),
     ] = None,
+    split: Split = None,
+    config: Config = None,
+    limit: Limit = None,
+    image: Annotated[
+        list[Path] | None, Option(help="An input of each prompt. Repeat it for more.")
+    ] = None,
+    system: Annotated[str, Option(help="For the prompts that have no system message.")] = "",
+    count: Annotated[int, Option(min=1, max=10_000, help="Outputs for each prompt.")] = 1,
+    out: Annotated[Path, Option(help="The folder to add the outputs to.")] = Path("samples"),
+    ema: Ema = None,
+    nproc: Ranks = None,
+    think: Annotated[bool, Option("--think", help="Short for sample.think=true.")] = False,
     seed: Annotated[int | None, Option(help="Short for sample.seed.")] = None,
     size: Annotated[str | None, Option(help="Short for sample.size, such as 1344x768.")] = None,
     steps: Annotated[int | None, Option(help="Short for sample.steps.")] = None,
@@ -215,7 +246,11 @@ def sample(
     ] = None,
 ) -> None:
     """Generate from a run. Every key of the recipe's sample section can be overridden."""
-    from ds_train.commands.sample import sample as generate
+    runs, overrides = _without_overrides(arguments)
+    if not source and (split or config or limit):
+        raise UserError("--split, --config and --limit are for --input. Leave them out.")
+    from ds_train.commands.inference import sample as command
+    from ds_train.commands.inference.inputs import SourceArgument
 
     flags: dict[str, object] = {
         "seed": seed,
@@ -225,13 +260,62 @@ def sample(
         "guidance": guidance,
     }
     flags |= {"negative_prompt": negative_prompt, "task": task, "targets": target}
+    flags |= {"think": think or None}
     from_flags = [
         f"sample.{key}={json.dumps(value, ensure_ascii=False)}"
         for key, value in flags.items()
         if value is not None
     ]
-    texts = prompt or ([""] if target else [])  # an image alone can be asked for its depth
-    generate(run, texts, image, out, ema, [*(overrides or []), *from_flags])
+    # An image alone can be asked for its depth.
+    texts = prompt or ([""] if target and not source else [])
+    given = SourceArgument(source, split, config, limit) if source else None
+    request = command.Request(texts, given, image or (), system, count)
+    command.sample([*map(Path, runs)], request, out, ema, [*overrides, *from_flags], nproc)
+
+
+@app.command("eval")
+def evaluate(
+    arguments: Annotated[
+        list[str],
+        Argument(
+            metavar="RUN... SOURCE [KEY=VALUE]...",
+            help=f"{_RUNS} Then any source, or 'validation' for the run's own set.",
+        ),
+    ],
+    metric: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="loss, exact, number, choice, clip, generated or module:function. Repeat it for "
+            "more. By default, one that suits the source.",
+        ),
+    ] = None,
+    split: Split = None,
+    config: Config = None,
+    limit: Limit = None,
+    json_file: Annotated[
+        Path | None, Option("--json", dir_okay=False, help="Also write the results here.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="A new folder for the predictions. By default, in evals/.")
+    ] = None,
+    clip_model: Annotated[str | None, Option(help="Short for validation.clip_model.")] = None,
+    ema: Ema = None,
+    nproc: Ranks = None,
+) -> None:
+    """Score runs or published models on a source, and write each prediction."""
+    (*runs, source), overrides = _without_overrides(arguments)
+    if not runs:
+        raise UserError("name a run and a source, as in: ds-train eval runs/mine test.jsonl")
+    if clip_model:
+        overrides.append(f"validation.clip_model={json.dumps(clip_model, ensure_ascii=False)}")
+    from ds_train.commands.inference import evaluate as command
+    from ds_train.commands.inference.inputs import SourceArgument
+
+    given = SourceArgument(source, split, config, limit)
+    results = command.evaluate([*map(Path, runs)], given, metric or (), out, ema, overrides, nproc)
+    if json_file:
+        command.write_results(json_file, results, len(runs))
 
 
 @app.command()
@@ -240,13 +324,14 @@ def export(
     out: Annotated[Path, Argument(help="A new or empty folder.")],
     overrides: Overrides = None,
     format: Annotated[str, Option(help="upstream, diffusers or transformers.")] = "upstream",
-    ema: Annotated[
-        bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
-    ] = None,
+    ema: Ema = None,
     adapter: Annotated[
         bool, Option("--adapter/--merge", help="A LoRA run's adapters alone, or merged.")
     ] = False,
     dtype: Annotated[str, Option(help="fp32, bf16 or fp16.")] = "fp32",
+    average: Annotated[
+        str | None, Option(metavar="last:K|best:K", help="Write the mean of K checkpoints.")
+    ] = None,
     push: Annotated[str | None, Option(help="Also upload to this Hub repository.")] = None,
     public: Annotated[
         bool, Option("--public", help="Make a new repository public, or push to one that is.")
@@ -263,7 +348,7 @@ def export(
     settings = validate(ExportSection, flags, lambda _: "command line")
     from ds_train.commands.export.command import export as write
 
-    write(run, out, settings, overrides or [])
+    write(run, out, settings, overrides or [], average)
 
 
 def main() -> None:

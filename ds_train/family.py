@@ -8,8 +8,9 @@ batch holds, with zero rows for what is absent, and every output reaches a sum. 
 rest: a rank that has run out of samples gets `collate([])`.
 """
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -23,10 +24,14 @@ from ds_train.checkpoint.weights import Weights, open_model_weights
 from ds_train.data.encoded import Cacher
 from ds_train.data.index import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.records.conversations import with_marks
 from ds_train.data.records.images import decode_image, main_image
+from ds_train.data.records.messages import IMAGE, Message
+from ds_train.data.records.questions import Question
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample, UserError
+from ds_train.generation.batching import AnyRank
 from ds_train.recipe.data_schema import Source
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import Section
@@ -68,6 +73,46 @@ class Prompt:
     system: str = ""
     entry: Any = None
     """Its entry in `sample.prompts`, in a family whose prompts have keys of their own."""
+    seed: int | None = None
+    """By default, `sample.seed`."""
+    more_images: Sequence[Image] = ()
+    """After `image`. Only the bundled families get any, or `messages`."""
+    messages: Sequence[Message] = ()
+    """A whole conversation, of which `text` and `system` are then only for show."""
+
+    @classmethod
+    def of(
+        cls, messages: Sequence[Message], images: Sequence[Image] = (), entry: Any = None
+    ) -> Self:
+        system = messages[0].content if messages[0].role == "system" else ""
+        text = messages[-1].content.removeprefix(IMAGE * len(images))
+        return cls(text, next(iter(images), None), system, entry, None, images[1:], messages)
+
+    @property
+    def images(self) -> list[Image]:
+        return [self.image, *self.more_images] if self.image else []
+
+    def conversation(self) -> list[Message]:
+        """The user's messages hold a mark for each image."""
+        messages = [*self.messages] or [Message("user", self.text)]
+        if self.system and messages[0].role != "system":
+            messages.insert(0, Message("system", self.system))
+        return with_marks(messages, len(self.images)) if self.image else messages
+
+
+@dataclass(frozen=True)
+class Case:
+    """A sample as something to generate for. Internal."""
+
+    prompt: Prompt
+    reference: str | None = None
+    """Its answer."""
+    options: Sequence[str] = ()
+    """Of a multiple-choice question."""
+
+    @classmethod
+    def of(cls, question: Question, images: Sequence[Image] = (), entry: Any = None) -> Self:
+        return cls(Prompt.of(question.messages, images, entry), question.answer, question.options)
 
 
 Output = Image | str | Mapping[str, Image | str]
@@ -100,7 +145,9 @@ class EncoderUse:
     """What a command will ask of the frozen encoders. Internal."""
 
     prompts: Sequence[Prompt] = ()
-    """All that will be generated from."""
+    """All that will be generated from..."""
+    has_other_prompts: bool = False
+    """...unless more will come, which are not known yet."""
     is_cached: bool = False
     """Whether every sample comes from `ds-train cache`."""
     cache_bytes: float = 0
@@ -260,6 +307,51 @@ class Family(ABC, Generic[RecipeT]):
         return None
 
     # Internal: for the bundled families, and free to change
+
+    is_batched: ClassVar[bool] = False
+    """Whether ranks can generate for different prompts, with their own seeds and conversations."""
+
+    def generate_share(
+        self, model: nn.Module, prompts: Iterable[Prompt], any_rank: AnyRank
+    ) -> Iterator[Output]:
+        """As they come. If it `is_batched`, each rank may have prompts of its own."""
+        recipe, waiting = self.recipe, iter(prompts)
+        while batch := list(itertools.islice(waiting, recipe.sample.batch_size)):
+            outputs = dict[int, Output]()
+            for seed in dict.fromkeys(prompt.seed for prompt in batch):
+                own = {n: prompt for n, prompt in enumerate(batch) if prompt.seed == seed}
+                if seed is not None:  # `generate` knows of one seed, the recipe's
+                    settings = recipe.sample.model_copy(update={"seed": seed})
+                    self.recipe = recipe.model_copy(update={"sample": settings})
+                try:
+                    outputs |= zip(own, self.generate(model, [*own.values()]), strict=True)
+                finally:
+                    self.recipe = recipe
+            yield from (outputs[number] for number in range(len(batch)))
+
+    def assess_share(
+        self, model: nn.Module, samples: Sequence[Sample], any_rank: AnyRank
+    ) -> Sequence[Assessment | SkipSample | None]:
+        """The same for `assess`."""
+        assessments = list[Assessment | SkipSample | None]()
+        for sample in samples:
+            try:
+                assessments.append(self.assess(model, sample))
+            except SkipSample as reason:
+                assessments.append(reason)
+        return assessments
+
+    def assessed_figures(self) -> Sequence[str] | None:
+        """The names that `assess` may give. With None, they are not known."""
+        return None if type(self).assess is not Family.assess else ()
+
+    def case(self, sample: Sample) -> Case:
+        """Also of a sample that `measure` refused, as for lacking an answer. May raise `SkipSample`."""
+        if sample.visit.problem:
+            raise SkipSample(sample.visit.problem)
+        if example := self.example(sample):
+            return Case(*example)
+        return Case(Prompt(find_captions(sample.files, DEFAULT_FIELDS)[1][0]))
 
     @classmethod
     def for_inference(cls, recipe: RecipeT) -> Self:

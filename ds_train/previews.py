@@ -1,5 +1,6 @@
 """The prompts that a recipe lists, and image grids of what a model generates for them."""
 
+import itertools
 import math
 import re
 import textwrap
@@ -18,8 +19,13 @@ _MIN_TILE, _MARGIN, _CAPTION_LINES = 160, 8, 3
 Captioned = tuple[str, Image.Image | str]
 
 
-def image_grid(captions: Sequence[str], images: Sequence[Image.Image]) -> Image.Image:
-    """A grid with each caption under its image. Small images are enlarged, without blurring."""
+def image_grid(
+    captions: Sequence[str], images: Sequence[Image.Image], headers: Sequence[str] = ()
+) -> Image.Image:
+    """A grid with each caption under its image. Small images are enlarged, without blurring.
+
+    With `headers`, it has a column under each.
+    """
     width, height = (max(sides) for sides in zip(*(p.size for p in images), strict=True))
     zoom = math.ceil(_MIN_TILE / width)
     width, height = width * zoom, height * zoom
@@ -29,13 +35,19 @@ def image_grid(captions: Sequence[str], images: Sequence[Image.Image]) -> Image.
     caption_height = max(map(len, wrapped)) * (font_size + 4)
 
     columns = min(len(images), max(math.ceil(math.sqrt(len(images))), 1100 // (width + _MARGIN)))
-    rows = math.ceil(len(images) / columns)
-    columns = math.ceil(len(images) / rows)
+    rows = math.ceil(len(images) / (len(headers) or columns))
+    columns = len(headers) or math.ceil(len(images) / rows)
+    titles = [textwrap.wrap(text, line_length) for text in headers]
+    start = _MARGIN + max(map(len, titles), default=0) * (font_size + 4)
     cell = width + _MARGIN, height + caption_height + 2 * _MARGIN
-    grid = Image.new("RGB", (columns * cell[0] + _MARGIN, rows * cell[1] + _MARGIN), "gainsboro")
+    grid = Image.new("RGB", (columns * cell[0] + _MARGIN, rows * cell[1] + start), "gainsboro")
     pen, font = ImageDraw.Draw(grid), ImageFont.load_default(font_size)
+    for column, lines in enumerate(titles):
+        pen.multiline_text(
+            (_MARGIN + column * cell[0], _MARGIN / 2), "\n".join(lines), "black", font
+        )
     for number, (lines, image) in enumerate(zip(wrapped, images, strict=True)):
-        left, top = _MARGIN + number % columns * cell[0], _MARGIN + number // columns * cell[1]
+        left, top = _MARGIN + number % columns * cell[0], start + number // columns * cell[1]
         own_zoom = min(width // image.width, height // image.height)
         size = image.width * own_zoom, image.height * own_zoom
         grid.paste(image.resize(size, Image.Resampling.NEAREST), (left, top))
@@ -59,25 +71,30 @@ def captioned(prompts: Sequence[Prompt], outputs: Sequence[Output]) -> list[Capt
     return shown
 
 
-def save_grid(stem: Path, shown: Sequence[Captioned]) -> tuple[Image.Image | None, str]:
+def save_grid(
+    stem: Path, shown: Sequence[Captioned], headers: Sequence[str] = ()
+) -> tuple[Image.Image | None, str]:
     """Writes the images as a grid to `stem`.png and the texts to `stem`.txt, and returns both."""
     images = [(caption, part) for caption, part in shown if isinstance(part, Image.Image)]
     text = "".join(f"{caption}\n{part}\n\n" for caption, part in shown if isinstance(part, str))
     stem.parent.mkdir(parents=True, exist_ok=True)
     grid = None
     if images:
-        grid = image_grid([caption for caption, _ in images], [image for _, image in images])
+        grid = image_grid(
+            [caption for caption, _ in images], [image for _, image in images], headers
+        )
         grid.save(stem.with_suffix(".png"))
     if text:
         stem.with_suffix(".txt").write_text(text, encoding="utf-8")
     return grid, text
 
 
-def preview_prompts(settings: SampleSection) -> list[Prompt]:
+def preview_prompts(settings: SampleSection, with_seeds: bool = True) -> list[Prompt]:
     key = "sample.images" if settings.images else "sample.prompts"
+    seeds = itertools.count(settings.seed) if with_seeds else itertools.repeat(None)
     return [
-        Prompt(text, prompt_image(image, key) if image else None, entry=entry)
-        for text, image, entry in settings.requests()
+        Prompt(text, prompt_image(image, key) if image else None, entry=entry, seed=seed)
+        for (text, image, entry), seed in zip(settings.requests(), seeds, strict=False)
     ]
 
 

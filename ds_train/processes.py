@@ -4,10 +4,12 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import psutil
 
@@ -60,6 +62,12 @@ def end_with_parent(_worker: int = 0) -> None:
 
     if parent := multiprocessing.parent_process():
         threading.Thread(target=watch, args=(parent,), daemon=True).start()
+
+
+def look_in_working_folder() -> None:
+    """The deepspeed launcher finds modules there, so `ds-train` does too."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def usable_cores() -> int:

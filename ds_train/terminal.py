@@ -60,6 +60,19 @@ def log_to_terminal(is_first_rank: bool = True) -> None:
 
 
 @contextmanager
+def logging_to_terminal() -> Iterator[None]:
+    """For a call from Python, unless the program has set this package's logging itself."""
+    before = _PACKAGE_LOGGER.handlers, _PACKAGE_LOGGER.propagate, _PACKAGE_LOGGER.level
+    if not (_PACKAGE_LOGGER.handlers or _PACKAGE_LOGGER.level):
+        log_to_terminal()
+    try:
+        yield
+    finally:
+        _PACKAGE_LOGGER.handlers, _PACKAGE_LOGGER.propagate, level = before
+        _PACKAGE_LOGGER.setLevel(level)
+
+
+@contextmanager
 def only_warnings() -> Iterator[None]:
     level = _PACKAGE_LOGGER.level
     _PACKAGE_LOGGER.setLevel(logging.WARNING)

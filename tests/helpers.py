@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -243,6 +244,21 @@ def export(run, out, *overrides, **settings):
 
     command.export(Path(run), out, ExportSection(**settings), overrides)
     return out
+
+
+def sample(run, texts, image, out, ema, overrides):
+    from ds_train.commands.inference import sample as command
+
+    request = command.Request(texts, images=[image] if image else [])
+    command.sample([run], request, out, ema, overrides)
+
+
+def decoded(decoding, serve):
+    """What one decoding gives, when it has the model to itself."""
+    from ds_train.generation.batching import run_batched
+
+    (output,) = run_batched([decoding], serve, 1, math.inf)
+    return output
 
 
 def trained_model(run):

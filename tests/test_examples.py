@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ds_train.commands.sample import sample
 from ds_train.data.sources.builtin.scenes import BACKGROUNDS, COLORS
-from tests.helpers import ROOT, build_family, train
+from tests.helpers import ROOT, build_family, sample, train
 
 RECIPE = ROOT / "examples/painter.yaml"
 

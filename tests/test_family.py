@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from ds_train.commands.sample import sample
-from tests.helpers import assert_same_state, export, train, zero_config
+from tests.helpers import assert_same_state, export, sample, train, zero_config
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -8,12 +8,11 @@ import time
 
 import pytest
 
-from ds_train.commands.sample import sample
 from ds_train.commands.shards.command import pack
 from ds_train.errors import UserError
 from ds_train.output import new_folder
 from tests.commands.check.helpers import QUICK, checked
-from tests.helpers import ROOT, image_bytes, shards_of, write_files
+from tests.helpers import ROOT, image_bytes, sample, shards_of, write_files
 
 pytestmark = pytest.mark.timeout(100)
 RUN = ROOT / "tests/fixtures/v1/run"

@@ -6,7 +6,7 @@ import random
 import torch
 
 from ds_train.checkpoint.weights import LazyTensor, stored_tensors
-from ds_train.commands.sample import load_model
+from ds_train.commands.inference.model import load_model
 from ds_train.data.planner import StepPlan
 from ds_train.trainer.start.weights import initial_weights, open_init_from, with_backbones
 from tests.helpers import build_planner, image_bytes

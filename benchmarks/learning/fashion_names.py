@@ -17,7 +17,7 @@ from PIL import Image
 from benchmarks.commands import DS_TRAIN, new_folder, timed
 from benchmarks.learning.fashion_mnist import read_split
 from ds_train.checkpoint.format import Checkpoint
-from ds_train.commands.sample import load_model
+from ds_train.commands.inference.model import load_model
 from ds_train.families import load_family, restore_recipe
 from ds_train.family import Prompt
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.commands import DS_TRAIN, new_folder, timed
 from ds_train.checkpoint.format import Checkpoint
-from ds_train.commands.sample import load_model
+from ds_train.commands.inference.model import load_model
 from ds_train.data.records.images import decode_image
 from ds_train.data.sources.builtin.scene_modalities import NUM_SCENES, scene_files
 from ds_train.families import load_family, restore_recipe

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.commands import DS_TRAIN, new_folder, read_lines, timed
-from ds_train.commands.sample import load_model
+from ds_train.commands.inference.model import load_model
 from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.segments import Text
 from ds_train.families.unified.generate.runner import Runner

@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
 
 class Best(BaseModel):
-    """The lowest validation result so far."""
+    """The best validation result so far."""
 
     step: int
     value: float

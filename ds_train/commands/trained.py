@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Trained:
     origin: Origin
     is_export: bool = False
     has_sound_base: bool = True
+    averaged: Sequence[Checkpoint] = ()
+    """Those whose mean stands for `checkpoint`."""
 
     @classmethod
     def open(
@@ -53,6 +55,19 @@ class Trained:
         if wants_ema and not trained.has_ema:
             raise UserError(f"--ema: {trained.path} has no EMA. Leave the flag out.")
         return trained
+
+    @property
+    def name(self) -> str:
+        steps = ", ".join(str(each.manifest.progress.step) for each in self.averaged)
+        return f"{self.path.parent} (the mean of steps {steps})" if steps else str(self.path)
+
+    def averaging(self, checkpoints: Sequence[Checkpoint]) -> "Trained":
+        for checkpoint in checkpoints:
+            check_weights(checkpoint)
+        has_ema = all(each.has_ema for each in checkpoints)
+        if self.has_ema and not has_ema:
+            raise UserError("--average: the earlier checkpoints have no EMA. Ask for fewer.")
+        return replace(self, averaged=checkpoints)
 
     def uses_ema(self, wish: bool | None) -> bool:
         """By default the EMA if there is one, and of an export what was exported."""

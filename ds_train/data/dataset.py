@@ -85,14 +85,16 @@ def is_all_cached(sources: Sequence[IndexedSource]) -> bool:
     return all(shard.summary.cache for source in sources for shard in source.shards)
 
 
-def visits_in_order(sources: Sequence[IndexedSource]) -> Iterator[Visit]:
-    """Every sample once, with the same random choices at every step and under every seed."""
+def visits_in_order(sources: Sequence[IndexedSource], limit: int | None = None) -> Iterator[Visit]:
+    """Every sample once, with the same random choices at every step and under every seed.
+
+    `limit` is for each source.
+    """
     for number, source in enumerate(sources):
-        turns = itertools.count()
-        for shard in source.shards:
-            opened = OpenShard(shard)
-            for position, turn in zip(range(shard.num_samples), turns, strict=False):
-                yield opened.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
+        opened = ((OpenShard(shard), shard.num_samples) for shard in source.shards)
+        places = ((shard, position) for shard, count in opened for position in range(count))
+        for turn, (shard, position) in enumerate(itertools.islice(places, limit)):
+            yield shard.visit(position, number, turn, (_VALIDATION_DRAWS, number, turn))
 
 
 def _usable_shards(

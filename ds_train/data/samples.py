@@ -38,6 +38,8 @@ class Visit(NamedTuple):
     """Why indexing or measuring found it unusable. A family never sees such a visit."""
     is_filtered: bool = False
     """Whether that problem is no fault of the data, as when a setting leaves it out."""
+    is_readable: bool = True
+    """False if indexing found the problem, so that it is no matter of what training needs."""
 
     @property
     def shard(self) -> Path | Url:

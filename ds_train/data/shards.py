@@ -126,7 +126,7 @@ class OpenShard:
         key, members = self.index[row]
         return Visit(
             *(shard.reader, row, key, members, turn, entropy, source, shard.settings),
-            *(measures, problem, is_filtered),
+            *(measures, problem, is_filtered, row not in self.index.problems),
         )
 
     def __iter__(self) -> Iterator[Visit]:

@@ -1,12 +1,12 @@
 """The table of families. Entries are imported on use, so that checking a recipe loads no torch."""
 
 import pkgutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ds_train.errors import UserError, suggest
+from ds_train.processes import look_in_working_folder
 from ds_train.recipe.loading import Draft
 from ds_train.recipe.schema import Recipe
 
@@ -75,12 +75,6 @@ def load_family(
     family = kind(recipe) if is_training else kind.for_inference(recipe)
     family.load_files(files)
     return family
-
-
-def look_in_working_folder() -> None:
-    """The deepspeed launcher finds modules there, so `ds-train` does too."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
 
 
 def _bundled(name: str) -> Any:

@@ -1,1 +1,1 @@
-"""Sampling: next-token and block decoding, a KV cache, flow solvers and guidance."""
+"""Sampling: batching, next-token and block decoding, a KV cache, flow solvers and guidance."""

@@ -3,21 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ds_train.generation.kv_cache import CachedAttention, KVCache
+from ds_train.generation.batching import Decoding
+from ds_train.generation.decoder_passes import TokenRequest
+from ds_train.generation.kv_cache import KVCache
 from ds_train.generation.sampling import sample_tokens
-from ds_train.nn.attention.patterns import Segments
-from ds_train.nn.decoder import Pack
 from ds_train.objectives.masked_diffusion import Diffusion
 from ds_train.recipe.family_schema import TextSampleSection
 
-Predict = Callable[[Pack], Tensor]
-Denoise = Callable[[Tensor, slice, Tensor], Tensor]
+Denoise = Callable[[Tensor, slice, Tensor], Decoding[Tensor]]
 """From all ids, a block, and its places that are masked: their logits. Earlier blocks are final."""
 
 
@@ -38,9 +36,10 @@ def decode_blocks(
     end_ids: Collection[int],
     unmasking: Unmasking,
     settings: TextSampleSection,
-) -> list[int]:
+    seed: int,
+) -> Decoding[list[int]]:
     """The tokens before the first end token. Blocks are counted from the start of the prompt."""
-    rng, size = torch.Generator().manual_seed(settings.seed), unmasking.block_size
+    rng, size = torch.Generator().manual_seed(seed), unmasking.block_size
     length = math.ceil((len(prompt) + settings.max_tokens) / size) * size
     ids = torch.tensor([*prompt, *[unmasking.mask_id] * (length - len(prompt))])
     is_open = torch.arange(length) >= len(prompt)
@@ -50,7 +49,7 @@ def decode_blocks(
         for step in itertools.count():
             if not len(places := start + is_open[block].nonzero()[:, 0]):
                 break
-            logits = denoise(ids, block, places)
+            logits = yield from denoise(ids, block, places)
             tokens, confidence = sample_tokens(logits, settings, rng, unmasking.is_tempered)
             count = unmasking.commits(confidence, step)
             chosen = confidence.argsort(descending=True, stable=True)[:count]
@@ -63,44 +62,41 @@ def decode_blocks(
     return ids[len(prompt) :].tolist()[: settings.max_tokens]
 
 
-def denoiser(predict: Predict, diffusion: Diffusion) -> Denoise:
+def denoiser(diffusion: Diffusion) -> Denoise:
     """For a `Decoder` that was trained with this diffusion."""
-    of_block: Callable[[Tensor, slice], Tensor] = partial(_uncached, predict, diffusion.shift)
-    if diffusion.block_size:
-        of_block = _Cached(predict, diffusion.block_size, diffusion.shift)
+    size, shift = diffusion.block_size, diffusion.shift
+    cache, before_block = KVCache(), None
 
-    def denoise(ids: Tensor, block: slice, places: Tensor) -> Tensor:
-        logits = of_block(ids, block)[places - block.start]
+    def uncached(ids: Tensor, block: slice, places: Tensor) -> Decoding[Tensor]:
+        """Under full attention every token sees the masks that remain, so all are run again."""
+        rows = (places.numpy() - shift).clip(min=0)
+        ((logits, _),) = yield [TokenRequest(KVCache(), ids.numpy(), rows, None, kept=0)]
+        return logits
+
+    def cached(ids: Tensor, block: slice, places: Tensor) -> Decoding[Tensor]:
+        """Under block attention, finished blocks see nothing that will change, and are run once."""
+        nonlocal cache, before_block
+        start = cache.position  # what has finished since shares the block's first pass
+        rows = (places.numpy() - shift).clip(min=0) - start
+        # With a shift, the block's first token is predicted from outside it.
+        is_outside = rows[0] < 0
+        request = TokenRequest(
+            cache,
+            ids[start : block.stop].numpy(),
+            rows[int(is_outside) :],
+            size,
+            block.start - start,
+        )
+        ((logits, cache),) = yield [request]
+        if is_outside:
+            assert before_block is not None
+            return torch.cat([before_block, logits])
+        before_block = logits[:1].clone() if shift else None
+        return logits
+
+    def denoise(ids: Tensor, block: slice, places: Tensor) -> Decoding[Tensor]:
+        logits = yield from (cached if size else uncached)(ids, block, places)
         logits[:, diffusion.mask_id] = -math.inf
         return logits
 
     return denoise
-
-
-def _uncached(predict: Predict, shift: int, ids: Tensor, block: slice) -> Tensor:
-    """Under full attention every token sees the masks that remain, so each pass runs them all."""
-    positions = torch.arange(len(ids))
-    rows = (positions[block] - shift).clamp(min=0)
-    return predict(Pack(ids, positions, Segments.of([len(ids)]), rows))
-
-
-class _Cached:
-    """Under block attention, finished blocks see nothing that will change, so they are run once."""
-
-    def __init__(self, predict: Predict, block_size: int, shift: int) -> None:
-        self._predict, self._block_size, self._shift = predict, block_size, shift
-        self._cache = KVCache()
-        self._before_block: Tensor | None = None
-
-    def __call__(self, ids: Tensor, block: slice) -> Tensor:
-        start = self._cache.position  # what has finished since shares the block's first pass
-        attention = CachedAttention([self._cache], self._block_size)
-        positions = torch.arange(start, block.stop)
-        rows = torch.arange(max(block.start - self._shift, start), block.stop) - start
-        logits = self._predict(Pack(ids[positions], positions, attention, rows))
-        self._cache = attention.extended(len(positions)).prefix(block.start)
-        if not self._shift:
-            return logits
-        if start < block.start or self._before_block is None:
-            self._before_block = logits[:1]  # the block's first token is predicted from outside it
-        return torch.cat([self._before_block, logits[block.start - block.stop : -1]])

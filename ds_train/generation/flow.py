@@ -8,47 +8,53 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_train.generation.batching import Decoding
 from ds_train.objectives.flow import shift_time
 
-Velocity = Callable[[Tensor, float], Tensor]
+Velocity = Callable[[Tensor, float], Decoding[Tensor]]
 
 
-def solve(solver: str, velocity: Velocity, noise: Tensor, steps: int, shift: float) -> Tensor:
+def solve(
+    solver: str, velocity: Velocity, noise: Tensor, steps: int, shift: float
+) -> Decoding[Tensor]:
     start = 0.001 if solver == "dpm" else 0.0  # DPM-Solver takes the logarithm of the time
     times = [shift_time(start + (1 - start) * step / steps, shift) for step in range(steps)]
     times.append(1.0)
     if solver == "dpm":
-        return _dpm_solver(velocity, noise, times)
+        return (yield from _dpm_solver(velocity, noise, times))
     x = noise
     for t, t_next in itertools.pairwise(times):
-        x = x + (t_next - t) * _SLOPES[solver](velocity, x, t, t_next - t)
+        slope = yield from _SLOPES[solver](velocity, x, t, t_next - t)
+        x = x + (t_next - t) * slope
     return x
 
 
-def _euler(velocity: Velocity, x: Tensor, t: float, dt: float) -> Tensor:
+def _euler(velocity: Velocity, x: Tensor, t: float, dt: float) -> Decoding[Tensor]:
     return velocity(x, t)
 
 
-def _midpoint(velocity: Velocity, x: Tensor, t: float, dt: float) -> Tensor:
-    return velocity(x + dt / 2 * velocity(x, t), t + dt / 2)
+def _midpoint(velocity: Velocity, x: Tensor, t: float, dt: float) -> Decoding[Tensor]:
+    slope = yield from velocity(x, t)
+    return (yield from velocity(x + dt / 2 * slope, t + dt / 2))
 
 
-def _runge_kutta(velocity: Velocity, x: Tensor, t: float, dt: float) -> Tensor:
-    k1 = velocity(x, t)
-    k2 = velocity(x + dt / 2 * k1, t + dt / 2)
-    k3 = velocity(x + dt / 2 * k2, t + dt / 2)
-    k4 = velocity(x + dt * k3, t + dt)
+def _runge_kutta(velocity: Velocity, x: Tensor, t: float, dt: float) -> Decoding[Tensor]:
+    k1 = yield from velocity(x, t)
+    k2 = yield from velocity(x + dt / 2 * k1, t + dt / 2)
+    k3 = yield from velocity(x + dt / 2 * k2, t + dt / 2)
+    k4 = yield from velocity(x + dt * k3, t + dt)
     return (k1 + 2 * k2 + 2 * k3 + k4) / 6
 
 
 _SLOPES = {"euler": _euler, "midpoint": _midpoint, "rk4": _runge_kutta}
 
 
-def _dpm_solver(velocity: Velocity, x: Tensor, times: list[float]) -> Tensor:
+def _dpm_solver(velocity: Velocity, x: Tensor, times: list[float]) -> Decoding[Tensor]:
     """Second-order multistep DPM-Solver++ (Lu et al., 2022); first order at both ends."""
     previous: tuple[Tensor, float] | None = None
     for t, t_next in itertools.pairwise(times):
-        estimate = data = x + (1 - t) * velocity(x, t)
+        slope = yield from velocity(x, t)
+        estimate = data = x + (1 - t) * slope
         if t_next < 1:
             stride = math.log(t_next / (1 - t_next)) - math.log(t / (1 - t))
             if previous is not None:

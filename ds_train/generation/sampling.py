@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ds_train.recipe.family_schema import TextSampleSection
@@ -19,7 +18,7 @@ def sample_tokens(
     logits = logits.nan_to_num(nan=0.0, neginf=-math.inf)  # a diverged run still gets its preview
     if not settings.temperature:
         confidence, tokens = logits.softmax(dim=1).max(dim=1)
-        return _as_on_first_rank(tokens), _as_on_first_rank(confidence)
+        return tokens.cpu(), confidence.cpu()
     whole = logits
     logits, order = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]), dim=1)
     chances = ((logits - logits[:, :1]) / settings.temperature).softmax(dim=1)
@@ -30,11 +29,4 @@ def sample_tokens(
     tokens, confidence = (values.gather(1, drawn)[:, 0] for values in (order, chances))
     if not is_tempered:
         confidence = whole.softmax(dim=1).gather(1, tokens[:, None])[:, 0]
-    return _as_on_first_rank(tokens), _as_on_first_rank(confidence)
-
-
-def _as_on_first_rank(values: Tensor) -> Tensor:
-    """Ranks that rounded differently could stop at different tokens, and hang."""
-    if dist.is_initialized():
-        dist.broadcast(values := values.contiguous(), src=0)
-    return values.cpu()
+    return tokens.cpu(), confidence.cpu()

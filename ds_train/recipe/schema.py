@@ -1,5 +1,6 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -7,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
-from ds_train.recipe.data_schema import DataSection, Source
+from ds_train.recipe.data_schema import DataSection, Source, as_list
 from ds_train.recipe.option_schema import (
     EvaluationSection,
     FinalExportSection,
@@ -33,6 +34,7 @@ ALTERNATIVES = (
     ("train", "batch_size", "batch_tokens"),
     ("schedule", "warmup_steps", "warmup_ratio"),
 )
+METRICS = ("exact", "number", "choice", "clip")
 
 
 class RunSection(Section):
@@ -112,9 +114,33 @@ class ValidationSection(Section):
     weights: Literal["auto", "raw", "ema"] = "auto"
     """Which weights are validated. `auto` is the EMA if there is one."""
     metric: Name = "loss"
-    """`loss` or a `loss/TERM`. Its lowest value makes the best checkpoint."""
+    """What makes the best checkpoint: `loss`, a `loss/TERM`, `accuracy`, one of the `metrics`, or
+    a figure that the family generates, such as `generated/det/box_iou`."""
+    goal: Literal["auto", "min", "max"] = "auto"
+    """Which way that improves. `auto` lowers what is named a loss or an error, and raises the rest."""
+    metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """Scores of what the model generates: `exact`, `number`, `choice`, `clip` or `module:function`."""
+    limit: Count | None = None
+    """They are taken on so many samples of each source. By default, on all."""
+    clip_model: Location = "google/siglip2-base-patch16-224"
+    """The CLIP or SigLIP model of the metric `clip`."""
     examples: Whole = 4
     """How many validation questions the model answers, in families that write text."""
+
+    @property
+    def generating_metrics(self) -> list[str]:
+        """`metrics`, and the one that `metric` needs."""
+        names, (needed, *_) = [*self.metrics], self.metric.split("/")
+        if needed in METRICS or ":" in needed:
+            names.append(needed)
+        elif needed == "accuracy" and set(names) <= {"clip"}:
+            names.append("exact")
+        return list(dict.fromkeys(names))
+
+    @property
+    def is_maximised(self) -> bool:
+        is_a_fault = re.search("(?<![a-z])(loss|error)(?![a-z])", self.metric.rpartition(":")[2])
+        return not is_a_fault if self.goal == "auto" else self.goal == "max"
 
 
 class Request(NamedTuple):
@@ -135,7 +161,11 @@ class SampleSection(Section):
     """For families that read images: for each prompt a file, `builtin:scenes/N`,
     `builtin:modalities/N` or null."""
     seed: Whole = 0
-    """Decides the noise of previews and of `ds-train sample`."""
+    """Decides the noise and the sampled tokens. The previews take it and the seeds after it."""
+    batch_size: Count = 32
+    """The most prompts that a rank generates for at once."""
+    batch_tokens: Count = 16_384
+    """Fewer run at once if their tokens, cached or new, would exceed this."""
 
     def requests(self) -> list[Request]:
         images = self.images or [None] * len(self.prompts)

@@ -45,7 +45,9 @@ def open_data(
 
 
 def encoder_use(recipe: Recipe, sources: Sequence[IndexedSource]) -> EncoderUse:
-    return EncoderUse(preview_prompts(recipe.sample), is_all_cached(sources))
+    is_scored = bool(recipe.validation.generating_metrics)
+    is_cached = is_all_cached(sources) and not is_scored
+    return EncoderUse(preview_prompts(recipe.sample), is_scored, is_cached)
 
 
 class TrainingData:

@@ -7,11 +7,10 @@ import shutil
 import pytest
 import torch
 
-from ds_train.commands.sample import sample
 from ds_train.data.dataset import open_sources
 from ds_train.data.sources.builtin.sorting import sorting_table
 from ds_train.families import load_recipe
-from tests.helpers import ROOT, read_lines, train, write_files
+from tests.helpers import ROOT, read_lines, sample, train, write_files
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 

@@ -10,10 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from ds_train.checkpoint.format import Checkpoint
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from tests.commands.test_export import RUNS, V1
-from tests.helpers import export, image_bytes
+from tests.helpers import export, image_bytes, sample
 
 FORMATS = [(family, "upstream") for family in RUNS]
 FORMATS += [("lumina", "diffusers"), ("nanovlm", "transformers"), ("llada2", "transformers")]

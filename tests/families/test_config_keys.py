@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from tests.commands.check.helpers import checked, refused
 from tests.conftest import REFERENCE_DIR
-from tests.helpers import build_family, export
+from tests.helpers import build_family, export, sample
 from tests.text_helpers import numbered_tokenizer
 
 

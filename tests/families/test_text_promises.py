@@ -9,7 +9,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
 from ds_train.trainer.step import lr_factor
 from tests.helpers import (
@@ -20,6 +19,7 @@ from tests.helpers import (
     kill_after_step_3,
     read_lines,
     refusal,
+    sample,
     train,
     zero_config,
 )

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from tests import faults
 from tests.commands.check.helpers import refused
@@ -14,6 +13,7 @@ from tests.helpers import (
     assert_same_state,
     refusal,
     run_ranks,
+    sample,
     train,
     write_image_shards,
 )

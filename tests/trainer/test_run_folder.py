@@ -9,12 +9,11 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from ds_train.families import load_recipe
 from ds_train.train import main
 from ds_train.trainer.callbacks.progress_bar import ProgressBar
-from tests.helpers import image_bytes, read_lines, refusal, run_ranks, train, write_tar
+from tests.helpers import image_bytes, read_lines, refusal, run_ranks, sample, train, write_tar
 
 pytestmark = pytest.mark.timeout(200)
 FIGURES = {

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ds_train.checkpoint.average import choose_checkpoints, mean_weights
 from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
 from ds_train.checkpoint.format import MANIFEST, Checkpoint, Origin
@@ -32,8 +33,14 @@ logger = logging.getLogger(__name__)
 _MADE_FROM = ".exports.json"  # in the run folder
 
 
-def export(run: Path, out: Path, settings: ExportSection, overrides: Sequence[str] = ()) -> None:
-    _write(run, out, settings, overrides)
+def export(
+    run: Path,
+    out: Path,
+    settings: ExportSection,
+    overrides: Sequence[str] = (),
+    average: str | None = None,
+) -> None:
+    _write(run, out, settings, overrides, average)
     if settings.push:
         logger.info(hub.push(out, settings.push, settings.public))
 
@@ -78,8 +85,18 @@ def _encoders_of(recipe: Recipe) -> list[str]:
     return [f"encoders={json.dumps(encoders, ensure_ascii=False)}"] if encoders else []
 
 
-def _write(run: Path, out: Path, settings: ExportSection, overrides: Sequence[str]) -> None:
+def _write(
+    run: Path,
+    out: Path,
+    settings: ExportSection,
+    overrides: Sequence[str],
+    average: str | None = None,
+) -> None:
+    if average is not None and settings.adapter:
+        raise UserError("--average: the mean of adapters is no adapter. Leave out --adapter.")
     trained = Trained.open(run, overrides, bool(settings.ema), needs_base=not settings.adapter)
+    if average is not None:
+        trained = trained.averaging(choose_checkpoints(run, average, trained.recipe.validation))
     recipe, checkpoint, ema = trained.recipe, trained.checkpoint, trained.uses_ema(settings.ema)
     origin, is_published = trained.origin, checkpoint is None
     exporter = _checked_exporter(recipe, origin, settings, trained.files, is_published)
@@ -101,7 +118,7 @@ def _write(run: Path, out: Path, settings: ExportSection, overrides: Sequence[st
     if recipe.lora and not settings.adapter:
         what += ", adapters merged,"
     logger.info(
-        f"Exported the {what} of {trained.path} to {out} ({settings.format}, {size / 1e6:,.1f} MB)"
+        f"Exported the {what} of {trained.name} to {out} ({settings.format}, {size / 1e6:,.1f} MB)"
     )
     for note in folder.notes:
         logger.info(f"  {note}")
@@ -141,6 +158,8 @@ def _checked_exporter(
 
 def _write_model(exporter: Exporter[Any], trained: Trained, ema: bool, out: ExportFolder) -> None:
     def read(ema: bool) -> Weights:
+        if trained.averaged:
+            return mean_weights([each.merged_weights(ema) for each in trained.averaged])
         if trained.checkpoint:
             return trained.checkpoint.merged_weights(ema)
         return exporter.published_weights(str(trained.recipe.model.init_from), ema)

@@ -116,18 +116,3 @@ class Chat:
 
 def _holds_one_of(places: list[int], start: int, stop: int) -> bool:
     return bisect.bisect_left(places, start) < bisect.bisect_left(places, stop)
-
-
-def first_exchange(conversation: list[Message] | Tokens) -> tuple[str, str, str] | None:
-    """The system message, the first question and its answer."""
-    if isinstance(conversation, Tokens):
-        return None
-    system = conversation[0].content if conversation[0].role == "system" else ""
-    question, answer, *_ = [m for m in conversation if m.role != "system"] + conversation[-1:]
-    is_exchange = question.role == "user" and answer.is_target and not answer.tool_calls
-    return (system, question.content, answer.content) if is_exchange else None
-
-
-def asking(system: str, question: str) -> list[Message]:
-    opening = [Message("system", system)] if system else []
-    return [*opening, Message("user", question)]

@@ -56,7 +56,15 @@ class ChatTemplate:
     def prompt(self, messages: Sequence[Message], images: Sequence[str] | None = None) -> Rendered:
         """`images` replace the `IMAGE` marks in the user's messages. With None, those are text."""
         escaped = [self._escaped_message(each, images is not None) for each in messages]
-        return self._unescaped(self._renderer((), images)(escaped, True))
+        text = self._renderer(tools := escaped[-1].tools, images)(escaped, True)
+        if tools and text == self._renderer((), images)(escaped, True):
+            raise SkipSample("the chat template leaves out its tools")
+        for number, message in enumerate(escaped):
+            other = [*escaped[:number], message._replace(content=_PROBE), *escaped[number + 1 :]]
+            is_shown = all(piece.strip() in text for piece in message.content.split(IMAGE))
+            if not is_shown and text == self._renderer(tools, images)(other, True):
+                raise SkipSample(f"the chat template leaves out its {message.role} message")
+        return self._unescaped(text)
 
     def conversation(
         self, messages: Sequence[Message], images: Sequence[str] | None, targets: Sequence[int]

@@ -1,12 +1,12 @@
 """From a sample's record, in any of the usual layouts, to its messages or its ready-made tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ds_train.data.records import columns
-from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
+from ds_train.data.records.captions import DEFAULT_FIELDS, NoCaption, find_captions
 from ds_train.data.records.messages import (
     IMAGE,
     Message,
@@ -21,8 +21,10 @@ from ds_train.recipe.family_schema import ChatSection
 
 _UNSUPPORTED = ("video", "videos", "audio", "audios", "documents", "chat_template_kwargs")
 _SAMPLE_WEIGHTS = ("loss_weight", "sample_weight", "loss_scale")
-_OPTIONS = ("choices", "options")
+OPTIONS = ("choices", "options")
 IGNORED_LABEL = -100
+UNANSWERED = "\0"
+"""Stands for an answer that a record lacks."""
 
 
 class Tokens(NamedTuple):
@@ -38,7 +40,11 @@ def read_conversation(
 
 
 def conversation_in(
-    stored: dict[str, Any], files: Mapping[str, bytes], settings: ChatSection, num_images: int
+    stored: dict[str, Any],
+    files: Mapping[str, bytes],
+    settings: ChatSection,
+    num_images: int,
+    needs_answer: bool = True,
 ) -> list[Message] | Tokens:
     """The messages end with an answer to learn, and the user's hold an `IMAGE` for each image."""
     record = without_missing(stored)
@@ -46,7 +52,7 @@ def conversation_in(
     if "input_ids" in record:
         return ready_made_tokens(record)
     messages = _listed(record, num_images) or _question_and_answer(
-        record, files, settings, num_images
+        record, files, settings, num_images, needs_answer
     )
     if messages is None:
         found = ", ".join([*stored] if "json" in files else files) or "nothing"
@@ -54,11 +60,20 @@ def conversation_in(
             "it has no messages, conversations, texts, input_ids, or question and answer "
             f"(it has {found}; a table's can be renamed with the source's 'columns')"
         )
+    if not needs_answer:
+        messages = _ending_with_an_answer(messages)
     messages = _with_system_message(messages, record)
     kept = _well_rated(messages, record, settings)
     if num_images:
         kept = _with_images(kept, num_images, in_front=kept != messages or "texts" in record)
     return _with_tools_and_reasoning(_up_to_the_last_target(kept), record)
+
+
+def _ending_with_an_answer(messages: list[Message]) -> list[Message]:
+    if messages[-1].role == "assistant" and not messages[-1].is_empty:
+        return messages
+    asked = messages[:-1] if messages[-1].role == "assistant" else messages
+    return [*asked, Message("assistant", UNANSWERED)]
 
 
 def _refuse_other_meanings(record: dict[str, Any]) -> None:
@@ -115,7 +130,11 @@ def _said(record: dict[str, Any], key: str, role: str, num_images: int) -> list[
 
 
 def _question_and_answer(
-    record: dict[str, Any], files: Mapping[str, bytes], settings: ChatSection, num_images: int
+    record: dict[str, Any],
+    files: Mapping[str, bytes],
+    settings: ChatSection,
+    num_images: int,
+    needs_answer: bool,
 ) -> list[Message] | None:
     question = next((as_text(record[key]) for key in columns.QUESTIONS if key in record), None)
     answer = next((as_text(record[key]) for key in columns.ANSWERS if key in record), None)
@@ -123,12 +142,16 @@ def _question_and_answer(
         question = _with_passages(question, record)
     if num_images and question is None:
         question = settings.question
-        answer = find_captions(files, DEFAULT_FIELDS)[1][0] if answer is None else answer
+        try:
+            answer = find_captions(files, DEFAULT_FIELDS)[1][0] if answer is None else answer
+        except NoCaption:
+            if needs_answer:
+                raise
     if question is None and answer is None:
         return None
     if question is None:
         raise SkipSample(f"it has an answer, but nothing under {', '.join(columns.QUESTIONS)}")
-    if answer is None:
+    if answer is None and needs_answer:
         raise SkipSample(f"it has a question, but nothing under {', '.join(columns.ANSWERS)}")
     question = without_llava_line_breaks(question) if num_images else question
     earlier = unpacked(record.get("history", []))
@@ -138,7 +161,7 @@ def _question_and_answer(
         raise SkipSample("its 'history' is not a list of [question, answer] pairs")
     return [
         Message(role, as_text(text))
-        for turn in [*earlier, [question, answer]]
+        for turn in [*earlier, [question, answer or ""]]
         for role, text in zip(("user", "assistant"), turn, strict=True)
     ]
 
@@ -148,7 +171,7 @@ def _with_passages(question: str, record: dict[str, Any]) -> str:
     given = (record[key] for key in columns.PASSAGES if record.get(key, "") not in ("", []))
     passages = ["\n".join(map(as_text, p)) if isinstance(p, list) else as_text(p) for p in given]
     question = "\n\n".join([question, *passages])
-    for key in _OPTIONS:
+    for key in OPTIONS:
         options = unpacked(record.get(key) or [])
         if not (isinstance(options, list) and all(str(each) in question for each in options)):
             raise SkipSample(
@@ -212,6 +235,18 @@ def _with_images(messages: list[Message], num_images: int, in_front: bool) -> li
             text = IMAGE * num_images * (number == questions[0]) + without(IMAGE, text)
         placed[number] = messages[number]._replace(content=text)
     return placed
+
+
+def with_marks(messages: Sequence[Message], num_images: int) -> list[Message]:
+    """For a prompt. Unless each of its images has a mark, all go before the first question."""
+    plain = [
+        each._replace(content=without_llava_line_breaks(each.content))
+        if each.role == "user"
+        else each
+        for each in messages
+    ]
+    num_marked = sum(each.content.count(IMAGE) for each in plain if each.role == "user")
+    return plain if num_marked == num_images else _with_images(plain, num_images, in_front=True)
 
 
 def without(token: str, text: str) -> str:

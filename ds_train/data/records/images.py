@@ -149,8 +149,12 @@ def checked_image(field: str, members: Mapping[str, Member], max_pixels: int) ->
 def decode_image(data: bytes) -> Image.Image:
     """An upright sRGB image, with transparency laid on white."""
     with opened(io.BytesIO(data)) as stored:
-        stored.load()
-        return upright(as_viewed(stored), orientation_of(stored))
+        return upright_rgb(stored)
+
+
+def upright_rgb(stored: Image.Image) -> Image.Image:
+    stored.load()
+    return upright(as_viewed(stored), orientation_of(stored))
 
 
 @contextmanager

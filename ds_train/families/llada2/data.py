@@ -30,6 +30,11 @@ class Batch(NamedTuple):
     num_samples: int
 
 
+def refuse_images(sample: Sample) -> None:
+    if any(map(is_image, sample.visit.members)):
+        raise SkipSample("it has an image, which LLaDA2 cannot read")
+
+
 class BatchMaker:
     def __init__(self, recipe: Llada2Recipe, chat: Chat, diffusion: Diffusion) -> None:
         self.settings = recipe.diffusion
@@ -41,8 +46,7 @@ class BatchMaker:
         self.end_ids = chat.end_ids | {self.fill_id}
 
     def read(self, sample: Sample) -> list[Message] | Tokens:
-        if any(map(is_image, sample.visit.members)):
-            raise SkipSample("it has an image, which LLaDA2 cannot read")
+        refuse_images(sample)
         return read_conversation(sample.files, self.chat.settings, num_images=0)
 
     def tokenize(self, sample: Sample) -> tuple[Tokens, int]:

@@ -2,24 +2,28 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.records.chat import Chat, first_exchange
+from ds_train.data.records.chat import Chat
+from ds_train.data.records.questions import read_question
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones
+from ds_train.families.batched import BatchedFamily
 from ds_train.families.llada2.architecture import describe
 from ds_train.families.llada2.convert import open_published
-from ds_train.families.llada2.data import Batch, BatchMaker, Example
-from ds_train.families.llada2.generate import answer, prompt_ids
+from ds_train.families.llada2.data import Batch, BatchMaker, Example, refuse_images
+from ds_train.families.llada2.generate import answer, prompt_ids, serve
 from ds_train.families.llada2.losses import masked_losses, rows_of_terms, term_weights
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.families.preview import token_runs
-from ds_train.family import Family, Losses, Prompt, Shown
+from ds_train.family import Case, Losses, Prompt, Shown
+from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.nn import layers
 from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs
 from ds_train.nn.decoder import Decoder, DecoderShape
@@ -35,7 +39,7 @@ _PARTS = {
 }
 
 
-class Llada2(Family[Llada2Recipe]):
+class Llada2(BatchedFamily[Llada2Recipe]):
     recipe_type = Llada2Recipe
     blocks = (layers.Layer,)
 
@@ -125,16 +129,17 @@ class Llada2(Family[Llada2Recipe]):
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         return term_weights(counts, self.recipe.diffusion.confidence)
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
-        return [answer(model, prompt, self.batches, self.recipe.sample) for prompt in prompts]
+    def decoding(self, prompt: Prompt, seed: int) -> Decoding[str]:
+        return answer(prompt_ids(prompt, self.chat), seed, self.batches, self.recipe.sample)
+
+    def server(self, model: nn.Module, any_rank: AnyRank) -> Serve:
+        return partial(serve, model, self.chat)
 
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:
             raise UserError("--image, sample.images: LLaDA2 reads text alone. Leave it out.")
         prompt_ids(prompt, self.chat)
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        if (exchange := first_exchange(self.batches.read(sample))) is None:
-            return None
-        system, question, expected = exchange
-        return Prompt(question, system=system), expected
+    def case(self, sample: Sample) -> Case:
+        refuse_images(sample)
+        return Case.of(read_question(sample.files, self.recipe.chat, num_images=0))

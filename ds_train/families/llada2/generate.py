@@ -1,34 +1,39 @@
 """Answering by block diffusion."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
-from ds_train.data.records.chat import Chat, asking
+from ds_train.data.records.chat import Chat
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.llada2.data import BatchMaker
 from ds_train.family import Prompt
+from ds_train.generation.batching import Decoding
 from ds_train.generation.block_diffusion import Unmasking, decode_blocks, denoiser
-from ds_train.nn.decoder import Pack
-from ds_train.nn.execution.transfer import to_device
+from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
+from ds_train.generation.kv_cache import KVCache
 from ds_train.recipe.family_schema import BlockSampleSection
 
 
 def answer(
-    model: nn.Module, prompt: Prompt, batches: BatchMaker, settings: BlockSampleSection
-) -> str:
-    device, chat, size = next(model.parameters()).device, batches.chat, batches.settings.block_size
+    ids: Sequence[int], seed: int, batches: BatchMaker, settings: BlockSampleSection
+) -> Decoding[str]:
+    diffusion, ends = batches.diffusion, batches.end_ids
+    unmasking = unmasking_of(diffusion.mask_id, batches.settings.block_size, settings)
+    written = yield from decode_blocks(denoiser(diffusion), ids, ends, unmasking, settings, seed)
+    return batches.chat.decode(written)
 
-    def predict(pack: Pack) -> Tensor:
-        return model(to_device(pack, device))[:, : chat.num_tokens]
 
-    denoise = denoiser(predict, batches.diffusion)
-    unmasking = unmasking_of(batches.diffusion.mask_id, size, settings)
-    ids = prompt_ids(prompt, chat)
-    return chat.decode(decode_blocks(denoise, ids, batches.end_ids, unmasking, settings))
+def serve(
+    model: nn.Module, chat: Chat, requests: Sequence[TokenRequest]
+) -> list[tuple[Tensor, KVCache]]:
+    device = next(model.parameters()).device
+    return serve_tokens(lambda pack: model(pack)[:, : chat.num_tokens], requests, device)
 
 
 def prompt_ids(prompt: Prompt, chat: Chat) -> list[int]:
     try:
-        ids = chat.prompt(asking(prompt.system, prompt.text)).tolist()
+        ids = chat.prompt(prompt.conversation()).tolist()
     except SkipSample as reason:
         raise UserError(f"a prompt cannot be used: {reason}.") from None
     chat.check_prompt_length(len(ids))

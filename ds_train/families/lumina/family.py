@@ -7,18 +7,21 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
+from ds_train.data.records.captions import find_captions
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
+from ds_train.families.batched import BatchedFamily
 from ds_train.families.lumina.cache import LuminaCacher
 from ds_train.families.lumina.convert import check_config, open_published
 from ds_train.families.lumina.data import Batch, BatchMaker, Example
 from ds_train.families.lumina.encoders import FrozenEncoders, Inputs
-from ds_train.families.lumina.generate import generate_images
+from ds_train.families.lumina.generate import generate_image, server
 from ds_train.families.lumina.losses import flow_losses, term_weights
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
 from ds_train.families.lumina.preview import show_example
 from ds_train.families.lumina.recipe import LuminaRecipe
-from ds_train.family import EncoderUse, Family, Losses, Prompt, Shown
+from ds_train.family import Case, EncoderUse, Losses, Prompt, Shown
+from ds_train.generation.batching import AnyRank, Decoding, Serve
 
 _PARTS = {
     "cap_embedder": "text",
@@ -31,7 +34,7 @@ _PARTS = {
 }
 
 
-class Lumina(Family[LuminaRecipe]):
+class Lumina(BatchedFamily[LuminaRecipe]):
     recipe_type = LuminaRecipe
     blocks = (Block,)
 
@@ -110,7 +113,15 @@ class Lumina(Family[LuminaRecipe]):
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:
             raise UserError("--image, sample.images: Lumina reads text alone. Leave it out.")
+        if prompt.system or len(prompt.messages) > 1:
+            raise UserError("Lumina takes no conversation. For --system, set sample.system_prompt.")
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Image]:
-        texts = [prompt.text for prompt in prompts]
-        return generate_images(model, self.encoders, self.recipe, texts)
+    def decoding(self, prompt: Prompt, seed: int) -> Decoding[Image]:
+        return generate_image(prompt.text, seed, self.encoders, self.recipe)
+
+    def server(self, model: nn.Module, any_rank: AnyRank) -> Serve:
+        return server(model, self.recipe, self.encoders.text.width)
+
+    def case(self, sample: Sample) -> Case:
+        fields = dict.fromkeys([*self.recipe.captions.fields, "json.prompt"])
+        return Case(Prompt(find_captions(sample.files, [*fields])[1][0]))

@@ -227,6 +227,8 @@ class LuminaSample(SampleSection):
     """`auto` is `real` where training used `auto`, and otherwise the one used in training."""
     batch_size: Count = 4
     """Images generated at once."""
+    batch_tokens: Count = 40_000
+    """Fewer are, if their patches and captions, with those of guidance, would exceed this."""
 
 
 class LuminaRecipe(Recipe):

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.data.records.chat import Chat, asking
-from ds_train.data.records.conversations import Tokens, read_conversation, without
-from ds_train.data.records.images import all_images
+from ds_train.data.records.chat import Chat
+from ds_train.data.records.conversations import Tokens, read_conversation, with_marks
+from ds_train.data.records.images import all_images, decode_image
 from ds_train.data.records.messages import IMAGE, Message
+from ds_train.data.records.questions import read_question
 from ds_train.data.records.reduced import LazyImage
 from ds_train.data.samples import Sample, Visit
-from ds_train.errors import FilteredOut, SkipSample
+from ds_train.errors import FilteredOut, SkipSample, UserError
 from ds_train.families.nanovlm.architecture import Architecture
 from ds_train.families.nanovlm.model import Tiles
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.families.nanovlm.tiling import Grid, tiling_of
-from ds_train.family import Prompt
+from ds_train.family import Case, Prompt
 from ds_train.nn.decoder import Pack, joined
 from ds_train.objectives.next_token import causal_pack
 
@@ -91,21 +92,34 @@ class BatchMaker:
         # Neighbours of one length share a call to attention.
         order = sorted(range(len(examples)), key=lambda number: len(examples[number].tokens.ids))
         pack = causal_pack([examples[number].tokens for number in order])
-        tiles = self._tiles([tile for number in order for tile in examples[number].tiles], pack.ids)
+        tiles = self.tiles_of(
+            [tile for number in order for tile in examples[number].tiles], pack.ids
+        )
         owners = [np.full(examples[number].tokens.supervised.sum(), number) for number in order]
         return Batch(pack, tiles, joined(owners), len(examples))
 
-    def encode_prompt(self, prompt: Prompt) -> tuple[list[int], Tiles]:
-        images = [prompt.image] if prompt.image else []
-        text = prompt.text
-        if text.count(IMAGE) != len(images):
-            text = IMAGE * len(images) + without(IMAGE, text)
-        grids: list[Grid] = [self.tiling.grid(image.size) for image in images]
-        ids = self.chat.prompt(asking(prompt.system, text), self.tiling.image_texts(grids))
+    def case(self, sample: Sample) -> Case:
+        fields = all_images(sample.visit.members, self.recipe.data.max_pixels)
+        question = read_question(sample.files, self.recipe.chat, len(fields))
+        marked = sum(each.content.count(IMAGE) for each in question.messages if each.role == "user")
+        if marked > len(fields):
+            raise SkipSample(f"it marks {marked} image(s) in its text, but has {len(fields)}")
+        return Case.of(question, [decode_image(sample.files[field]) for field in fields])
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        grids: list[Grid] = [self.tiling.grid(image.size) for image in prompt.images]
+        messages = with_marks(prompt.conversation(), len(grids))
+        try:
+            ids = self.chat.prompt(messages, self.tiling.image_texts(grids))
+        except SkipSample as reason:
+            raise UserError(f"a prompt cannot be used: {reason}.") from None
         ids = self._expanded(Tokens(ids, np.zeros(len(ids), bool))).ids
         self.chat.check_prompt_length(len(ids))
-        tiles = [tile for image in images for tile in self.tiling.tiles(image)]
-        return ids.tolist(), self._tiles(tiles, torch.from_numpy(ids))
+        return ids.tolist()
+
+    def encode_prompt(self, prompt: Prompt) -> tuple[list[int], list[np.ndarray]]:
+        tiles = [tile for image in prompt.images for tile in self.tiling.tiles(image)]
+        return self.prompt_ids(prompt), tiles
 
     def _expanded(self, tokens: Tokens) -> Tokens:
         """The text has one placeholder per tile, as tokenising thousands of them is slow."""
@@ -115,7 +129,7 @@ class BatchMaker:
     def _count_tiles(self, tokens: Tokens) -> float:
         return np.count_nonzero(tokens.ids == self.placeholder_id) / self.tile_tokens
 
-    def _tiles(self, tiles: Sequence[np.ndarray], ids: Tensor) -> Tiles:
+    def tiles_of(self, tiles: Sequence[np.ndarray], ids: Tensor) -> Tiles:
         side = self.tiling.tile_size
         pixels = torch.from_numpy(np.array(tiles, np.uint8).reshape(-1, side, side, 3))
         return Tiles(pixels.permute(0, 3, 1, 2), (ids == self.placeholder_id).nonzero()[:, 0])

@@ -3,33 +3,35 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
-from ds_train.data.records.chat import Chat, first_exchange
-from ds_train.data.records.images import decode_image
+from ds_train.data.records.chat import Chat
 from ds_train.data.records.messages import IMAGE
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
 from ds_train.families import backbones
 from ds_train.families.backbones import open_siglip
+from ds_train.families.batched import BatchedFamily
 from ds_train.families.nanovlm import convert
 from ds_train.families.nanovlm.architecture import Architecture, from_recipe
 from ds_train.families.nanovlm.data import Batch, BatchMaker, Example
-from ds_train.families.nanovlm.generate import answer
+from ds_train.families.nanovlm.generate import answer, serve
 from ds_train.families.nanovlm.model import VisionLanguageModel, tile_flops
 from ds_train.families.nanovlm.preview import show_example
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
-from ds_train.family import Family, Losses, Prompt, Shown
+from ds_train.family import Case, Losses, Prompt, Shown
+from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape
 from ds_train.objectives.next_token import sums_by_sample
 
 
-class NanoVlm(Family[NanoVlmRecipe]):
+class NanoVlm(BatchedFamily[NanoVlmRecipe]):
     recipe_type = NanoVlmRecipe
     blocks = (layers.Layer,)
 
@@ -59,9 +61,10 @@ class NanoVlm(Family[NanoVlmRecipe]):
     def measure(self, sample: Sample) -> Sequence[int]:
         conversation, fields = self.batches.read(sample)
         tokens, _, num_tiles = self.batches.tokenize(conversation, fields, sample.visit)
-        exchange = first_exchange(conversation)
-        is_captioned = exchange and exchange[1].replace(IMAGE, "") == self.recipe.chat.question
-        return len(tokens.ids), int(tokens.supervised.sum()), num_tiles, bool(is_captioned)
+        messages = conversation if isinstance(conversation, list) else []
+        asked = [each.content.replace(IMAGE, "") for each in messages if each.role == "user"]
+        is_captioned = asked[:1] == [self.recipe.chat.question]
+        return len(tokens.ids), int(tokens.supervised.sum()), num_tiles, is_captioned
 
     def cost(self, visit: Visit) -> Cost:
         length, outputs, tiles, is_captioned = visit.measures
@@ -120,20 +123,16 @@ class NanoVlm(Family[NanoVlmRecipe]):
         return Losses({"text": loss.sum()}, per_sample={"text": per_sample})
 
     def check_prompt(self, prompt: Prompt) -> None:
-        self.batches.encode_prompt(prompt)
+        self.batches.prompt_ids(prompt)
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[str]:
-        return [answer(model, prompt, self.batches) for prompt in prompts]
+    def decoding(self, prompt: Prompt, seed: int) -> Decoding[str]:
+        return answer(prompt, seed, self.batches)
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        conversation, fields = self.batches.read(sample)
-        if (exchange := first_exchange(conversation)) is None:
-            return None
-        system, question, expected = exchange
-        if question.count(IMAGE) > 1:
-            return None
-        image = decode_image(sample.files[fields[0]]) if IMAGE in question else None
-        return Prompt(question.removeprefix(IMAGE), image, system), expected
+    def server(self, model: nn.Module, any_rank: AnyRank) -> Serve:
+        return partial(serve, model, self.batches, any_rank)
+
+    def case(self, sample: Sample) -> Case:
+        return self.batches.case(sample)
 
     def _flops(self, tokens: int, pairs: float, outputs: int, tiles: int) -> float:
         # A frozen tower has nothing before it that trains, so it has no backward pass.

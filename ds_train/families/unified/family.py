@@ -19,6 +19,7 @@ from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import UserError
 from ds_train.families import backbones
+from ds_train.families.batched import BatchedFamily
 from ds_train.families.unified import assembly, convert, towers
 from ds_train.families.unified.cache import UnifiedCacher, with_posteriors
 from ds_train.families.unified.data.answers import Answers
@@ -33,11 +34,10 @@ from ds_train.families.unified.data.planning import (
 from ds_train.families.unified.data.segments import Grid, Segment
 from ds_train.families.unified.data.sources import DocumentSource, SourceReader
 from ds_train.families.unified.data.vocabulary import Vocabulary
-from ds_train.families.unified.generate.images import (
-    sample_image,
-)
+from ds_train.families.unified.generate.images import Guidance, read_contexts, sample_latents
 from ds_train.families.unified.generate.prompts import Prompter
-from ds_train.families.unified.generate.runner import Runner
+from ds_train.families.unified.generate.runner import Runner, SegmentServer
+from ds_train.families.unified.generate.text import write_tokens
 from ds_train.families.unified.losses import Term, terms_of, unified_losses
 from ds_train.families.unified.model.experts import GEN, Layer
 from ds_train.families.unified.model.network import UnifiedNetwork, initial_value
@@ -45,7 +45,9 @@ from ds_train.families.unified.model.vit import VitLayer, vit_flops
 from ds_train.families.unified.preview import show_example
 from ds_train.families.unified.recipe import UnifiedRecipe, UnifiedSource
 from ds_train.families.unified.recipe.model import PARTS
-from ds_train.family import EncoderUse, Family, Losses, Output, Prompt, Shown
+from ds_train.family import Case, EncoderUse, Losses, Output, Prompt, Shown
+from ds_train.generation.batching import AnyRank, Decoding, Serve
+from ds_train.generation.kv_cache import KVCache
 from ds_train.nn.attention.patterns import count_pairs
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.encoders.vae import vae_identity
@@ -54,7 +56,7 @@ from ds_train.recipe.data_schema import Source
 RecipeT = TypeVar("RecipeT", bound=UnifiedRecipe)
 
 
-class Unified(Family[RecipeT]):
+class Unified(BatchedFamily[RecipeT]):
     blocks = (Layer, VitLayer)
     adds_tokens = False
     """Whether it may have more tokens than the published checkpoint that it starts from."""
@@ -79,8 +81,9 @@ class Unified(Family[RecipeT]):
     @abstractmethod
     def make_answers(self) -> Answers: ...
 
-    @abstractmethod
-    def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]: ...
+    def write(self, prompt: Sequence[Segment], seed: int) -> Decoding[list[int]]:
+        context = yield from self.runner.read(prompt)
+        return (yield from self._write_after(context, seed))
 
     # Files
 
@@ -136,8 +139,8 @@ class Unified(Family[RecipeT]):
     def encode(self, sample: Sample) -> list[Segment]:
         return with_posteriors(sample, self.measurer_for(sample.visit.settings).encode(sample))
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        return self.measurer_for(sample.visit.settings).example(sample)
+    def case(self, sample: Sample) -> Case:
+        return self.measurer_for(sample.visit.settings).case(sample)
 
     def show(self, sample: Sample, encoded: list[Segment]) -> Sequence[Shown]:
         return show_example(self.vocabulary, encoded)
@@ -223,6 +226,7 @@ class Unified(Family[RecipeT]):
 
     def load_encoders_for(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
         self.encoders.load(self._teacher(use), use.cache_bytes, device, dtype)
+        self.runner = Runner(self.packer, device)
 
     def sketch_encoders_for(self, use: EncoderUse, dtype: torch.dtype) -> Mapping[str, nn.Module]:
         return self.encoders.load_on_meta(self._teacher(use), dtype)
@@ -238,7 +242,8 @@ class Unified(Family[RecipeT]):
     def _teacher(self, use: EncoderUse) -> str | None:
         """Where it is, if it is needed."""
         alignment = self.recipe.alignment_settings()
-        is_needed = alignment and (self._is_training or any(map(self._needs_teacher, use.prompts)))
+        may_edit = use.has_other_prompts and self.branches.reg_width
+        is_needed = self._is_training or may_edit or any(map(self._needs_teacher, use.prompts))
         return alignment.teacher if alignment and is_needed else None
 
     def _needs_teacher(self, prompt: Prompt) -> bool:
@@ -269,16 +274,30 @@ class Unified(Family[RecipeT]):
                 "alignment.teacher and alignment.reg_weight."
             )
 
-    def generate(self, model: nn.Module, prompts: Sequence[Prompt]) -> Sequence[Output]:
-        runner = Runner(model, self.packer, self.prepare)
-        return [self.generate_one(runner, prompt, number) for number, prompt in enumerate(prompts)]
+    def server(self, model: nn.Module, any_rank: AnyRank) -> Serve:
+        return SegmentServer(model, self.packer, self.prepare, any_rank)
 
-    def generate_one(self, runner: Runner, prompt: Prompt, number: int) -> Output:
-        if self.prompter.is_drawing(prompt):
-            request = self.prompter.image_request(prompt, number)
-            rows = sample_image(runner, request, self.maker, self.recipe.sample)
-            return self.decode_latents(rows, request.start.grid)
-        return self.vocabulary.decode(self.write(runner, self.prompter.question(prompt)))
+    def decoding(self, prompt: Prompt, seed: int) -> Decoding[Output]:
+        runner, settings = self.runner, self.recipe.sample
+        if not self.prompter.is_drawing(prompt):
+            written = yield from self.write(self.prompter.question(prompt), seed)
+            return self.vocabulary.decode(written)
+        given, start = self.prompter.image_request(prompt, seed)
+        contexts, plan = (yield from read_contexts(runner, given, self.maker, settings)), ""
+        if settings.think:  # guidance steers away from the plan too
+            plan = self.vocabulary.decode((yield from self._write_after(contexts.full, seed)))
+            planned = yield from runner.read([self.maker.prompt(plan)], contexts.full)
+            contexts = contexts._replace(full=planned)
+        guidance = Guidance.of(settings, has_image=bool(prompt.image))
+        rows = yield from sample_latents(runner, contexts, start, guidance, settings)
+        image = self.decode_latents(rows, start.grid)
+        return {"plan": plan, "image": image} if settings.think else image
+
+    def _write_after(self, context: KVCache, seed: int) -> Decoding[list[int]]:
+        settings = self.recipe.sample
+        if settings.think:
+            settings = settings.model_copy(update={"max_tokens": settings.think_tokens})
+        return write_tokens(self.runner, context, self.vocabulary, settings, seed)
 
     def decode_latents(self, rows: Tensor, grid: Grid) -> Image:
         return self.encoders.decode(rows, grid)

@@ -8,9 +8,9 @@ from ds_train.families.unified.data.answers import MaskedAnswers
 from ds_train.families.unified.data.segments import Segment
 from ds_train.families.unified.data.vocabulary import IMAGE_MARKERS, Vocabulary
 from ds_train.families.unified.family import Unified
-from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import LladaORecipe
+from ds_train.generation.batching import Decoding
 
 _ENDS = ("<|startoftext|>", "<|endoftext|>")
 
@@ -34,5 +34,5 @@ class LladaO(Unified[LladaORecipe]):
     def make_answers(self) -> MaskedAnswers:
         return MaskedAnswers(self.recipe.text, self.vocabulary)
 
-    def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]:
-        return write_blocks(runner, prompt, self.vocabulary, self.recipe.sample)
+    def write(self, prompt: Sequence[Segment], seed: int) -> Decoding[list[int]]:
+        return write_blocks(self.runner, prompt, self.vocabulary, self.recipe.sample, seed)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_train.data.samples import Skipped
 from ds_train.distributed.devices import peak_flops, peak_memory_bytes
 from ds_train.distributed.ranks import Ranks
+from ds_train.evaluation.loss import weighted_means
 from ds_train.trainer.callback import Callback
 from ds_train.trainer.callbacks.progress_bar import ProgressBar
 from ds_train.trainer.data import nothing_usable
@@ -20,16 +21,6 @@ from ds_train.trainer.timing import Load, load_metrics
 
 logger = logging.getLogger(__name__)
 LossWeights = Callable[[Mapping[str, float]], Mapping[str, float]]
-
-
-def weighted_means(
-    sums: Mapping[str, float], counts: Mapping[str, float], weights: Mapping[str, float]
-) -> dict[str, float]:
-    """`loss` and `loss/TERM`. A term with nothing to average is left out."""
-    means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
-    terms = [weights[name] * mean for name, mean in means.items()]
-    total = sum(terms) if terms else float("nan")
-    return {"loss": total} | {f"loss/{name}": mean for name, mean in means.items()}
 
 
 class SourceLosses:

@@ -1,12 +1,14 @@
 """Generates from `sample.prompts` every `sample.every` steps, with the EMA if there is one."""
 
 import logging
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.family import Family
 from ds_train.previews import preview_prompts
 from ds_train.trainer.callback import Callback
+from ds_train.trainer.callbacks.sharing import share_out
 from ds_train.trainer.step import StepResult
 
 logger = logging.getLogger(__name__)
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 class Previews(Callback):
     def __init__(self, trainer: "Trainer") -> None:
         super().__init__(trainer)
-        self._prompts = preview_prompts(trainer.recipe.sample)
+        self._prompts = preview_prompts(trainer.recipe.sample, trainer.family.is_batched)
 
     @staticmethod
     def check(family: Family[Any], resumed: Checkpoint | None, num_ranks: int) -> None:
@@ -33,10 +35,10 @@ class Previews(Callback):
             self._generate()
 
     def _generate(self) -> None:
-        """Every rank generates the same, because ZeRO-3 needs them all in each forward pass."""
         trainer, step = self.trainer, self.trainer.progress.step
         trainer.watchdog.enter(f"sampling at step {step:,}")
         with trainer.evaluating("preview", ema=True):
-            outputs = trainer.family.generate(trainer.engine, self._prompts)
+            work = partial(trainer.family.generate_share, trainer.engine)
+            outputs = share_out(trainer.family, trainer.ranks, self._prompts, work)
         if trainer.folder:
             logger.info(f"Wrote {trainer.folder.add_preview(step, self._prompts, outputs)}")

@@ -8,13 +8,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from ds_train.checkpoint.weights import stored_tensors
-from ds_train.commands.sample import sample
 from ds_train.data.records.conversations import Tokens
 from ds_train.errors import UserError
 from ds_train.families.llada2.convert import open_published
 from ds_train.nn.decoder import DENSE_TYPES
 from ds_train.objectives.next_token import causal_pack
-from tests.helpers import ROOT, build_family, train
+from tests.helpers import ROOT, build_family, sample, train
 from tests.text_helpers import numbered_tokenizer, source, starting_model, write_jsonl
 
 REFERENCE = ROOT / "tests/reference/llada2"

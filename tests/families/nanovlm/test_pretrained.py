@@ -8,11 +8,10 @@ import torch
 import transformers
 from PIL import Image
 
-from ds_train.commands.sample import sample
 from ds_train.data.records.tokenizers import open_tokenizer
 from ds_train.errors import UserError
 from ds_train.family import Prompt
-from tests.helpers import build_family, train
+from tests.helpers import build_family, sample, train
 from tests.text_helpers import first_epoch, source, starting_model, write_jsonl
 
 

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ds_train.commands.sample import sample
 from ds_train.data.binpack import bin_pack
 from ds_train.errors import UserError
 from ds_train.trainer.step import lr_factor
@@ -20,6 +19,7 @@ from tests.helpers import (
     build_family,
     build_planner,
     kill_after_step_3,
+    sample,
     train,
     zero_config,
 )

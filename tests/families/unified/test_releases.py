@@ -8,14 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from ds_train.families.unified.convert import open_release
 from ds_train.trainer.start.weights import open_init_from
 from tests.commands.check.helpers import QUICK, checked
 from tests.conftest import REFERENCE_DIR
 from tests.families.unified.helpers import reference_tokenizer, save_in_flux_layout, small_vae
-from tests.helpers import build_family
+from tests.helpers import build_family, sample
 from tests.text_helpers import source
 
 WEIGHTS = load_file(REFERENCE_DIR / "bagel/ema.safetensors")

@@ -10,7 +10,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ds_train.commands.sample import sample
 from ds_train.errors import UserError
 from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.encoders import Teacher
@@ -30,7 +29,7 @@ from tests.families.unified.helpers import (
     small_teacher,
     small_vae,
 )
-from tests.helpers import build_family, train
+from tests.helpers import build_family, sample, train
 from tests.text_helpers import CPU, numbered_tokenizer, starting_model
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ds_train.checkpoint.format import Checkpoint
-from ds_train.commands.sample import load_model
+from ds_train.commands.inference.model import load_model
 from ds_train.data.dataset import open_sources, open_validation_sources, visits_in_order
 from tests.commands.check.helpers import refused
 from tests.helpers import (

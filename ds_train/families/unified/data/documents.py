@@ -20,6 +20,17 @@ from ds_train.families.unified.recipe import INSTRUCTIONS, SourceTask, UnifiedRe
 
 T = TypeVar("T", str, int)
 VIDEO = "<video>"
+# The published weights think only after these, so they are kept to the letter.
+PLANNING_PROMPT = (
+    "You should first think about the planning process in the mind and then generate the image. \n"
+    "The planning process is enclosed within <think> </think> tags, i.e. <think> planning process "
+    "here </think> image here"
+)
+REASONING_PROMPT = (
+    "You should first think about the reasoning process in the mind and then provide the user with "
+    "the answer. \nThe reasoning process is enclosed within <think> </think> tags, i.e. <think> "
+    "reasoning process here </think> answer here"
+)
 _FILE = r"\S+\.\w+"
 _SLOT = r"<img>\s*<\|image_([0-9]{1,6})\|>\s*</img>"
 
@@ -27,7 +38,7 @@ _SLOT = r"<img>\s*<\|image_([0-9]{1,6})\|>\s*</img>"
 class Task(IntEnum):
     """Cached measures hold these numbers, and those of `Role`."""
 
-    DRAW, EDIT, INTERLEAVE, ANSWER, TEXT = range(5)
+    DRAW, EDIT, INTERLEAVE, ANSWER, TEXT, THINK = range(6)
 
 
 class Role(IntEnum):
@@ -37,10 +48,12 @@ class Role(IntEnum):
     SEEN, VIDEO = 3, 4
     """For the ViT alone."""
     GIVEN, DRAWN = 5, 6
+    SYSTEM = 7
+    """A text that is never dropped."""
 
     @property
     def is_text(self) -> bool:
-        return self <= Role.JOINED
+        return self <= Role.JOINED or self == Role.SYSTEM
 
 
 class Entry(NamedTuple, Generic[T]):
@@ -60,26 +73,26 @@ class DocumentReader:
             # Its `image` names the images that the row holds.
             stored = {key: value for key, value in nested.items() if key != "video"} | stored
         hidden = _outranking(sample.visit.settings.columns)
-        self._record = {k: v for k, v in without_missing(stored).items() if k not in hidden}
+        self.record = {k: v for k, v in without_missing(stored).items() if k not in hidden}
 
     def task(self, stated: SourceTask) -> Task:
         if stated != "auto":
             return Task[stated.upper()]
-        keys, num_images = self._record.keys(), sum(map(is_image, self._members))
-        for key, value in self._record.items():
+        keys, num_images = self.record.keys(), sum(map(is_image, self._members))
+        for key, value in self.record.items():
             is_file_name = isinstance(value, str) and is_image(value) and re.fullmatch(_FILE, value)
             if is_file_name and (key == "output" or not num_images):
                 raise SkipSample(
                     f"its '{key}' names an image, which would not be read; rename it to image or "
                     "edited_img with the source's 'columns', or state the source's task"
                 )
-        if keys & {"instruction_list", "edited_prompt_list"} or self._named("edited_img"):
+        if keys & {"instruction_list", "edited_prompt_list"} or self.named("edited_img"):
             return Task.EDIT
-        if self._named("output"):
+        if self.named("output"):
             return Task.INTERLEAVE
         if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS, "chosen"}:
             return Task.ANSWER
-        if num_images > 1 and len(self._images()) > 1:
+        if num_images > 1 and len(self.images()) > 1:
             return Task.EDIT
         if not num_images:
             return Task.TEXT
@@ -87,18 +100,35 @@ class DocumentReader:
 
     def entries(self, task: Task) -> list[Entry[str]]:
         readers = (self._draw, self._edit, self._interleave, self._conversation, self._text)
-        return list(readers[task]())
+        return list((*readers, self._think)[task]())
+
+    def _think(self) -> Iterator[Entry[str]]:
+        """An image to generate, or one edit, after the model's plan for it."""
+        if not isinstance(plan := self.record.get("plan"), str) or not plan.strip():
+            raise SkipSample("it has no text under 'plan', which the task think needs")
+        (plan,) = as_captions(plan, "plan")
+        *given, drawn = self._edit() if self.is_edit else self._draw()
+        if len(given) > 2:
+            raise SkipSample("it has several edits, but one plan")
+        yield Entry(Role.SYSTEM, [PLANNING_PROMPT])
+        yield from given
+        yield Entry(Role.ANSWER, [plan if "<think>" in plan else f"<think>\n{plan}\n</think>"])
+        yield drawn
+
+    @property
+    def is_edit(self) -> bool:
+        return len(self.images()) > 1 or bool(self.named("edited_img"))
 
     def _draw(self) -> Iterator[Entry[str]]:
-        if len(images := self._images()) != 1:
+        if len(images := self.images()) != 1:
             raise SkipSample(f"it has {len(images)} images to generate, not one")
-        yield Entry(Role.PROMPT, self._captions())
+        yield Entry(Role.PROMPT, self.captions())
         yield Entry(Role.DRAWN, images)
 
-    def _captions(self) -> list[str]:
+    def captions(self) -> list[str]:
         if isinstance(listed := self._listed("captions"), dict | list):
             return as_captions(listed, "captions") or [""]
-        texts = [text for key, text in self._record.items() if key.startswith("caption_")]
+        texts = [text for key, text in self.record.items() if key.startswith("caption_")]
         variants = as_captions([text for text in texts if isinstance(text, str)], "caption_*")
         variants = variants or self._answer_as_caption()
         try:
@@ -112,19 +142,19 @@ class DocumentReader:
     def _answer_as_caption(self) -> list[str]:
         """Captioning data also serves for drawing, if it is one question and its answer."""
         with suppress(SkipSample):
-            if self._record.keys() & columns.MESSAGE_LISTS:
-                messages = conversation_in(self._record, self._files, self._recipe.chat, 1)
+            if self.record.keys() & columns.MESSAGE_LISTS:
+                messages = conversation_in(self.record, self._files, self._recipe.chat, 1)
                 if isinstance(messages, list) and len(messages) == 2:
                     return as_captions(messages[1].content, "its answer")
         return []
 
     def _edit(self) -> Iterator[Entry[str]]:
-        if edited := self._named("edited_img"):
+        if edited := self.named("edited_img"):
             plain = [self._checked(f) for f in self._members if is_image(f) and "." not in f]
-            images = (self._named("src_img") or plain) + edited
+            images = (self.named("src_img") or plain) + edited
         else:
             images = self._in_order()
-        steps = self._instructions()
+        steps = self.instructions()
         if len(images) != len(steps) + 1 or not steps:
             raise SkipSample(
                 f"it has {len(images)} image(s) for {len(steps)} edit(s), which need one more"
@@ -139,14 +169,14 @@ class DocumentReader:
             yield Entry(Role.PROMPT, wordings)
             yield Entry(Role.DRAWN, [image])
 
-    def _instructions(self) -> list[list[str]]:
+    def instructions(self) -> list[list[str]]:
         """The wordings of each step."""
-        if "instruction_list" in self._record:
+        if "instruction_list" in self.record:
             if not isinstance(listed := self._listed("instruction_list"), list):
                 raise SkipSample("its 'instruction_list' is not a list")
             steps = [as_captions(step, "instruction_list") for step in listed]
-        elif key := next((key for key in INSTRUCTIONS if key in self._record), None):
-            value = self._listed(key) if key.endswith("_list") else self._record[key]
+        elif key := next((key for key in INSTRUCTIONS if key in self.record), None):
+            value = self._listed(key) if key.endswith("_list") else self.record[key]
             steps = [as_captions(value, key)]
         elif "txt" in self._files:
             steps = [[text for text in find_captions(self._files, ["txt"])[1] if text]]
@@ -157,7 +187,7 @@ class DocumentReader:
         return steps
 
     def _interleave(self) -> Iterator[Entry[str]]:
-        if output := self._named("output"):
+        if output := self.named("output"):
             inputs = self._inputs([f for f in self._members if is_image(f) and f != output[0]])
         else:
             images = self._in_order()
@@ -188,12 +218,12 @@ class DocumentReader:
         return dict(sorted(zip(numbers, map(self._checked, fields), strict=True)))
 
     def _conversation(self) -> Iterator[Entry[str]]:
-        record = self._record
-        if frames := self._named("video"):
+        record = self.record
+        if frames := self.named("video"):
             shown = [Entry(Role.VIDEO, frames)]
             record = json.loads(json.dumps(record).replace(VIDEO, IMAGE))
         else:
-            shown = [Entry(Role.SEEN, [field]) for field in self._images()]
+            shown = [Entry(Role.SEEN, [field]) for field in self.images()]
         if shown and not self._recipe.model.understanding:
             raise FilteredOut("it has an image to read, but model.understanding is off")
         messages = conversation_in(record, self._files, self._recipe.chat, len(shown))
@@ -225,9 +255,9 @@ class DocumentReader:
         try:
             text = find_captions(self._files, ("txt", "json.text"))[1][0]
         except SkipSample:
-            if "txt" in self._files or "text" in self._record:
+            if "txt" in self._files or "text" in self.record:
                 raise
-            found = ", ".join(self._record or self._members) or "nothing"
+            found = ", ".join(self.record or self._members) or "nothing"
             raise SkipSample(
                 f"it has no image, conversation or text (it has {found}; a table's columns can be "
                 "renamed with the source's 'columns')"
@@ -236,11 +266,11 @@ class DocumentReader:
             raise SkipSample("its text is blank")
         yield Entry(Role.ANSWER, [text])
 
-    def _images(self) -> list[str]:
+    def images(self) -> list[str]:
         return all_images(self._members, self._recipe.data.max_pixels)
 
     def _in_order(self) -> list[str]:
-        images = self._named("image_list") or self._images()
+        images = self.named("image_list") or self.images()
         numbers = {tuple(re.findall("[0-9]+", field)) for field in images}
         if len(images) > 1 and len(numbers - {()}) < len(images):
             raise SkipSample(
@@ -250,12 +280,12 @@ class DocumentReader:
         return images
 
     def _listed(self, key: str) -> Any:
-        value = unpacked(self._record.get(key))
+        value = unpacked(self.record.get(key))
         if isinstance(value, str) and re.match(r"""[\[{]\s*['"]""", value):
             raise SkipSample(f"its '{key}' is not valid JSON, which takes double quotes")
         return value
 
-    def _named(self, name: str) -> list[str]:
+    def named(self, name: str) -> list[str]:
         fields = [f for f in self._members if f.startswith(f"{name}.") and is_image(f)]
         return [self._checked(field) for field in in_numeric_order(fields)]
 

@@ -144,13 +144,16 @@ class SamplePlanner:
             grid = sizer.grid((member.width, member.height), num_images)
             return fields[place], grid, math.prod(grid) + markers
 
+        has_prompt = True
         for number, (role, options) in entries.items():
+            if role == Role.ANSWER and not has_prompt:
+                continue  # a plan goes with its prompt, as guidance leaves out both
             if role == Role.ANSWER:
                 shape = self.answers.shape(options[0] + 1, turns.index(number) + 1, len(turns), rng)
                 yield PlannedText(number, 0, 1 + shape.length + shape.copy_length, shape)
             elif role.is_text:
                 option = int(rng.random() * len(options))
-                if is_kept(dropout.text):
+                if has_prompt := role == Role.SYSTEM or is_kept(dropout.text):
                     yield PlannedText(number, option, options[option] + 2)
             elif role in (Role.SEEN, Role.VIDEO):
                 yield from (

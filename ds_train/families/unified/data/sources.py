@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ds_train.data.index import Measurer
-from ds_train.data.records.images import decode_image
 from ds_train.data.samples import Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import FilteredOut
 from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.cases import read_case
 from ds_train.families.unified.data.documents import DocumentReader, Entry, Role, Task, to_measures
 from ds_train.families.unified.data.planning import PlannedSegment
 from ds_train.families.unified.data.segments import Segment
-from ds_train.families.unified.recipe import IMAGE_COLUMNS, PromptSection, UnifiedSource
-from ds_train.family import Prompt
-
-_QUESTION = PromptSection(text="", task="answer")
+from ds_train.families.unified.recipe import IMAGE_COLUMNS, UnifiedSource
+from ds_train.family import Case
 
 
 class SamplePlan(NamedTuple):
@@ -37,7 +35,7 @@ class SourceReader(Measurer, Protocol):
 
     def remarks(self, sample: Sample) -> Sequence[str]: ...
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None: ...
+    def case(self, sample: Sample) -> Case: ...
 
 
 class DocumentSource:
@@ -84,15 +82,5 @@ class DocumentSource:
         prompt, _ = DocumentReader(sample, self.recipe).entries(Task.DRAW)
         return () if any(prompt.options) else ["blank"]
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        if sample.visit.measures[0] != Task.ANSWER:
-            return None
-        entries = DocumentReader(sample, self.recipe).entries(Task.ANSWER)
-        roles = [role for role, _ in entries]
-        *asked, (_, (answer,)) = entries[: roles.index(Role.ANSWER) + 1]
-        texts = [options[0] for role, options in asked if role == Role.PROMPT]
-        fields = [field for role, options in asked if not role.is_text for field in options]
-        if len(fields) > 1 or len(texts) not in (1, 2):
-            return None
-        image = decode_image(sample.files[fields[0]]) if fields else None
-        return Prompt(texts[-1], image, "".join(texts[:-1]), _QUESTION), answer
+    def case(self, sample: Sample) -> Case:
+        return read_case(sample, self.recipe, self.task)

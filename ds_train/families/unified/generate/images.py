@@ -1,16 +1,17 @@
 """Generating and editing: the flow from noise to an image, under text and image guidance."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_train.families.unified.data.batches import SegmentMaker
-from ds_train.families.unified.data.segments import Latents
-from ds_train.families.unified.generate.prompts import ImageRequest
+from ds_train.families.unified.data.segments import Latents, Segment, Text
 from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.recipe import UnifiedSample
+from ds_train.generation.batching import Decoding
 from ds_train.generation.flow import DualGuidance, solve
 from ds_train.generation.kv_cache import KVCache
 
@@ -44,7 +45,7 @@ class Guidance(NamedTuple):
 
 def sample_latents(
     runner: Runner, contexts: Contexts, start: Latents, guidance: Guidance, settings: UnifiedSample
-) -> Tensor:
+) -> Decoding[Tensor]:
     """[tokens, features]. A class token is integrated beside them, and then dropped."""
     # A context that a scale of 1 cancels, or that equals another, is not run.
     needed = [
@@ -54,7 +55,6 @@ def sample_latents(
     ]
     distinct = list({id(context): context for context in needed}.values())
     places = [[id(each) for each in distinct].index(id(context)) for context in needed]
-    plain, guided = runner.denoiser(distinct[:1], start), runner.denoiser(distinct, start)
     assert start.noise is not None and start.class_noise is not None
     shapes = [start.noise.shape, (1, len(start.class_noise))]
 
@@ -62,32 +62,34 @@ def sample_latents(
         flat = state.split([math.prod(shape) for shape in shapes])
         return [part.view(shape) for part, shape in zip(flat, shapes, strict=True)]
 
-    def velocity(state: Tensor, t: float) -> Tensor:
+    def velocity(state: Tensor, t: float) -> Decoding[Tensor]:
         latents, classes = parts_of(state)
-        is_guided = guidance.applies_at(t)
-        outputs = (guided if is_guided else plain)(latents, classes, t)
-        parts = [part for part in (outputs.velocity, outputs.class_velocity) if part is not None]
+        is_guided, image = guidance.applies_at(t), replace(start, t=t, noise=None)
+        replies = yield [
+            runner.request(context, image, keeps=False)._replace(state=(latents, classes))
+            for context in (distinct if is_guided else distinct[:1])
+        ]
+        parts = replies[0].velocities
         if is_guided:
-            by_context = (part.chunk(len(distinct)) for part in parts)
-            parts = [
-                guidance.scales.apply(*(each[place] for place in places)) for each in by_context
-            ]
+            by_part = zip(*(replies[place].velocities for place in places), strict=True)
+            parts = [guidance.scales.apply(*each) for each in by_part]
         return torch.cat([part.flatten() for part in parts])
 
     noise = torch.cat([torch.from_numpy(x).flatten() for x in (start.noise, start.class_noise)])
-    end = solve(settings.solver, velocity, noise.to(runner.device), settings.steps, settings.shift)
+    steps, shift = settings.steps, settings.shift
+    end = yield from solve(settings.solver, velocity, noise.to(runner.device), steps, shift)
     return parts_of(end)[0]
 
 
-def sample_image(
-    runner: Runner, request: ImageRequest, maker: SegmentMaker, settings: UnifiedSample
-) -> Tensor:
-    """Its latents, as [tokens, features]."""
-    conditions, text, start = request
-    given = runner.read(conditions)
-    full = runner.read([text], given)
+def read_contexts(
+    runner: Runner, given: list[Segment], maker: SegmentMaker, settings: UnifiedSample
+) -> Decoding[Contexts]:
+    """Text guidance leaves out the last text, and image guidance every image."""
+    last = max(number for number, each in enumerate(given) if isinstance(each, Text))
+    before = yield from runner.read(given[:last])
+    full = yield from runner.read(given[last:], before)
     negative = [maker.prompt(settings.negative_prompt)] if settings.negative_prompt else []
-    text_alone = runner.read([text]) if conditions else full
-    contexts = Contexts(full, runner.read(negative, given), text_alone)
-    guidance = Guidance.of(settings, has_image=bool(conditions))
-    return sample_latents(runner, contexts, start, guidance, settings)
+    without_text = yield from runner.read([*negative, *given[last + 1 :]], before)
+    texts = [each for each in given if isinstance(each, Text)]
+    without_images = (yield from runner.read(texts)) if len(texts) < len(given) else full
+    return Contexts(full, without_text, without_images)

@@ -1,25 +1,26 @@
 """From a prompt to the segments that training would have put before its answer or its image."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from PIL.Image import Image
 
-from ds_train.data.records.conversations import without
 from ds_train.data.records.messages import IMAGE
 from ds_train.errors import UserError
 from ds_train.families.unified.data.batches import SegmentMaker
+from ds_train.families.unified.data.documents import PLANNING_PROMPT, REASONING_PROMPT
 from ds_train.families.unified.data.packing import Packer
-from ds_train.families.unified.data.segments import Grid, Latents, Segment
+from ds_train.families.unified.data.segments import Grid, Latents, Segment, Text
 from ds_train.family import Prompt
 
 
 class ImageRequest(NamedTuple):
     """An image to generate."""
 
-    conditions: list[Segment]
-    text: Segment
+    given: list[Segment]
+    """Texts and images, in order."""
     start: Latents
     """Pure noise."""
 
@@ -35,7 +36,9 @@ class Prompter:
         task = prompt.entry.task if prompt.entry else "auto"
         task = recipe.sample.task if task == "auto" else task
         if task == "auto":
-            return model.generation and not (prompt.image and model.understanding)
+            is_conversation = len([m for m in prompt.messages if m.role != "system"]) > 1
+            is_question = is_conversation or (prompt.image and model.understanding)
+            task = "draw" if model.generation and not is_question else "answer"
         if task != "answer" and not model.generation:
             raise UserError(f"the model cannot {task}: it was trained with model.generation off.")
         if task == "answer" and prompt.image and not model.understanding:
@@ -45,34 +48,30 @@ class Prompter:
         return task != "answer"
 
     def question(self, prompt: Prompt) -> list[Segment]:
-        """The image stands where `<image>` marks it, or else first."""
-        maker, before, after = self.maker, "", prompt.text
-        seen: list[Segment] = []
-        if prompt.image:
-            seen = [maker.seen(prompt.image, maker.planner.sizers.vit.grid(prompt.image.size))]
-            if after.count(IMAGE) == 1 and not after.endswith(f"\n{IMAGE}"):
-                before, after = after.split(IMAGE)
-            after = without(IMAGE, after)
+        def seen(image: Image) -> list[Segment]:
+            grid = self.maker.planner.sizers.vit.grid(image.size, len(prompt.images))
+            return [self.maker.seen(image, grid)]
 
-        def words(*texts: str) -> list[Segment]:
-            return [maker.prompt(text.strip()) for text in texts if text.strip()]
+        return self.checked([*self._thinking(REASONING_PROMPT), *self._in_order(prompt, seen)])
 
-        return self.checked([*words(prompt.system, before), *seen, *words(after)])
-
-    def image_request(self, prompt: Prompt, number: int) -> ImageRequest:
-        """Each prompt's `number` gives it its own noise."""
+    def image_request(self, prompt: Prompt, seed: int) -> ImageRequest:
         maker, recipe = self.maker, self.maker.planner.recipe
         sizers, markers = maker.planner.sizers, maker.vocabulary.image_markers
-        rng = np.random.default_rng((recipe.sample.seed, number))
-        conditions: list[Segment] = []
-        if image := prompt.image:
+        rng = np.random.default_rng((seed, 0))
+
+        def condition(image: Image) -> list[Segment]:
             grid = sizers.latents.grid(image.size)
-            conditions.append(Latents(markers, grid, maker.canvas(image, grid, rng)))
-            if recipe.model.understanding:
-                conditions.append(maker.seen(image, sizers.vit_condition.grid(image.size)))
-        start = maker.noised(Latents(markers, self.grid_to_draw(image), None), 0.0, rng)
-        *_, text = self.checked([*conditions, maker.prompt(prompt.text.strip())])
-        return ImageRequest(conditions, text, start)
+            latents = Latents(markers, grid, maker.canvas(image, grid, rng))
+            if not recipe.model.understanding:
+                return [latents]
+            return [latents, maker.seen(image, sizers.vit_condition.grid(image.size))]
+
+        given = [*self._thinking(PLANNING_PROMPT), *self._in_order(prompt, condition)]
+        if not prompt.text.replace(IMAGE, "").strip():  # training shows a blank caption too
+            given.append(maker.prompt(""))
+        grid = self.grid_to_draw(prompt.images[-1] if prompt.image else None)
+        start = maker.noised(Latents(markers, grid, None), 0.0, rng)
+        return ImageRequest(self.checked(given), start)
 
     def grid_to_draw(self, given: Image | None) -> Grid:
         planner, architecture = self.maker.planner, self.packer.architecture
@@ -92,3 +91,22 @@ class Prompter:
         if length > self.maker.planner.recipe.chat.max_tokens:
             raise UserError(f"a prompt has {length:,} tokens, more than chat.max_tokens.")
         return segments
+
+    def _thinking(self, system: str) -> list[Text]:
+        return [self.maker.prompt(system)] if self.maker.planner.recipe.sample.think else []
+
+    def _in_order(
+        self, prompt: Prompt, show: Callable[[Image], list[Segment]]
+    ) -> Iterator[Segment]:
+        """Each text is a segment of its own, whoever said it."""
+        images = iter(prompt.images)
+        for message in prompt.conversation():
+            if message.tools or message.tool_calls or message.role == "tool":
+                raise UserError("a prompt uses tools, for which this family has no template.")
+            has_marks = message.role == "user" and prompt.image
+            pieces = message.content.split(IMAGE) if has_marks else [message.content]
+            for number, words in enumerate(pieces):
+                if number:
+                    yield from show(next(images))
+                if words.strip():
+                    yield self.maker.prompt(words if message.role == "assistant" else words.strip())

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from ds_train.checkpoint.migrate import MOVED_FUNCTIONS
 from ds_train.checkpoint.weights import open_weight_file
 from ds_train.data.records.images import decode_image
 from ds_train.data.samples import Sample
-from ds_train.errors import UserError, first_line
-from ds_train.families import look_in_working_folder
+from ds_train.errors import SkipSample, UserError, first_line
 from ds_train.families.unified.modus.data import read_picks
 from ds_train.families.unified.modus.generate import Chain, backdrop_of
-from ds_train.families.unified.modus.modalities.base import Modality
+from ds_train.families.unified.modus.modalities.base import Annotation, Modality
 from ds_train.families.unified.modus.modalities.plain import CodeModality
 from ds_train.family import Assessment
+from ds_train.generation.batching import Decoding
+from ds_train.processes import look_in_working_folder
 
 _SHOWN_SIDE = 384  # of the images on a validation grid
 Decoder = Callable[[np.ndarray], object]  # [length] codes -> [vectors, width], or one vector
@@ -55,17 +56,35 @@ def _vectors(decoder: Decoder, codes: np.ndarray) -> torch.Tensor:
     return torch.as_tensor(decoder(codes)).float()
 
 
-def assess(sample: Sample, chain: Chain, decoders: Mapping[str, Decoder]) -> Assessment:
-    visit, rng = sample.visit, sample.visit.rng()
-    picks = [pick for each in chain.tasks.choose(visit, rng) for pick in each]
+class Generated(NamedTuple):
+    target: Modality
+    made: Annotation
+    truth: Annotation
+
+
+def generate_target(sample: Sample, chain: Chain) -> Decoding[Generated]:
+    """From the conditions that training would give it, which are then the chain's `known`."""
+    rng = sample.visit.rng()
+    picks = [pick for each in chain.tasks.choose(sample.visit, rng) for pick in each]
     *given, ((target, _, lengths), truth) = read_picks(sample, picks, decode_image, rng).items()
-    shown: dict[str, Image.Image | str] = {}
-    for number, ((modality, _, _), annotation) in enumerate(given, start=1):
+    for (modality, _, _), annotation in given:
         chain.give(modality, annotation)
+    grid = chain.maker.planner.sizers.latents.grid(lengths.size) if target.is_image else (0, 0)
+    made = yield from chain.generate(target, truth.words, grid, chain.tasks.recipe.sample)
+    return Generated(target, made, truth)
+
+
+def assess(
+    sample: Sample, chain: Chain, decoders: Mapping[str, Decoder]
+) -> Decoding[Assessment | SkipSample]:
+    try:
+        target, made, truth = yield from generate_target(sample, chain)
+    except SkipSample as reason:
+        return reason
+    visit, shown = sample.visit, dict[str, Image.Image | str]()
+    for number, (modality, annotation) in enumerate(chain.known, start=1):
         *_, part = modality.show(annotation, backdrop_of).values()
         shown[f"{visit.key}: given {number}, {modality.name}"] = part
-    grid = chain.maker.planner.sizers.latents.grid(lengths.size) if target.is_image else (0, 0)
-    made = chain.generate(target, truth.words, grid, chain.tasks.recipe.sample)
     for caption, annotation in (("expected", truth), ("generated", made)):
         *_, part = target.show(annotation, chain.backdrop).values()
         shown[f"{visit.key}: {caption} {target.name} {truth.words}".strip()] = part
@@ -78,7 +97,7 @@ def assess(sample: Sample, chain: Chain, decoders: Mapping[str, Decoder]) -> Ass
 
 
 def score(modality: Modality, made: Any, true: Any, decoder: Decoder | None) -> dict[str, float]:
-    scores = modality.score(made, true)
+    scores = {modality.figure: float(modality.score(made, true))}
     if decoder and isinstance(modality, CodeModality):
         first, second = (_vectors(decoder, modality.codes(ids)) for ids in (made, true))
         scores["cosine"] = float(torch.cosine_similarity(first, second, dim=-1).mean())

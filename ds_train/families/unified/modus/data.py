@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from ds_train.data.records.images import decode_image
 from ds_train.data.records.reduced import LazyImage, Resizable
 from ds_train.data.samples import Sample, Visit
 from ds_train.data.shards import RowFilter
-from ds_train.errors import FilteredOut
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.data.batches import SegmentMaker, sample_time
 from ds_train.families.unified.data.planning import (
     PlannedLatents,
@@ -35,7 +36,7 @@ from ds_train.families.unified.modus.tasks import (
     record_of,
 )
 from ds_train.families.unified.recipe import IMAGE_COLUMNS, TextSection
-from ds_train.family import Prompt
+from ds_train.family import Case, Prompt
 
 
 class AnyToAnySource:
@@ -82,8 +83,12 @@ class AnyToAnySource:
     def remarks(self, sample: Sample) -> Sequence[str]:
         return ()
 
-    def example(self, sample: Sample) -> tuple[Prompt, str] | None:
-        return None
+    def case(self, sample: Sample) -> Case:
+        if sample.visit.problem:
+            raise SkipSample(sample.visit.problem)
+        chosen = self._tasks.choose(sample.visit, rng := sample.visit.rng())
+        found = read_picks(sample, [pick for each in chosen for pick in each], decode_image, rng)
+        return Case(Prompt([*found.values()][-1].words, entry=sample))
 
 
 def read_picks(

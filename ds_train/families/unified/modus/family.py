@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Sample
+from ds_train.errors import SkipSample
 from ds_train.families.unified.data.answers import CausalAnswers
+from ds_train.families.unified.data.cases import case_for_targets
 from ds_train.families.unified.data.encoders import Encoded
 from ds_train.families.unified.data.packing import Batch
-from ds_train.families.unified.data.segments import Grid, Segment
+from ds_train.families.unified.data.segments import Grid
 from ds_train.families.unified.data.sources import SourceReader
 from ds_train.families.unified.family import Unified
-from ds_train.families.unified.generate.runner import Runner
-from ds_train.families.unified.generate.text import write_tokens
 from ds_train.families.unified.losses import Term
-from ds_train.families.unified.modus.assess import assess, open_decoder
+from ds_train.families.unified.modus.assess import assess, generate_target, open_decoder
 from ds_train.families.unified.modus.data import AnyToAnySource
 from ds_train.families.unified.modus.generate import Chain, read_request
 from ds_train.families.unified.modus.modalities import modalities_of
@@ -27,9 +27,10 @@ from ds_train.families.unified.modus.modalities.vocabulary import ModusVocabular
 from ds_train.families.unified.modus.model import ModusNetwork
 from ds_train.families.unified.modus.packing import ModusPacker, position_tables
 from ds_train.families.unified.modus.recipe import ModusRecipe, ModusSource
-from ds_train.families.unified.modus.recipe.registry import RGB, meanings
+from ds_train.families.unified.modus.recipe.registry import RGB, TEXT, meanings
 from ds_train.families.unified.modus.tasks import TaskPlanner
-from ds_train.family import Assessment, Output, Prompt
+from ds_train.family import Assessment, Case, Output, Prompt
+from ds_train.generation.batching import AnyRank, Decoding
 from ds_train.recipe.data_schema import Source
 
 
@@ -43,9 +44,6 @@ class Modus(Unified[ModusRecipe]):
 
     def make_answers(self) -> CausalAnswers:
         return CausalAnswers(self.recipe.text, self.vocabulary)
-
-    def write(self, runner: Runner, prompt: Sequence[Segment]) -> list[int]:
-        return write_tokens(runner, runner.read(prompt), self.vocabulary, self.recipe.sample)
 
     def load_files(self, folder: Path | None) -> None:
         super().load_files(folder)
@@ -84,7 +82,9 @@ class Modus(Unified[ModusRecipe]):
         batch, encoded = super().prepare(batch)
         if self.recipe.flow.normalize:
             self.statistics = self.statistics.to(encoded.latents.device)
-            of_row = batch.stream.tags.modality_of_image[batch.images.image_of_row]
+            # In generation, the rows of images that are not there yet come last.
+            image_of_row = batch.images.image_of_row[: len(encoded.latents)]
+            of_row = batch.stream.tags.modality_of_image[image_of_row]
             mean, deviation = self.statistics[:, of_row]
             encoded = encoded._replace(latents=(encoded.latents - mean) / deviation)
         return batch, encoded
@@ -115,17 +115,32 @@ class Modus(Unified[ModusRecipe]):
     # Sampling
 
     def check_prompt(self, prompt: Prompt) -> None:
+        if isinstance(prompt.entry, Sample):  # of a source with a target
+            return
         if (request := read_request(prompt, self.recipe.sample, self.modalities)) is None:
             super().check_prompt(prompt)
             return
         self.prompter.grid_to_draw(None)
         self.prompter.checked([self.maker.prompt(request.words)])
 
-    def generate_one(self, runner: Runner, prompt: Prompt, number: int) -> Output:
+    def decoding(self, prompt: Prompt, seed: int) -> Decoding[Output]:
+        chain = self._chain((seed, 0), seed)
+        if isinstance(prompt.entry, Sample):
+            target, made, _ = yield from generate_target(prompt.entry, chain)
+            return {
+                target.name + end: part for end, part in target.show(made, chain.backdrop).items()
+            }
         if (request := read_request(prompt, self.recipe.sample, self.modalities)) is None:
-            return super().generate_one(runner, prompt, number)
-        chain = self._chain(runner, (self.recipe.sample.seed, number))
-        return chain.serve(request, self.prompter.grid_to_draw)
+            return (yield from super().decoding(prompt, seed))
+        return (yield from chain.serve(request, self.prompter.grid_to_draw))
+
+    def case(self, sample: Sample) -> Case:
+        """`sample.targets` are asked of a sample's image, with any words that they need."""
+        source, targets = sample.visit.settings, self.recipe.sample.targets
+        if source.target or not targets:
+            return super().case(sample)
+        is_worded = any(self.modalities[name].needs_words or name == TEXT for name in targets)
+        return case_for_targets(sample, self.recipe, is_worded)
 
     def decode_latents(self, rows: Tensor, grid: Grid, modality: str = RGB) -> Image:
         mean, deviation = self.statistics[:, list(self.registry).index(modality)].to(rows.device)
@@ -138,15 +153,24 @@ class Modus(Unified[ModusRecipe]):
         }
         return settings.generated
 
-    def assess(self, model: nn.Module, sample: Sample) -> Assessment | None:
-        if not isinstance(self.measurer_for(sample.visit.settings), AnyToAnySource):
-            return None
-        chain = self._chain(Runner(model, self.packer, self.prepare), sample.visit.entropy)
-        return assess(sample, chain, self.decoders)
+    def assessed_figures(self) -> Sequence[str]:
+        figures = [f"{name}/{modality.figure}" for name, modality in self.modalities.items()]
+        return [*figures, *(f"{name}/cosine" for name in self.recipe.validation.decoders)]
 
-    def _chain(self, runner: Runner, entropy: tuple[int, ...]) -> Chain:
+    def assess_share(
+        self, model: nn.Module, samples: Sequence[Sample], any_rank: AnyRank
+    ) -> Sequence[Assessment | SkipSample | None]:
+        def assessing(sample: Sample) -> Decoding[Assessment | SkipSample | None]:
+            if not sample.visit.settings.target:
+                return None
+            chain = self._chain(sample.visit.entropy, self.recipe.sample.seed)
+            return (yield from assess(sample, chain, self.decoders))
+
+        return list(self.run(model, map(assessing, samples), any_rank))
+
+    def _chain(self, entropy: tuple[int, ...], seed: int) -> Chain:
         rng = np.random.default_rng(entropy)
-        return Chain(runner, self.tasks, self.maker, self.decode_latents, rng)
+        return Chain(self.runner, self.tasks, self.maker, self.decode_latents, rng, seed)
 
     def _statistics(self) -> Tensor:
         """[2, registry, features]: the means and the deviations of their latents."""

@@ -25,6 +25,7 @@ from ds_train.families.unified.modus.recipe import ModusSample
 from ds_train.families.unified.modus.recipe.registry import RGB, TEXT
 from ds_train.families.unified.modus.tasks import Lengths, Pick, TaskPlanner
 from ds_train.family import Prompt
+from ds_train.generation.batching import Decoding
 from ds_train.generation.kv_cache import KVCache
 from ds_train.generation.next_token import Grammar, decode_tokens
 
@@ -58,6 +59,11 @@ def read_request(
     targets, text = [modalities[name] for name in names], prompt.text.strip()
     if TEXT in names[:-1]:
         raise UserError(f"sample: '{TEXT}' answers the prompt, so it must be the last target.")
+    if prompt.more_images or prompt.system or len(prompt.messages) > 1 or settings.think:
+        raise UserError(
+            "a prompt with targets takes one image, and no system message, history or think mode. "
+            "Give other modalities as sample.conditions."
+        )
     given = [(modalities[RGB], Annotation(prompt.image))] if prompt.image else []
     for name, value in conditions.items():
         given.append((modalities[name], modalities[name].parse(value, f"sample.conditions.{name}")))
@@ -108,13 +114,15 @@ class Chain:
     maker: SegmentMaker
     decode: Callable[[Tensor, Grid, str], Image]
     rng: np.random.Generator
+    seed: int
+    """Of its tokens."""
     known: list[tuple[Modality, Annotation]] = field(default_factory=list)
     history: History = field(default_factory=History)
     _contexts: dict[tuple[int, ...], tuple[Segments, KVCache]] = field(default_factory=dict)
 
     def serve(
         self, request: Request, grid_for: Callable[[Image | None], Grid]
-    ) -> dict[str, Image | str]:
+    ) -> Decoding[dict[str, Image | str]]:
         """Each target's parts by name. `grid_for` sizes an image after the first that is known."""
         settings, shown = self.tasks.recipe.sample, dict[str, Image | str]()
         for modality, annotation in request.given:
@@ -123,7 +131,7 @@ class Chain:
             is_last = step == len(request.targets)
             grid = grid_for(next((each.value for m, each in self.known if m.is_image), None))
             own = settings if is_last else modality.intermediate(settings)
-            made = self.generate(modality, request.words, grid, own)
+            made = yield from self.generate(modality, request.words, grid, own)
             name = f"{modality.name}-{step}" if modality.name in shown else modality.name
             shown |= {name + end: part for end, part in modality.show(made, self.backdrop).items()}
             if not is_last:
@@ -141,13 +149,13 @@ class Chain:
 
     def generate(
         self, modality: Modality, words: str, grid: Grid, settings: ModusSample
-    ) -> Annotation:
+    ) -> Decoding[Annotation]:
         """`words` are the phrase, the category or the question, where it needs any."""
         asked, history = Annotation("", words if modality.needs_words else ""), self.history
         if planned := self.tasks.instruction(Pick(modality, 0, Lengths.of(modality, asked))):
             history = history.given([make_segment(self.maker, modality, asked, planned, self.rng)])
         decoders = _Decoders(self, modality, history, words, grid, settings)
-        return asked._replace(value=modality.generate(decoders))
+        return asked._replace(value=(yield from modality.generate(decoders)))
 
     def question(self, text: str) -> list[Segment]:
         """Conversations show their images to the ViT alone."""
@@ -172,13 +180,11 @@ class Chain:
             make_segment(self.maker, modality, annotation, each, self.rng) for _, each in planned
         ]
 
-    def read(self, segments: Segments) -> KVCache:
+    def read(self, segments: Segments) -> Decoding[KVCache]:
         """Each prefix is run once. The segments are held with it, so that their ids stay theirs."""
         if (key := tuple(map(id, segments))) not in self._contexts:
-            context = self.runner.read(
-                segments[-1:], self.read(segments[:-1]) if segments else None
-            )
-            self._contexts[key] = segments, context
+            before = (yield from self.read(segments[:-1])) if segments else None
+            self._contexts[key] = segments, (yield from self.runner.read(segments[-1:], before))
         return self._contexts[key][1]
 
 
@@ -206,13 +212,13 @@ class _Decoders:
     def max_tokens(self) -> int:
         return self.settings.max_tokens
 
-    def answer(self) -> str:
+    def answer(self) -> Decoding[str]:
         return self._text_after(self.chain.runner.read(self.chain.question(self.words)))
 
-    def text(self) -> str:
+    def text(self) -> Decoding[str]:
         return self._text_after(self.chain.read(self.history.full))
 
-    def image(self) -> Image:
+    def image(self) -> Decoding[Image]:
         chain, history, settings, modality = self.chain, self.history, self.settings, self.modality
         guidance = Guidance.of(settings, has_image=len(history.without_images) < len(history.full))
         if settings.negative_prompt:
@@ -220,33 +226,38 @@ class _Decoders:
             history = history._replace(without_text=(*history.without_text, negative))
         start = Latents(modality.vocabulary.markers[modality.owner], self.grid, None)
         start = chain.maker.noised(start, 0.0, chain.rng)
-        contexts = Contexts(*map(chain.read, history))
-        rows = sample_latents(chain.runner, contexts, start, guidance, settings)
+        contexts = []
+        for segments in history:
+            contexts.append((yield from chain.read(segments)))
+        rows = yield from sample_latents(
+            chain.runner, Contexts(*contexts), start, guidance, settings
+        )
         return chain.decode(rows, self.grid, modality.name)
 
-    def codes(self, may_follow: Grammar, guided_by: Literal["text", "images"]) -> np.ndarray:
+    def codes(
+        self, may_follow: Grammar, guided_by: Literal["text", "images"]
+    ) -> Decoding[np.ndarray]:
         """The ids between the markers. Guidance steers away from a context without `guided_by`."""
         chain, history, owner = self.chain, self.history, self.modality.owner
-        contexts, scale = [chain.read(history.full)], self.settings.token_guidance
+        contexts, scale = [(yield from chain.read(history.full))], self.settings.token_guidance
         if scale != 1:
             without = history.without_text if guided_by == "text" else history.without_images
-            contexts.append(chain.read(without))
+            contexts.append((yield from chain.read(without)))
         places = itertools.count(-1)
 
-        def feed(ids: Sequence[int]) -> Tensor:
+        def feed(ids: Sequence[int]) -> Decoding[Tensor]:
             fed = ModalText(
                 np.array(ids), "causal", np.array([0]), modality=owner, first_place=next(places)
             )
-            logits, contexts[:] = zip(
-                *(chain.runner.step(each, fed) for each in contexts), strict=True
-            )
-            return torch.lerp(logits[-1], logits[0], scale)
+            replies = yield [chain.runner.request(each, fed) for each in contexts]
+            contexts[:] = [reply.cache for reply in replies]
+            return torch.lerp(replies[-1].logits, replies[0].logits, scale)
 
         start, end = self.modality.vocabulary.markers[owner].tolist()
-        return np.array(decode_tokens(feed, [start], [end], self.settings, may_follow))
+        ids = yield from decode_tokens(feed, [start], [end], self.settings, chain.seed, may_follow)
+        return np.array(ids)
 
-    def _text_after(self, context: KVCache) -> str:
-        vocabulary = self.modality.vocabulary
-        return vocabulary.decode(
-            write_tokens(self.chain.runner, context, vocabulary, self.settings)
-        )
+    def _text_after(self, reading: Decoding[KVCache]) -> Decoding[str]:
+        chain, vocabulary, context = self.chain, self.modality.vocabulary, (yield from reading)
+        ids = yield from write_tokens(chain.runner, context, vocabulary, self.settings, chain.seed)
+        return vocabulary.decode(ids)

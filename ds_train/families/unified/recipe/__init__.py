@@ -36,7 +36,7 @@ from ds_train.recipe.validation import (
     path_alone,
 )
 
-SourceTask = Literal["auto", "draw", "edit", "interleave", "answer", "text"]
+SourceTask = Literal["auto", "draw", "edit", "interleave", "answer", "text", "think"]
 PromptTask = Literal["auto", "draw", "edit", "answer"]
 Renorm = Literal["global", "channel", "text_channel", "none"]
 IMAGE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
@@ -45,7 +45,8 @@ INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 
 class UnifiedSource(Source):
     task: SourceTask = "auto"
-    """What its samples teach. With `auto`, each sample's fields decide."""
+    """What its samples teach. With `auto`, each sample's fields decide. With `think`, BAGEL
+    writes a sample's `plan` before its image."""
 
 
 class UnifiedTrainingSource(UnifiedSource, TrainingSource):
@@ -242,6 +243,10 @@ class UnifiedSample(TextSampleSection):
     """The least factor that the cap may apply."""
     negative_prompt: str = ""
     """Takes the place of the text that guidance leaves out."""
+    think: bool = False
+    """BAGEL's think mode: the model writes a plan before an image, or reasons before an answer."""
+    think_tokens: Count = 1000
+    """Takes the place of `max_tokens` in that mode."""
 
     def requests(self) -> list[Request]:
         images = self.images or [None] * len(self.prompts)
@@ -306,7 +311,7 @@ class UnifiedRecipe(Recipe):
         return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": named})})
 
     def columns_read(self) -> Collection[str]:
-        own = (*IMAGE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record")
+        own = (*IMAGE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record", "plan")
         return (*columns.OF_CONVERSATIONS, *own)
 
     @model_validator(mode="after")
@@ -314,7 +319,7 @@ class UnifiedRecipe(Recipe):
         if not (self.text.weight or (self.flow.weight and self.model.generation)):
             raise ValueError("nothing would be learnt. Set text.weight or flow.weight above 0.")
         for source in (*self.data.sources, *self.validation.sources):
-            if source.task in ("draw", "edit", "interleave") and not self.model.generation:
+            if source.task in ("draw", "edit", "interleave", "think") and not self.model.generation:
                 raise ValueError(
                     f"{source.path} has the task {source.task}, but model.generation is off. "
                     "Remove the source."
@@ -347,6 +352,13 @@ class LladaORecipe(UnifiedRecipe):
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:
         return config.get("llm_config", {}).get("model_type") == "llada"
+
+    @model_validator(mode="after")
+    def _nothing_thinks(self) -> Self:
+        sources = (*self.data.sources, *self.validation.sources)
+        if self.sample.think or any(source.task == "think" for source in sources):
+            raise ValueError("LLaDA-o has no think mode, as its image would see a masked plan.")
+        return self
 
     @model_validator(mode="after")
     def _alignment_has_latents(self) -> Self:

@@ -16,6 +16,7 @@ from ds_train.errors import SkipSample, UserError
 from ds_train.families.unified.modus.modalities.vocabulary import ModusVocabulary
 from ds_train.families.unified.modus.recipe import ModusSample
 from ds_train.families.unified.modus.recipe.registry import Slot
+from ds_train.generation.batching import Decoding
 from ds_train.generation.next_token import Grammar
 
 
@@ -38,19 +39,23 @@ class Annotation(NamedTuple):
 class Decoders(Protocol):
     """The ways in which a chain can generate its next modality."""
 
-    def answer(self) -> str: ...
+    def answer(self) -> Decoding[str]: ...
 
-    def text(self) -> str: ...
+    def text(self) -> Decoding[str]: ...
 
-    def image(self) -> Image: ...
+    def image(self) -> Decoding[Image]: ...
 
-    def codes(self, may_follow: Grammar, guided_by: Literal["text", "images"]) -> np.ndarray: ...
+    def codes(
+        self, may_follow: Grammar, guided_by: Literal["text", "images"]
+    ) -> Decoding[np.ndarray]: ...
 
     @property
     def max_tokens(self) -> int: ...
 
 
 class Modality(ABC):
+    figure: ClassVar[str]
+    """The name of its score."""
     is_image: ClassVar[bool] = False
     needs_words: ClassVar[bool] = False
     """Whether it is asked for by a phrase or a category."""
@@ -82,11 +87,11 @@ class Modality(ABC):
         """A value of `sample.conditions`."""
 
     @abstractmethod
-    def generate(self, decoders: Decoders) -> Any:
+    def generate(self, decoders: Decoders) -> Decoding[Any]:
         """An annotation's value."""
 
     @abstractmethod
-    def score(self, made: Any, true: Any) -> dict[str, float]:
+    def score(self, made: Any, true: Any) -> float:
         """How close a generated value is to the true one."""
 
     def show(self, annotation: Annotation, backdrop: Callable[[], Image]) -> dict[str, Image | str]:

@@ -26,6 +26,7 @@ from ds_train.families.unified.modus.modalities.masks import (
     by_category,
 )
 from ds_train.families.unified.modus.recipe import ModusSample
+from ds_train.generation.batching import Decoding
 
 
 class _Phrase(BaseModel):
@@ -53,6 +54,8 @@ class Boxes(NamedTuple):
 
 
 class BoxModality(Modality):
+    figure = "box_iou"
+
     has_classes: ClassVar[bool]
 
     @property
@@ -93,15 +96,15 @@ class BoxModality(Modality):
             return None
         return np.append(coordinates[0], self.vocabulary.markers[self.owner][1])
 
-    def generate(self, decoders: Decoders) -> np.ndarray:
+    def generate(self, decoders: Decoders) -> Decoding[np.ndarray]:
         may_follow = partial(self.may_follow, max_tokens=decoders.max_tokens)
         return decoders.codes(may_follow, guided_by="text")
 
     def intermediate(self, settings: ModusSample) -> ModusSample:
         return settings.model_copy(update={"temperature": 0, "token_guidance": 1})
 
-    def score(self, made: np.ndarray, true: np.ndarray) -> dict[str, float]:
-        return {"box_iou": box_iou(self.boxes(made), self.boxes(true), self.is_grounding)}
+    def score(self, made: np.ndarray, true: np.ndarray) -> float:
+        return box_iou(self.boxes(made), self.boxes(true), self.is_grounding)
 
     def show(
         self, annotation: Annotation, backdrop: Callable[[], Image.Image]

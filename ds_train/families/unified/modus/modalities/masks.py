@@ -52,6 +52,7 @@ def by_category(value: Any, modality: Modality) -> tuple[Size, dict[str, list[_I
 
 
 class MaskModality(ImageModality):
+    figure = "mask_iou"
     needs_words, most_as_condition = True, 2
 
     def _read(self, sample: Sample, record: Mapping[str, Any]) -> Iterator[Annotation]:
@@ -68,10 +69,10 @@ class MaskModality(ImageModality):
     def telling(self, words: str) -> str:
         return f"mask category: {words}"
 
-    def score(self, made: Image.Image, true: Image.Image) -> dict[str, float]:
+    def score(self, made: Image.Image, true: Image.Image) -> float:
         """Their colours are arbitrary."""
         a, b = foreground(made), foreground(true.resize(made.size, Image.Resampling.BICUBIC))
-        return {"mask_iou": (a & b).sum() / max((a | b).sum(), 1)}
+        return (a & b).sum() / max((a | b).sum(), 1)
 
     def show(
         self, annotation: Annotation, backdrop: Callable[[], Image.Image]

@@ -21,10 +21,12 @@ from ds_train.families.unified.modus.modalities.base import (
     as_text,
 )
 from ds_train.families.unified.modus.recipe.registry import RGB
+from ds_train.generation.batching import Decoding
 from ds_train.previews import prompt_image
 
 
 class TextModality(Modality):
+    figure = "exact_match"
     drops_conditions = False
 
     def _read(self, sample: Sample, record: Mapping[str, Any]) -> Iterator[Annotation]:
@@ -40,11 +42,11 @@ class TextModality(Modality):
     def parse(self, value: str | tuple[float, ...], key: str) -> Annotation:
         return Annotation(as_text(value, key))
 
-    def generate(self, decoders: Decoders) -> str:
+    def generate(self, decoders: Decoders) -> Decoding[str]:
         return decoders.text()
 
-    def score(self, made: str, true: str) -> dict[str, float]:
-        return {"exact_match": float(made == true)}
+    def score(self, made: str, true: str) -> float:
+        return float(made == true)
 
 
 class Answer(TextModality):
@@ -53,11 +55,12 @@ class Answer(TextModality):
     def _read(self, sample: Sample, record: Mapping[str, Any]) -> Iterator[Annotation]:
         return iter(())
 
-    def generate(self, decoders: Decoders) -> str:
+    def generate(self, decoders: Decoders) -> Decoding[str]:
         return decoders.answer()
 
 
 class ImageModality(Modality):
+    figure = "image_error"
     is_image = True
 
     def _read(self, sample: Sample, record: Mapping[str, Any]) -> Iterator[Annotation]:
@@ -73,15 +76,17 @@ class ImageModality(Modality):
     def parse(self, value: str | tuple[float, ...], key: str) -> Annotation:
         return Annotation(prompt_image(as_text(value, key), key))
 
-    def generate(self, decoders: Decoders) -> Image:
+    def generate(self, decoders: Decoders) -> Decoding[Image]:
         return decoders.image()
 
-    def score(self, made: Image, true: Image) -> dict[str, float]:
+    def score(self, made: Image, true: Image) -> float:
         resized = np.asarray(true.resize(made.size, Resampling.BICUBIC))
-        return {"image_error": abs(np.asarray(made, float) - resized).mean() / 255}
+        return abs(np.asarray(made, float) - resized).mean() / 255
 
 
 class CodeModality(Modality):
+    figure = "code_accuracy"
+
     @property
     def ids(self) -> np.ndarray:
         """Of its codes."""
@@ -111,11 +116,11 @@ class CodeModality(Modality):
     def may_follow(self, written: Sequence[int]) -> np.ndarray | None:
         return self.ids if len(written) < (self.settings.length or 0) else None
 
-    def generate(self, decoders: Decoders) -> np.ndarray:
+    def generate(self, decoders: Decoders) -> Decoding[np.ndarray]:
         return decoders.codes(self.may_follow, guided_by="images")
 
-    def score(self, made: np.ndarray, true: np.ndarray) -> dict[str, float]:
-        return {"code_accuracy": float((made == true).mean())}
+    def score(self, made: np.ndarray, true: np.ndarray) -> float:
+        return float((made == true).mean())
 
     def show(self, annotation: Annotation, backdrop: Callable[[], Image]) -> dict[str, Image | str]:
         return {"": json.dumps(self.codes(annotation.value).tolist())}

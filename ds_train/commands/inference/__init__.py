@@ -1,0 +1,1 @@
+"""`ds-train sample` and `ds-train eval`, which run trained weights without DeepSpeed."""

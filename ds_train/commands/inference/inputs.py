@@ -1,0 +1,140 @@
+"""The source that a command is given, and what it skips of that."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ds_train.data.dataset import (
+    IndexedSource,
+    open_sources,
+    open_validation_sources,
+    visits_in_order,
+)
+from ds_train.data.samples import Skipped, Visit
+from ds_train.data.shards import stated_splits
+from ds_train.data.source_kinds import check_source, locate
+from ds_train.data.sources import splits
+from ds_train.data.sources.caching import Builders
+from ds_train.errors import SourceError, UserError
+from ds_train.family import Family, Prompt
+from ds_train.files import read_text
+from ds_train.processes import usable_cores
+from ds_train.recipe.parsing import parse_yaml
+
+logger = logging.getLogger(__name__)
+_NAME_A_SPLIT = "Name one, as with --split test."
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Prompts, or else the samples of sources."""
+
+    prompts: Sequence[Prompt] = ()
+    sources: Sequence[IndexedSource] = ()
+    limit: int | None = None
+    """For each source."""
+
+    def __iter__(self) -> Iterator[Prompt | Visit]:
+        yield from self.prompts
+        yield from self.visits()
+
+    def __len__(self) -> int:
+        sizes = (source.num_samples for source in self.sources)
+        return len(self.prompts) + sum(min(size, self.limit or size) for size in sizes)
+
+    def visits(self) -> Iterator[Visit]:
+        return visits_in_order(self.sources, self.limit)
+
+
+@dataclass(frozen=True)
+class SourceArgument:
+    text: str
+    """A path, a source's keys in YAML, a .txt file of prompts, or `validation`."""
+    split: str | None = None
+    config: str | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.split or self.config) and (self._is_prompts or self._is_the_runs):
+            raise UserError(f"--split, --config: {self.text} has none. Leave them out.")
+
+    @property
+    def overrides(self) -> list[str]:
+        """As a validation source, it has the keys that the family gives those."""
+        if self._is_prompts or self._is_the_runs:
+            return []
+        is_mapping = re.match(r"""\s*\{(.*[\s,])?["']?path["']?\s*:""", self.text, re.DOTALL)
+        keys = parse_yaml(self.text, "the source").value if is_mapping else {"path": self.text}
+        keys |= {key: value for key in ("split", "config") if (value := getattr(self, key))}
+        return [f"validation.sources={json.dumps([keys], ensure_ascii=False)}"]
+
+    def open(self, family: Family[Any]) -> Inputs:
+        if self._is_prompts:
+            lines = filter(None, map(str.strip, read_text(Path(self.text)).split("\n")))
+            if not (prompts := [Prompt(line) for line in lines][: self.limit]):
+                raise UserError(f"{self.text} holds no prompts. Write one on each line.")
+            return Inputs(prompts)
+        try:
+            return Inputs(sources=self._sources(family), limit=self.limit)
+        except SourceError as error:
+            raise UserError(error.problem.replace(splits.FIX, _NAME_A_SPLIT)) from None
+
+    @property
+    def _is_prompts(self) -> bool:
+        return self.text.lower().endswith(".txt")
+
+    @property
+    def _is_the_runs(self) -> bool:
+        return self.text == "validation" and not Path(self.text).exists()
+
+    def _sources(self, family: Family[Any]) -> list[IndexedSource]:
+        recipe, builders = family.recipe, Builders(usable_cores())
+        if self._is_the_runs:
+            if not recipe.has_validation_data:
+                raise SourceError("the run has no validation set. Name a source.")
+            holds_out = any(source.holdout for source in recipe.data.sources)
+            training = open_sources(recipe.data, builders, family) if holds_out else []
+            return open_validation_sources(recipe, training, builders, family)
+        (source,) = recipe.validation.sources
+        check_source(source)
+        if source.split is None and locate(source).has_own_splits:  # it would be `train`
+            raise SourceError(f"{source.path} is a dataset with splits. {_NAME_A_SPLIT}")
+        alone = recipe.model_copy(update={"data": recipe.data.model_copy(update={"sources": ()})})
+        (opened,) = open_validation_sources(alone, [], builders, family)
+        splits.refuse_mixed(stated_splits(opened.shards), source.path)
+        return [opened]
+
+
+@dataclass
+class Skips:
+    """Of one model's inputs."""
+
+    file: Path
+    checkpoint: str
+    found: dict[Skipped, None] = field(default_factory=dict)
+
+    def add(self, skip: Skipped) -> None:
+        self.found[skip] = None
+
+    def report(self) -> None:
+        """Adds them to the file, unless an earlier start has."""
+        if not self.found:
+            return
+        listed = set(read_text(self.file).split("\n")) if self.file.exists() else set()
+        lines = [json.dumps(s.as_line() | {"checkpoint": self.checkpoint}) for s in self.found]
+        with self.file.open("a") as file:
+            file.writelines(f"{line}\n" for line in lines if line not in listed)
+        logger.warning(
+            f"Skipped {len(self.found):,}, named in {self.file}. The first is {next(iter(self.found))}."
+        )
+
+    def check(self, total: int, max_skipped: float) -> None:
+        if (faulty := sum(skip.is_faulty for skip in self.found)) > max_skipped * total:
+            raise UserError(
+                f"{faulty:,} of {total:,} samples were skipped, more than data.max_skipped "
+                f"({max_skipped:g}). Fix the data, or add data.max_skipped=1 to accept that."
+            )
