@@ -109,10 +109,18 @@ class Case:
     """Its answer."""
     options: Sequence[str] = ()
     """Of a multiple-choice question."""
+    image_fields: Sequence[str] = ()
+    """The sample's files that are the prompt's images."""
+    is_assessed: bool = False
+    """Whether `assess` has a score for it."""
 
     @classmethod
-    def of(cls, question: Question, images: Sequence[Image] = (), entry: Any = None) -> Self:
-        return cls(Prompt.of(question.messages, images, entry), question.answer, question.options)
+    def of(
+        cls, question: Question, sample: Sample, fields: Sequence[str] = (), entry: Any = None
+    ) -> Self:
+        images = [decode_image(sample.files[field]) for field in fields]
+        prompt = Prompt.of(question.messages, images, entry)
+        return cls(prompt, question.answer, question.options, fields)
 
 
 Output = Image | str | Mapping[str, Image | str]
@@ -346,7 +354,7 @@ class Family(ABC, Generic[RecipeT]):
         return None if type(self).assess is not Family.assess else ()
 
     def case(self, sample: Sample) -> Case:
-        """Also of a sample that `measure` refused, as for lacking an answer. May raise `SkipSample`."""
+        """It also gets samples that `measure` refused, for lacking an answer. May skip them."""
         if sample.visit.problem:
             raise SkipSample(sample.visit.problem)
         if example := self.example(sample):

@@ -70,8 +70,8 @@ class DiffusionLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """The ids are kept, as the text does not tell a control token from its name in a message."""
-        messages = [Message(each["role"], each["content"]) for each in chat_history]  # type: ignore[arg-type]
+        """It keeps the ids, as the text cannot tell a control token from a message's words."""
+        messages = [Message(each["role"], each["content"]) for each in chat_history]
         begun = "" if add_generation_prompt else messages.pop().content
         try:
             text = self._chat.template.prompt(messages).text + begun

@@ -99,7 +99,7 @@ def error_in(rank, step, stage, error=None):
     def fail(*_):
         raise error or OSError("a passing fault")
 
-    from ds_train.trainer.callbacks.validation import Validator
+    from ds_train.trainer.callbacks.validator import Validator
 
     def arm(trainer):
         owner, name = {
@@ -107,7 +107,7 @@ def error_in(rank, step, stage, error=None):
             "backward": (trainer.engine, "backward"),
             "update": (trainer.state, "update_ema"),
             "validation": (Validator, "measure"),
-            "preview": (trainer.family, "generate"),
+            "preview": (trainer.family, "generate_share"),
         }[stage]
         _before(owner, name, fail)
 

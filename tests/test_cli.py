@@ -58,8 +58,12 @@ def test_from_a_folder_of_images_to_samples(tmp_path):
     assert "raw weights" in succeed([*sample, "--raw"], tmp_path)
     assert Image.open(tmp_path / "out/0000.png").size == (24, 16)
     assert read_lines(tmp_path / "out/prompts.jsonl")[1] == {
-        "file": "0001.png",
+        "number": 1,
         "prompt": "a: [red]",
+        "file": "0001.png",
+        "seed": 0,
+        "checkpoint": "runs/lumina-tiny/checkpoints/step-00000002",
+        "weights": "raw",
     }
 
 

@@ -15,7 +15,8 @@ from benchmarks.commands import DS_TRAIN, new_folder, read_lines, timed
 from ds_train.commands.inference.model import load_model
 from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.segments import Text
-from ds_train.families.unified.generate.runner import Runner
+from ds_train.generation.batching import alone
+from ds_train.generation.kv_cache import KVCache
 from ds_train.trainer.start.weights import initial_weights, with_backbones
 
 RECIPE, TOLERANCE = "llada_o/smollm2", 1e-3
@@ -32,7 +33,8 @@ def largest_difference() -> float:
     model = load_model(family, weights, torch.device("cpu"), torch.float32)
     ids = family.vocabulary.encode(SENTENCE)
     text = Text(ids, "causal", np.arange(len(ids)))
-    ours = Runner(model, family.packer, family.prepare).logits([text])
+    family.load_encoders(torch.device("cpu"), torch.float32)
+    ours = family.server(model, alone)([family.runner.request(KVCache(), text)])[0].logits
     path = family.recipe.model.language.path
     stock = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     theirs = stock(torch.from_numpy(ids)[None]).logits[0]

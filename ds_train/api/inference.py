@@ -57,7 +57,7 @@ class Model:
 
 
 def load(run: Location, *overrides: str, ema: bool | None = None) -> Model:
-    """A run, a checkpoint, an export or a published model. By default with the EMA, if it has one."""
+    """A run, a checkpoint, an export or a published model. By default, its EMA if it has one."""
     return Model(ModelSpec.open(Path(run).expanduser(), overrides, ema))
 
 

@@ -74,7 +74,7 @@ def open_validation_sources(
 ) -> list[IndexedSource]:
     """What the training sources hold out, then `validation.sources`."""
     own = recipe.validation.sources
-    names = source_names([*recipe.data.sources, *own])[len(training) :]
+    names = source_names([*recipe.data.sources, *own])[len(recipe.data.sources) :]
     return [replace(source, shards=source.held_out) for source in training if source.held_out] + [
         IndexedSource(source.path, 1.0, _usable_shards(source, builders, measurer)[0], name)
         for source, name in zip(own, names, strict=True)

@@ -14,10 +14,13 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
     r"(?:/(?P<divisor>0*[1-9][0-9]*))?"
 )
+_MARKED = re.compile(r"####\s*(\W{0,2}[0-9](?![0-9]*\. [A-Z]).*)")  # and no heading in Markdown
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
 _ALONE = re.compile(r"\W*([A-Za-z])\W*")
-_STATED = re.compile(r"(?i:answer|option|choice)(?:\s+is)?[\s:*]*[(\[]?([A-Z])(?![\w']| [a-z])")
+_STATED = re.compile(
+    r"(?i:answer|option|choice)(?:\s+is)?[\s:*]*[(\[]?([A-Z])(?![\w'])(?<![AI](?= [a-z]))"
+)
 _OPENING = re.compile(r"\W*([A-Z])(?:[):\n]|\.(?![A-Z]\.))")
 
 
@@ -33,8 +36,8 @@ def is_exact(prediction: str, reference: str) -> bool:
 
 def final_number(text: str) -> Decimal | None:
     """The one after GSM8K's `####`, or else the one in the last `\\boxed{}`, or else the last."""
-    boxed = _BOXED.findall(text)
-    for place, which in ((text.partition("####")[2], 0), ("".join(boxed[-1:]), -1), (text, -1)):
+    marked, boxed = "".join(_MARKED.findall(text)[:1]), "".join(_BOXED.findall(text)[-1:])
+    for place, which in ((marked, 0), (boxed, -1), (text, -1)):
         plain = _LATEX_FRACTION.sub(r"\1/\2", place).replace("{,}", ",")
         if found := [*_NUMBER.finditer(plain)]:
             minus, digits, divisor = found[which].groups()

@@ -126,7 +126,8 @@ def summarize(scored: Iterable[Scores], order: Sequence[str] = ()) -> dict[str, 
     ranks = {name: rank for rank, name in enumerate(order)}
     names = sorted(values, key=lambda name: ranks.get(name.partition("/")[0], len(ranks)))
     verdicts = [name for name in names if all(isinstance(each, bool) for each in values[name])]
-    columns = {"accuracy": values[name] for name in verdicts[:1]} | {n: values[n] for n in names}
+    columns = {"accuracy": values[verdicts[0]]} if verdicts else {}
+    columns |= {name: values[name] for name in names}
     line = dict[str, float]()
     for name, own in columns.items():
         line[name] = statistics.fmean(own)
@@ -140,7 +141,8 @@ def summarize(scored: Iterable[Scores], order: Sequence[str] = ()) -> dict[str, 
 def _judge(name: str, case: Case, prediction: str) -> bool:
     if case.reference is None:
         raise FilteredOut("it has no answer to compare with")
-    return _JUDGES[name](prediction, case.reference, case.options)
+    answer, expected = (text.rpartition("</think>")[2] for text in (prediction, case.reference))
+    return _JUDGES[name](answer, expected, case.options)
 
 
 def _extras(function: Function, prompt: str) -> dict[str, str]:

@@ -117,9 +117,9 @@ class ValidationSection(Section):
     """What makes the best checkpoint: `loss`, a `loss/TERM`, `accuracy`, one of the `metrics`, or
     a figure that the family generates, such as `generated/det/box_iou`."""
     goal: Literal["auto", "min", "max"] = "auto"
-    """Which way that improves. `auto` lowers what is named a loss or an error, and raises the rest."""
+    """Which way that improves. With `auto`, only what is named a loss or an error should fall."""
     metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    """Scores of what the model generates: `exact`, `number`, `choice`, `clip` or `module:function`."""
+    """Scores of what is generated: `exact`, `number`, `choice`, `clip` or `module:function`."""
     limit: Count | None = None
     """They are taken on so many samples of each source. By default, on all."""
     clip_model: Location = "google/siglip2-base-patch16-224"

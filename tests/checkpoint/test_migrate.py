@@ -29,6 +29,12 @@ def as_it_was(name, version):
     values = with_former_behaviour(recipe, version).model_dump(mode="json")
     assert values["checkpoint"].pop("keep_timed") is None
     assert not (values["lora"] or {}).pop("allow_random_base", False)
+    for key in ("goal", "metrics", "limit", "clip_model"):
+        del values["validation"][key]
+    for key in ("batch_tokens", "think", "think_tokens", "batch_size")[
+        : 3 if recipe.family == "lumina" else 4
+    ]:
+        values["sample"].pop(key, None)
     return values
 
 

@@ -159,6 +159,8 @@ def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
         np.testing.assert_allclose(run.curve(name), setup.baseline.curve(name), rtol=1e-4)
     assert validation_losses(run) == pytest.approx(validation_losses(setup.baseline), rel=1e-4)
     assert_same_state(run, setup.baseline, atol=5e-5)
+    for name in ("samples/validation-00000020.txt", "samples/step-00000020.txt"):
+        assert (run.path / name).read_bytes() == (setup.baseline.path / name).read_bytes()
 
 
 @pytest.mark.parametrize("config", ["zero3", "zero1"])

@@ -3,6 +3,7 @@ import torch
 
 from ds_train.generation.flow import solve
 from ds_train.objectives import flow
+from tests.helpers import decoded
 
 MEAN, SPREAD = 2.0, 0.5
 NOISE = torch.linspace(-2, 2, 9, dtype=torch.float64)
@@ -14,8 +15,16 @@ def gaussian_velocity(x, t):
     return MEAN + (t * SPREAD**2 - (1 - t)) / variance * (x - t * MEAN)
 
 
+def solved(solver, noise, steps, shift):
+    def velocity(x, t):
+        yield []
+        return gaussian_velocity(x, t)
+
+    return decoded(solve(solver, velocity, noise, steps, shift), list)
+
+
 def error(solver, steps):
-    result = solve(solver, gaussian_velocity, NOISE, steps, shift=2)
+    result = solved(solver, NOISE, steps, shift=2)
     return (result - (MEAN + SPREAD * NOISE)).abs().max().item()
 
 
@@ -35,7 +44,7 @@ def test_dpm_equals_the_diffusers_scheduler(steps):
     x = NOISE.float()
     for timestep, sigma in zip(scheduler.timesteps, scheduler.sigmas, strict=False):
         x = scheduler.step(-gaussian_velocity(x, 1 - sigma), timestep, x).prev_sample
-    ours = solve("dpm", gaussian_velocity, NOISE.float(), steps, shift=6)
+    ours = solved("dpm", NOISE.float(), steps, shift=6)
     torch.testing.assert_close(ours, x, atol=1e-4, rtol=0)
 
 

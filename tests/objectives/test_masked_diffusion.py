@@ -6,10 +6,11 @@ import torch
 
 from ds_train.families.llada2.generate import unmasking_of
 from ds_train.generation.block_diffusion import decode_blocks, denoiser
+from ds_train.generation.decoder_passes import serve_tokens
 from ds_train.generation.sampling import sample_tokens
 from ds_train.objectives.masked_diffusion import Diffusion, Noised, sample_mask
 from ds_train.recipe.family_schema import BlockSampleSection, TextSampleSection
-from tests.helpers import build_family
+from tests.helpers import build_family, decoded
 from tests.text_helpers import starting_model
 
 MASK = 200
@@ -99,12 +100,13 @@ def test_decoding_gets_the_logits_of_training(model, shift, block_size, prompt_l
 
 def write_blocks(predict, diffusion, size, prompt, end_ids, settings):
     unmasking = unmasking_of(diffusion.mask_id, size, settings)
-    return decode_blocks(denoiser(predict, diffusion), prompt, end_ids, unmasking, settings)
+    decoding = decode_blocks(denoiser(diffusion), prompt, end_ids, unmasking, settings, 0)
+    return decoded(decoding, lambda requests: serve_tokens(predict, requests, torch.device("cpu")))
 
 
 def scripted(answer, confidences, passes):
     def predict(pack):
-        passes.append((pack.ids[pack.rows] != MASK).tolist())
+        passes.append((pack.ids != MASK).tolist())
         places = pack.positions[pack.rows]
         chances = torch.tensor(confidences)[places, None]
         return (

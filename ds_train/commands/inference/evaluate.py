@@ -16,6 +16,7 @@ from ds_train.commands.inference.inputs import Inputs, Skips, SourceArgument
 from ds_train.commands.inference.listing import Line, inputs_of, names_of, save_part
 from ds_train.commands.inference.model import LoadedModel, ModelSpec, default_device, short_names
 from ds_train.commands.inference.progress import showing_progress
+from ds_train.commands.inference.table import Result, table
 from ds_train.commands.inference.workers import Workers, count_ranks
 from ds_train.data.samples import Skipped, Visit
 from ds_train.errors import FilteredOut, SkipSample, UserError
@@ -27,11 +28,10 @@ from ds_train.files import replacing, unused_path
 from ds_train.output import is_empty, not_empty
 from ds_train.previews import parts_of
 from ds_train.recipe.schema import METRICS
-from ds_train.terminal import echo, printable_line
+from ds_train.terminal import echo
 
 logger = logging.getLogger(__name__)
 Metric = str | Function
-Result = dict[str, Any]
 LOSS, GENERATED = "loss", "generated"
 _SAMPLES_LOOKED_AT = 20  # to choose a metric
 
@@ -62,12 +62,15 @@ def evaluate(
     out = out or unused_path(Path("evals"), f"{evaluators[0].source_name}-")
     out.mkdir(parents=True, exist_ok=True)
     results, predictions = list[Result](), _Predictions(out)
-    while evaluators:  # each goes with its frozen encoders
-        results.append(evaluators.pop(0).run(scorer, predictions, nproc))
+    skips = [Skips(out / "skipped.jsonl", spec.name) for spec in specs]
+    for own in skips:  # each evaluator goes with its frozen encoders
+        results.append(evaluators.pop(0).run(scorer, predictions, own, nproc))
         write_results(out / "results.json", results, len(specs))
     if logger.isEnabledFor(logging.INFO):
-        echo(_table(short_names(specs), results))
+        echo(table(short_names(specs), results))
     logger.info(f"The results{' and predictions' if predictions.count else ''} are in {out}.")
+    for spec, own, result in zip(specs, skips, results, strict=True):
+        own.check(result["samples"] + result["skipped"], spec.trained.recipe.data.max_skipped)
     return results
 
 
@@ -81,9 +84,7 @@ def _default_metrics(family: Family[Any], inputs: Inputs) -> list[str]:
     first = itertools.islice(inputs, _SAMPLES_LOOKED_AT)
     cases = [job.case for job in plan_jobs(family, first, on_skip=lambda _: None)]
     answered = [case for case in cases if case.reference is not None]
-    if family.assessed_figures() and any(
-        getattr(s.shards[0].settings, "target", None) for s in inputs.sources
-    ):
+    if any(case.is_assessed for case in cases):
         return [GENERATED]
     if stored := [name for name in family.recipe.validation.generating_metrics if name in METRICS]:
         return stored
@@ -128,12 +129,14 @@ class _Evaluator:
                 raise UserError(f"--metric: {family.recipe.family} has no scores of its own.")
             family.start_assessing()  # for its refusals
 
-    def run(self, scorer: Scorer | None, predictions: _Predictions, nproc: int | None) -> Result:
+    def run(
+        self, scorer: Scorer | None, predictions: _Predictions, skips: Skips, nproc: int | None
+    ) -> Result:
         spec, recipe, total = self._spec, self._family.recipe, len(self._inputs)
         logger.info(f"Evaluating the {spec.kind} weights of {spec.name} on {total:,} samples")
         use = EncoderUse(has_other_prompts=bool(scorer) or GENERATED in self._metrics)
         num_ranks = count_ranks(nproc, total, recipe.sample.batch_size)
-        skips, lines = Skips(predictions.folder / "skipped.jsonl", spec.name), list[Result]()
+        lines = list[Result]()
         with Workers(spec, self._family, use, num_ranks) as workers:
             if scorer:
                 scored = list(self._score(workers, scorer, predictions, skips))
@@ -146,8 +149,7 @@ class _Evaluator:
         skips.report()
         if not all(line["samples"] for line in lines):
             raise UserError(f"no sample could be scored, such as {[*skips.found][-1]}.")
-        skips.check(total, recipe.data.max_skipped)
-        result = {"checkpoint": spec.name, "weights": spec.kind, "source": self.source_name}
+        result: Result = {"checkpoint": spec.name, "weights": spec.kind, "source": self.source_name}
         result |= {"samples": lines[0]["samples"], "skipped": total - lines[0]["samples"]}
         for line in lines:
             if (count := line.pop("samples")) != result["samples"]:
@@ -169,7 +171,7 @@ class _Evaluator:
                     yield scores
                 else:
                     skips.add(job.skipped(FilteredOut("no metric applies to its output")))
-                tail = {"reference": job.case.reference, "scores": scores}
+                tail: Line = {"reference": job.case.reference, "scores": scores}
                 tail |= {"seed": job.case.prompt.seed, "checkpoint": self._spec.name}
                 predictions.add(inputs_of(job), parts_of(output), tail)
                 advance(job.position + 1)
@@ -212,19 +214,3 @@ class _Evaluator:
         for skip in totals.skipped:
             skips.add(skip)
         return {"samples": totals.samples} | (totals.means(self._family) if totals.samples else {})
-
-
-def _table(names: Sequence[str], results: Sequence[Result]) -> str:
-    keys = [key for key in dict.fromkeys(itertools.chain(*results)) if not key.endswith("_stderr")]
-    keys = [k for k in keys if k not in ("checkpoint", "source") and not k.startswith("accuracy")]
-
-    def cell(result: Result, key: str) -> str:
-        value, error = result.get(key), result.get(f"{key}_stderr")
-        if not isinstance(value, float):
-            return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
-        return f"{value:.4f}" if error is None else f"{value:.4f} ± {error:.4f}"
-
-    rows = [["checkpoint", *keys]]
-    rows += [[n, *(cell(r, key) for key in keys)] for n, r in zip(names, results, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(printable_line("  ".join(map(str.ljust, r, widths)).rstrip()) for r in rows)

@@ -128,9 +128,8 @@ class Skips:
         lines = [json.dumps(s.as_line() | {"checkpoint": self.checkpoint}) for s in self.found]
         with self.file.open("a") as file:
             file.writelines(f"{line}\n" for line in lines if line not in listed)
-        logger.warning(
-            f"Skipped {len(self.found):,}, named in {self.file}. The first is {next(iter(self.found))}."
-        )
+        first = next(iter(self.found))
+        logger.warning(f"Skipped {len(self.found):,}, named in {self.file}. The first is {first}.")
 
     def check(self, total: int, max_skipped: float) -> None:
         if (faulty := sum(skip.is_faulty for skip in self.found)) > max_skipped * total:

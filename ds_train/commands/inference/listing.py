@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from ds_train.data.records.images import is_image, open_image
+from ds_train.data.records.images import open_image
 from ds_train.data.records.messages import Message
 from ds_train.data.samples import Visit
 from ds_train.errors import UserError
@@ -38,10 +38,8 @@ def inputs_of(job: Job, image_files: Sequence[str] = ()) -> Line:
         line["messages"] = [_stored(message) for message in prompt.messages]
     if prompt.messages and prompt.messages[-1].tools:
         line["tools"] = prompt.messages[-1].tools
-    if visit and prompt.image:
-        image_files = [field for field in visit.members if is_image(field)]
-    if image_files:
-        line["images"] = image_files
+    if images := image_files or job.case.image_fields:
+        line["images"] = images
     return line | names_of(visit) if visit else line
 
 

@@ -16,8 +16,8 @@ from ds_train.recipe.family_schema import ChatSection
 class Question(NamedTuple):
     messages: list[Message]
     """The last holds the tools."""
-    answer: str | None
-    options: Sequence[str]
+    answer: str | None = None
+    options: Sequence[str] = ()
     """Of a multiple-choice question."""
 
 

@@ -142,4 +142,4 @@ class Llada2(BatchedFamily[Llada2Recipe]):
 
     def case(self, sample: Sample) -> Case:
         refuse_images(sample)
-        return Case.of(read_question(sample.files, self.recipe.chat, num_images=0))
+        return Case.of(read_question(sample.files, self.recipe.chat, num_images=0), sample)

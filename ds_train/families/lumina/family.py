@@ -113,11 +113,15 @@ class Lumina(BatchedFamily[LuminaRecipe]):
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:
             raise UserError("--image, sample.images: Lumina reads text alone. Leave it out.")
-        if prompt.system or len(prompt.messages) > 1:
-            raise UserError("Lumina takes no conversation. For --system, set sample.system_prompt.")
+        if len(prompt.messages) > 1 + bool(prompt.system):
+            raise UserError("Lumina takes one text, and no conversation.")
 
     def decoding(self, prompt: Prompt, seed: int) -> Decoding[Image]:
-        return generate_image(prompt.text, seed, self.encoders, self.recipe)
+        recipe = self.recipe
+        if prompt.system:
+            settings = recipe.sample.model_copy(update={"system_prompt": prompt.system})
+            recipe = recipe.model_copy(update={"sample": settings})
+        return generate_image(prompt.text, seed, self.encoders, recipe)
 
     def server(self, model: nn.Module, any_rank: AnyRank) -> Serve:
         return server(model, self.recipe, self.encoders.text.width)

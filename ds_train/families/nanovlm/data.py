@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ds_train.data.records.chat import Chat
 from ds_train.data.records.conversations import Tokens, read_conversation, with_marks
-from ds_train.data.records.images import all_images, decode_image
+from ds_train.data.records.images import all_images
 from ds_train.data.records.messages import IMAGE, Message
 from ds_train.data.records.questions import read_question
 from ds_train.data.records.reduced import LazyImage
@@ -104,7 +104,7 @@ class BatchMaker:
         marked = sum(each.content.count(IMAGE) for each in question.messages if each.role == "user")
         if marked > len(fields):
             raise SkipSample(f"it marks {marked} image(s) in its text, but has {len(fields)}")
-        return Case.of(question, [decode_image(sample.files[field]) for field in fields])
+        return Case.of(question, sample, fields)
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         grids: list[Grid] = [self.tiling.grid(image.size) for image in prompt.images]

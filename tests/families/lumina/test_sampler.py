@@ -58,9 +58,9 @@ def test_the_unconditional_pass_runs_only_while_guided(settings, expected):
     assert calls == expected
 
 
-def test_a_image_depends_on_its_seed_and_not_on_its_batch():
+def test_an_image_depends_on_its_seed_and_not_on_its_batch():
     prompts = ["a", "b c d", "a"]
     together = generate(prompts, "batch_size: 3")
     assert np.abs(together - generate(prompts, "batch_size: 1")).max() <= 1
-    assert np.abs(together[0] - together[2]).mean() > 20
+    assert np.abs(together[0] - together[2]).max() <= 1
     assert np.abs(together - generate(prompts, "seed: 1")).mean() > 20

@@ -5,11 +5,19 @@ from PIL import Image
 
 from ds_train.data.records.conversations import Tokens
 from ds_train.families.nanovlm.tiling import NanoVlmTiling
+from ds_train.generation.decoder_passes import serve_tokens
 from ds_train.generation.next_token import causal_feed, decode_tokens
 from ds_train.objectives.next_token import causal_pack
 from ds_train.recipe.family_schema import TextSampleSection
-from tests.helpers import build_family, image_bytes, write_tar
-from tests.text_helpers import first_epoch, source, starting_model, write_conversations, write_jsonl
+from tests.helpers import build_family, decoded, image_bytes, write_tar
+from tests.text_helpers import (
+    CPU,
+    first_epoch,
+    source,
+    starting_model,
+    write_conversations,
+    write_jsonl,
+)
 
 TILE = "<|image|>" * 4
 
@@ -157,11 +165,12 @@ def test_cached_generation_equals_a_whole_pass_and_stops_at_the_end_token(mixed)
         sizes.append(len(pack.ids))
         return decoder(pack)
 
-    written = decode_tokens(causal_feed(predict), [5, 6, 7], (), settings)
+    def write(end_ids):
+        decoding = decode_tokens(causal_feed(), [5, 6, 7], end_ids, settings, 0)
+        return decoded(decoding, lambda requests: serve_tokens(predict, requests, CPU))
+
+    written = write(())
     pack = causal_pack([Tokens(np.array([5, 6, 7, *written]), np.arange(13) >= 3)])
     assert decoder(pack).is_correct.all() and sizes == [3] + [1] * 9
-    assert (
-        decode_tokens(causal_feed(predict), [5, 6, 7], {written[4]}, settings)
-        == written[: written.index(written[4])]
-    )
+    assert write({written[4]}) == written[: written.index(written[4])]
     assert mixed[0].batches.end_ids == {mixed[0].chat.tokenizer.convert_tokens_to_ids("<|im_end|>")}

@@ -54,6 +54,7 @@ def test_a_nanovlm_brings_a_processor_that_tiles_as_we_do(tmp_path, size):
     family, model = trained_model(run)
     inputs, answer = stock_answer(stock, processor, picture, family.recipe.sample.max_tokens)
     ids, tiles = family.batches.encode_prompt(Prompt("What?", picture))
+    tiles = family.batches.tiles_of(tiles, torch.tensor(ids))
     assert ids == inputs["input_ids"][0].tolist()
     torch.testing.assert_close(tiles.pixels / 127.5 - 1, inputs["pixel_values"][0])
     assert [answer] == family.generate(model, [Prompt("What?", picture)])

@@ -44,6 +44,7 @@ def test_smolvlm_tokens_and_pixels_equal_the_stock_processors(smolvlm, stock, se
     picture = noise(rng.choice([4, 15, 16, 17, 33, 48, 100, 257], 2).tolist(), seed)
     family = build_family(f"model.init_from={smolvlm}", recipe="nanovlm/tiny")
     ids, tiles = family.batches.encode_prompt(Prompt("Why?", picture))
+    tiles = family.batches.tiles_of(tiles, torch.tensor(ids))
     theirs = stock[1]([said("user", None, "Why?")], [picture], prompt=True)
     assert ids == theirs["input_ids"][0].tolist()
     torch.testing.assert_close(tiles.pixels / 127.5 - 1, theirs["pixel_values"][0])

@@ -113,3 +113,14 @@ def write_mixture(folder):
     write_tar(folder / "edits.tar", chains)
     paths = [folder / name for name in ("captioned", "edits.tar", "talk/talk.jsonl", "prose.jsonl")]
     return f"data.sources={json.dumps([{'path': str(path)} for path in paths])}"
+
+
+def uncached_logits(family, model, segments):
+    """Of one sample, under training's own attention."""
+    batch, clean = family.prepare(family.collate([segments]))
+    return model(batch.stream._replace(labels=None), batch.patches, clean.noised(batch.images)).text
+
+
+def generated(family, model, decoding):
+    (output,) = family.run(model, [decoding])
+    return output

@@ -136,6 +136,11 @@ def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
     run = setup.train(tmp_path / "run", zero_config(tmp_path, config), layout, ranks=ranks)
     assert_same_curves(run, setup.baseline)
     assert_same_state(run, setup.baseline, atol=5e-5)
+    # One rank generates and answers while the other edits.
+    ours, theirs = (each.path / "samples/step-00000020.txt" for each in (run, setup.baseline))
+    assert ours.read_bytes() == theirs.read_bytes()
+    grids = (np.asarray(Image.open(each.with_suffix(".png")), float) for each in (ours, theirs))
+    np.testing.assert_allclose(*grids, atol=1)
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,15 @@ import torch
 from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Text
-from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
 from ds_train.family import Prompt
+from ds_train.generation.batching import alone
 from ds_train.generation.flow import DualGuidance
 from ds_train.nn.encoders.vae import to_images
 from ds_train.nn.rows import unpatchify
-from tests.families.unified.helpers import small_family, small_teacher
+from tests.families.unified.helpers import generated, small_family, small_teacher, uncached_logits
+from tests.helpers import decoded
 from tests.text_helpers import CPU, starting_model
 
 PICTURE = Scene.numbered(0).render()
@@ -40,16 +41,16 @@ def lively(name, *overrides):
     for name, parameter in model.named_parameters():
         if name.startswith(("llm2vae", "reg_output")):
             parameter.normal_(std=0.2, generator=rng)
-    return family, model, Runner(model, family.packer, family.prepare)
+    return family, model
 
 
 def test_greedy_answers_equal_those_without_a_cache():
-    family, _, runner = lively("bagel", "sample.max_tokens=6")
+    family, model = lively("bagel", "sample.max_tokens=6")
     prompt = family.prompter.question(Prompt("Is <image> red?", PICTURE, system="Hm."))
     assert [type(segment).__name__ for segment in prompt] == ["Text", "Text", "VitImage", "Text"]
-    ids = family.write(runner, prompt)
+    ids = generated(family, model, family.write(prompt, 0))
     fed = np.array([family.vocabulary.start, *ids])
-    logits = runner.logits([*prompt, Text(fed, "causal", np.arange(len(ids)))])
+    logits = uncached_logits(family, model, [*prompt, Text(fed, "causal", np.arange(len(ids)))])
     logits[:, family.vocabulary.never_written] = -np.inf
     assert len(ids) == 6 and logits.argmax(dim=1).tolist() == ids
 
@@ -58,9 +59,9 @@ def test_greedy_answers_equal_those_without_a_cache():
 def test_an_edit_follows_the_published_steps_without_a_cache(tmp_path, renorm):
     alignment = f"alignment={{teacher: {small_teacher(tmp_path)}, reg_weight: 1}}"
     settings = f"sample={{steps: 3, guidance_interval: [0.7, 1], renorm: {renorm}}}"
-    family, model, _ = lively("llada_o", alignment, settings)
+    family, model = lively("llada_o", alignment, settings)
     prompt = asking("edit", "go", PICTURE)
-    conditions, text, start = family.prompter.image_request(prompt, 0)
+    (*conditions, text), start = family.prompter.image_request(prompt, 0)
 
     def velocities(context, state, t):
         target = replace(start, t=1 - t, canvas=conditions[0].canvas)
@@ -103,14 +104,21 @@ class Scripted:
         self.packer, self.passes = SimpleNamespace(merges_segments=False), []
 
     def read(self, segments, context=None):
+        yield []
         return [*(context or [None]), *(token for segment in segments for token in segment.ids)]
+
+    def request(self, context, text, keeps):
+        return SimpleNamespace(context=context, text=text, tokens=0)
+
+    def serve(self, requests):
+        return [self.step(each.context, each.text) for each in requests]
 
     def step(self, context, text):
         self.passes.append((len(text.ids), len(text.loss_at)))
         logits = torch.zeros(len(text.loss_at), self.vocabulary.size)
         for row, place in enumerate(text.loss_at + len(context) - 1):
             logits[row, self.answer[place]] = 5 if place % 2 else 20
-        return logits, None
+        return logits, context, ()
 
 
 @pytest.mark.parametrize(
@@ -125,27 +133,35 @@ class Scripted:
 def test_blocks_are_added_until_one_ends_the_answer(settings, passes):
     family = small_family("llada_o", f"sample={{block_size: 4, max_tokens: 15, {settings}}}")
     runner = Scripted(family.vocabulary, answer := [5, 6, 7, 8, 9])
-    assert write_blocks(runner, [], family.vocabulary, family.recipe.sample) == answer
+    assert (
+        decoded(write_blocks(runner, [], family.vocabulary, family.recipe.sample, 0), runner.serve)
+        == answer
+    )
     assert runner.passes == passes
 
 
 def test_cached_blocks_see_what_training_shows_them():
-    family, _, runner = lively("llada_o")
+    family, model = lively("llada_o")
     prompt = [*family.prompter.question(Prompt("What?", PICTURE)), Text(np.arange(8), "full")]
     block = Text(np.arange(8, 16), "full", np.arange(8))
-    cached, _ = runner.step(runner.read(prompt), block)
-    torch.testing.assert_close(cached, runner.logits([*prompt, block]), rtol=1e-4, atol=1e-4)
+    context = generated(family, model, family.runner.read(prompt))
+    ((cached, *_),) = family.server(model, alone)([family.runner.request(context, block)])
+    torch.testing.assert_close(
+        cached, uncached_logits(family, model, [*prompt, block]), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("merges", [False, True])
 def test_an_answer_has_no_mask_left_and_keeps_to_its_limit(merges):
-    family, _, runner = lively("llada_o", f"text.merge_segments={merges}", "sample.max_tokens=11")
-    ids = family.write(runner, family.prompter.question(Prompt("What?", PICTURE)))
+    family, model = lively("llada_o", f"text.merge_segments={merges}", "sample.max_tokens=11")
+    ids = generated(
+        family, model, family.write(family.prompter.question(Prompt("What?", PICTURE)), 0)
+    )
     assert len(ids) == 11 and not set(ids) & set(family.vocabulary.never_written)
 
 
 def test_what_a_prompt_asks_for():
-    family, model, _ = lively("bagel", "sample={steps: 1, max_tokens: 1}")
+    family, model = lively("bagel", "sample={steps: 1, max_tokens: 1}")
     wide = PICTURE.resize((60, 30))
     prompts = [Prompt("a"), asking("edit", "a", wide), Prompt("a", wide)]
     drawn, edited, answer = family.generate(model, prompts)

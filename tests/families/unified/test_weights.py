@@ -14,7 +14,6 @@ from ds_train.errors import UserError
 from ds_train.families import load_family, load_recipe
 from ds_train.families.unified.data.encoders import Teacher
 from ds_train.families.unified.data.segments import Text, VitImage
-from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.model.experts import rotate_halves
 from ds_train.nn.encoders.vae import Vae
 from ds_train.recipe.family_schema import VaeSection
@@ -28,6 +27,7 @@ from tests.families.unified.helpers import (
     small_family,
     small_teacher,
     small_vae,
+    uncached_logits,
 )
 from tests.helpers import build_family, sample, train
 from tests.text_helpers import CPU, numbered_tokenizer, starting_model
@@ -48,8 +48,7 @@ def language_model(folder, kind, **settings):
 
 
 def text_logits(family, model, ids):
-    runner = Runner(model, family.packer, family.prepare)
-    return runner.logits([Text(ids, "causal", np.arange(len(ids)))])
+    return uncached_logits(family, model, [Text(ids, "causal", np.arange(len(ids)))])
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,10 @@
 
 from contextlib import suppress
 
-from PIL.Image import Image
-
 from ds_train.data.records import columns
 from ds_train.data.records.captions import NoCaption
-from ds_train.data.records.images import decode_image
 from ds_train.data.records.messages import IMAGE, Message, as_text
-from ds_train.data.records.questions import question_in
+from ds_train.data.records.questions import Question, question_in
 from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.unified.data.documents import DocumentReader, Role, Task
@@ -26,30 +23,31 @@ def read_case(sample: Sample, recipe: UnifiedRecipe, stated: SourceTask) -> Case
         if reader.named("video"):
             raise SkipSample("it has a video, which can be trained on but not asked about")
         question = question_in(reader.record, sample.files, recipe.chat, len(reader.images()))
-        return Case.of(question, _decoded(sample, reader.images()), _entry("answer"))
+        return Case.of(question, sample, reader.images(), _entry("answer"))
     if task in (Task.DRAW, Task.TEXT):
         entry = _entry("draw") if task == Task.DRAW else None
         return Case(Prompt(reader.captions()[0], entry=entry))
     if task == Task.EDIT and not reader.is_edit:  # it has no result
-        text, images = reader.instructions()[0][0], _decoded(sample, reader.images())
-        return Case(Prompt.of([Message("user", text)], images, _entry("edit")))
+        return Case.of(
+            _asking(reader.instructions()[0][0]), sample, reader.images(), _entry("edit")
+        )
     *given, _ = reader.entries(task)
     if task == Task.EDIT:  # the last step, after the image that the one before it gave
         given = [[each for each in given if not each.role.is_text][-1], given[-1]]
     text = "".join(options[0] if role == Role.PROMPT else IMAGE for role, options in given)
-    images = _decoded(sample, [options[0] for role, options in given if not role.is_text])
-    return Case(Prompt.of([Message("user", text)], images, _entry("draw")))
+    images = [options[0] for role, options in given if not role.is_text]
+    return Case.of(_asking(text), sample, images, _entry("draw"))
 
 
 def case_for_targets(sample: Sample, recipe: UnifiedRecipe, is_worded: bool) -> Case:
     """For MODUS. Beside an image, a text is read only for targets that need words."""
     reader, text = DocumentReader(sample, recipe), ""
-    images = _decoded(sample, reader.named("rgb") or reader.images())
+    images = reader.named("rgb") or reader.images()
     if is_worded or not images:
         with suppress(NoCaption):
             asked = (as_text(reader.record[k]) for k in columns.QUESTIONS if k in reader.record)
             text = next(asked, None) or reader.captions()[0]
-    return Case(Prompt.of([Message("user", text)], images))
+    return Case.of(_asking(text), sample, images)
 
 
 def _task(reader: DocumentReader, stated: SourceTask) -> Task:
@@ -69,5 +67,5 @@ def _entry(task: PromptTask) -> PromptSection:
     return PromptSection(text="", task=task)
 
 
-def _decoded(sample: Sample, fields: list[str]) -> list[Image]:
-    return [decode_image(sample.files[field]) for field in fields]
+def _asking(text: str) -> Question:
+    return Question([Message("user", text)])

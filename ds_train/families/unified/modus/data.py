@@ -88,7 +88,7 @@ class AnyToAnySource:
             raise SkipSample(sample.visit.problem)
         chosen = self._tasks.choose(sample.visit, rng := sample.visit.rng())
         found = read_picks(sample, [pick for each in chosen for pick in each], decode_image, rng)
-        return Case(Prompt([*found.values()][-1].words, entry=sample))
+        return Case(Prompt([*found.values()][-1].words, entry=sample), is_assessed=True)
 
 
 def read_picks(

@@ -9,7 +9,6 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from ds_train.errors import UserError
-from ds_train.families.unified.generate.runner import Runner
 from ds_train.families.unified.modus.assess import score
 from ds_train.families.unified.modus.generate import backdrop_of, read_request
 from ds_train.families.unified.modus.modalities.base import Annotation
@@ -18,9 +17,10 @@ from ds_train.families.unified.modus.packing import ModalText
 from ds_train.families.unified.modus.recipe import ModusPrompt
 from ds_train.family import Prompt
 from ds_train.previews import prompt_image
+from tests.families.unified.helpers import generated, uncached_logits
 from tests.families.unified.modus.helpers import small_modus
 from tests.families.unified.modus.test_samples import RGB, told
-from tests.text_helpers import starting_model
+from tests.text_helpers import CPU, starting_model
 
 PICTURE = prompt_image("builtin:modalities/0", "")
 
@@ -33,6 +33,7 @@ def without_gradients():
 
 def lively(*overrides):
     family = small_modus("sample={steps: 2, max_tokens: 15}", *overrides)
+    family.load_encoders(CPU, torch.float32)
     return family, starting_model(family, scale=8)
 
 
@@ -40,8 +41,8 @@ def asking(targets, text="", image=PICTURE, **keys):
     return Prompt(text, image, entry=ModusPrompt(targets=targets, **keys))
 
 
-def chain_of(family, model):
-    chain = family._chain(Runner(model, family.packer, family.prepare), (0,))
+def chain_of(family):
+    chain = family._chain((0,), 0)
     chain.give(family.modalities["rgb"], Annotation(PICTURE))
     return chain
 
@@ -61,12 +62,12 @@ def test_any_draw_is_well_formed(seed):
 @pytest.mark.parametrize("scale", [1, 3])
 def test_greedy_codes_equal_those_without_a_cache(scale):
     family, model = lively(f"sample.token_guidance={scale}")
-    chain, modality = chain_of(family, model), family.modalities["mosaic"]
-    ids = chain.generate(modality, "", (0, 0), family.recipe.sample).value
+    chain, modality = chain_of(family), family.modalities["mosaic"]
+    ids = generated(family, model, chain.generate(modality, "", (0, 0), family.recipe.sample)).value
     fed = np.array([family.vocabulary.markers["mosaic"][0], *ids])
     text = ModalText(fed, "causal", np.arange(9), modality="mosaic")
     with_picture, without = (
-        chain.runner.logits([*given, text]) for given in (chain.history.full, [])
+        uncached_logits(family, model, [*given, text]) for given in (chain.history.full, [])
     )
     codes = family.vocabulary.codes["mosaic"]
     guided = without + scale * (with_picture - without)
@@ -75,10 +76,13 @@ def test_greedy_codes_equal_those_without_a_cache(scale):
 
 def test_a_chain_keeps_its_results_as_conditions_and_forgets_its_instructions():
     family, model = lively("tasks.target_instructions=true")
-    chain, modalities = chain_of(family, model), family.modalities
+    chain, modalities = chain_of(family), family.modalities
     chain.give(modalities["caption"], Annotation("cats"))
     chain.keep(
-        modalities["depth"], chain.generate(modalities["depth"], "", (6, 6), family.recipe.sample)
+        modalities["depth"],
+        generated(
+            family, model, chain.generate(modalities["depth"], "", (6, 6), family.recipe.sample)
+        ),
     )
     chain.keep(modalities["caption"], Annotation("dogs"))
     depth = "clean:depth vit:depth"
