@@ -1,5 +1,6 @@
 """The commands, started as a user starts them."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -13,7 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
+from ds_train.cli import app
 from ds_train.distributed.launch import local_environments
 from ds_train.processes import has_ended
 from tests.helpers import ROOT, Run, image_bytes, read_lines
@@ -55,7 +58,8 @@ def test_from_a_folder_of_images_to_samples(tmp_path):
     sample = [*DS_TRAIN, "sample", "runs/lumina-tiny", "--out", "out", "--prompt", "a: [red]"]
     options = ["--size", "24x16", "--solver", "dpm", "--negative-prompt", "a, b: {c"]
     assert "EMA weights" in succeed([*sample, *options, "sample.steps=3"], tmp_path)
-    assert "raw weights" in succeed([*sample, "--raw"], tmp_path)
+    with contextlib.chdir(tmp_path):
+        assert "raw weights" in CliRunner().invoke(app, [*sample[len(DS_TRAIN) :], "--raw"]).output
     assert Image.open(tmp_path / "out/0000.png").size == (24, 16)
     assert read_lines(tmp_path / "out/prompts.jsonl")[1] == {
         "number": 1,

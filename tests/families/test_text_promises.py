@@ -147,10 +147,10 @@ def test_the_data_gives_two_ranks_different_work(setup):
 @pytest.mark.parametrize(
     ("ranks", "config", "layout"),
     [
-        (2, "zero3", "train.activation_checkpointing=false"),
+        pytest.param(2, "zero3", "train.activation_checkpointing=false", marks=pytest.mark.slow),
         (2, "zero3", "train={micro_batch_tokens: 1, activation_checkpointing: true}"),
         (2, "zero2", "train={micro_batch_tokens: 150, micro_batch_tiles: 4}"),
-        (1, "zero3_offload", "data.workers=2"),
+        pytest.param(1, "zero3_offload", "data.workers=2", marks=pytest.mark.slow),
     ],
 )
 def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
@@ -199,6 +199,7 @@ def test_a_killed_run_continues_bit_for_bit(tmp_path, setup):
     assert validation_losses(run) == validation_losses(setup.baseline)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_rank_counts_and_stages(tmp_path, setup):
     setup.train(tmp_path / "run", "train.steps=7", ranks=2)
     run = setup.train(tmp_path / "run", zero_config(tmp_path, "zero2"), ranks=3)

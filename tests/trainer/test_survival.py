@@ -51,7 +51,15 @@ def settings_of(family, folder, shards):
     return [*own, *COMMON]
 
 
-@pytest.mark.parametrize("family", ["lumina", "nanovlm", "llada2", "bagel", "llada_o", "modus"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "lumina",
+        "llada2",
+        "modus",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("nanovlm", "bagel", "llada_o")),
+    ],
+)
 def test_kills_damage_bad_numbers_and_other_layouts(tmp_path, shards, family):
     settings, rng = settings_of(family, tmp_path, shards), random.Random(family)
 

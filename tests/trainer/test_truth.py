@@ -132,7 +132,7 @@ def test_the_disk_is_totalled_and_too_little_of_it_is_refused(tmp_path, small, m
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("validation.metric=accuracy", "there is no 'accuracy'"),
+        ("validation.metric=f1", "there is no 'f1'"),
         ("profile.ranks=[1]", "there is no rank 1"),
         ("train.attention=flash", "flash needs bf16"),
     ],

@@ -55,7 +55,7 @@ class Validator:
         num_assessed = family.start_assessing()
         usable = [first_usable(family, source, num_assessed) for source in sources]
         self.examples = self._find_examples(usable)
-        self._assessed = [visit for visits in usable for visit in visits[:num_assessed]]
+        self._assessed = [visits[:num_assessed] for visits in usable]
         self._scorer = None
         if names := settings.generating_metrics:
             # On the CPU, as the layout was chosen for the device's memory without it.
@@ -110,21 +110,20 @@ class Validator:
 
     def assess(self, model: nn.Module) -> tuple[dict[str, float], dict[str, list[Captioned]]]:
         """The family's own figures of what it generates, and each source's first outputs."""
-        samples = list[Sample]()
-        for visit in self._assessed:
-            with suppress(SkipSample):  # `measure` names it, as it does below
-                samples.append(visit.read())
+        samples = dict[tuple[str, int], Sample]()
+        for source, visits in zip(self._sources, self._assessed, strict=True):
+            for number, visit in enumerate(visits):
+                with suppress(SkipSample):  # `measure` names it, as it does those skipped below
+                    samples[source.name, number] = visit.read()
         work = partial(self._family.assess_share, model)
         figures, shown = defaultdict(list), defaultdict[str, list[Captioned]](list)
-        counters = [itertools.count() for _ in self._sources]
-        assessments = share_out(self._family, self._ranks, samples, work)
-        for sample, assessment in zip(samples, assessments, strict=True):
-            source, number = sample.visit.source, next(counters[sample.visit.source])
+        assessments = share_out(self._family, self._ranks, [*samples.values()], work)
+        for (of_source, number), assessment in zip(samples, assessments, strict=True):
             if isinstance(assessment, Assessment):
                 for name, value in assessment.figures.items():
                     figures[f"generated/{name}"].append(value)
                 if number < self._settings.examples:
-                    shown[self._sources[source].name] += assessment.shown.items()
+                    shown[of_source] += assessment.shown.items()
         return {name: statistics.fmean(values) for name, values in figures.items()}, shown
 
     def _jobs(self, skipped: list[Skipped]) -> Iterator[Job]:

@@ -84,7 +84,7 @@ def test_ranks_hold_different_targets_and_steps_lack_modalities(setup):
     ("ranks", "config", "layout"),
     [
         (3, "zero3", "train={micro_batch_tokens: 1, activation_checkpointing: true}"),
-        (2, "zero2", "data.workers=1"),
+        pytest.param(2, "zero2", "data.workers=1", marks=pytest.mark.slow),
     ],
 )
 def test_layout_changes_nothing(tmp_path, setup, ranks, config, layout):
