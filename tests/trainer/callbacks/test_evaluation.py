@@ -229,7 +229,7 @@ def test_the_slurm_example_hands_over_what_lmms_eval_wrote(tmp_path):
     scores = '{"results": {"mmstar": {"average,none": 0.35}}}'
     stand_ins = {
         "ds-train": 'mkdir "$3"',
-        "python": f'mkdir -p "${{10}}/m" && echo \'{scores}\' > "${{10}}/m/1_results.json"',
+        "python": f'mkdir -p "$6/m" && echo \'{scores}\' > "$6/m/1_results.json"',
     }
     for name, line in stand_ins.items():
         write(tmp_path, name, f"#!/bin/sh\n{line}\n".encode()).chmod(0o755)
