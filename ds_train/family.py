@@ -123,6 +123,14 @@ class Case:
         return cls(prompt, question.answer, question.options, fields)
 
 
+class CutAnswer(str):
+    """One that `sample.max_tokens` ended, and not the model. Internal."""
+
+
+def as_answer(text: str, num_tokens: int, limit: int) -> str:
+    return CutAnswer(text) if num_tokens >= limit else text
+
+
 Output = Image | str | Mapping[str, Image | str]
 """What a prompt gives: an image, a text, or several by name."""
 

@@ -30,6 +30,7 @@ except ModuleNotFoundError as error:
     raise
 
 T = TypeVar("T")
+_PROBE = "a question"
 
 
 @register_model("ds_train")
@@ -49,7 +50,7 @@ class DiffusionLM(LM):
         if str(batch_size).isdecimal() and int(batch_size) > 1:  # 1 is the harness's default
             keys = {"sample.batch_size": int(batch_size)} | keys
         overrides = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
-        spec = ModelSpec.open(Path(pretrained), overrides, ema)
+        spec = ModelSpec.open(Path(str(pretrained)), overrides, ema)
         if not isinstance(family := spec.open_family(), Llada2):
             raise UserError(f"{pretrained} is not a LLaDA2 model. Score it with ds-train eval.")
         if mc_num < 1:
@@ -59,6 +60,8 @@ class DiffusionLM(LM):
         self._module = LoadedModel(spec, family, EncoderUse(), place).module
         self._family, self._chat, self._draws, self._device = family, family.chat, mc_num, place
         self._chats: dict[str, list[int]] = {}
+        asked = self._chat.template.prompt([Message("user", _PROBE)]).text
+        self._turn_of_the_model = asked.rpartition(_PROBE)[2]
 
     @property
     def tokenizer_name(self) -> str:
@@ -133,7 +136,8 @@ class DiffusionLM(LM):
         opening = (
             tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         )
-        ids = self._chats.get(text) or self._chat.encode(text) or [opening]
+        encode = self._chat.encode if self._turn_of_the_model in text else self._plain
+        ids = self._chats.get(text) or encode(text) or [opening]
         self._chat.check_prompt_length(len(ids))
         return ids
 

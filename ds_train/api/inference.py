@@ -53,7 +53,8 @@ class Model:
         for prompt in read:
             check_prompt(family, prompt)
         jobs = plan_jobs(family, read, on_skip=lambda _: None, seed=seed)
-        return list(self._loaded.generate(job.case.prompt for job in jobs))
+        outputs = self._loaded.generate(job.case.prompt for job in jobs)
+        return [str(each) if isinstance(each, str) else each for each in outputs]
 
 
 def load(run: Location, *overrides: str, ema: bool | None = None) -> Model:

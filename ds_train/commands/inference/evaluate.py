@@ -23,7 +23,7 @@ from ds_train.errors import FilteredOut, SkipSample, UserError
 from ds_train.evaluation.jobs import plan_jobs
 from ds_train.evaluation.loss import LossTotals
 from ds_train.evaluation.metrics import Function, Scorer, Scores, resolve_metric, summarize
-from ds_train.family import Assessment, EncoderUse, Family
+from ds_train.family import Assessment, CutAnswer, EncoderUse, Family
 from ds_train.files import replacing, unused_path
 from ds_train.output import is_empty, not_empty
 from ds_train.previews import parts_of
@@ -117,7 +117,7 @@ class _Evaluator:
     def __init__(self, spec: ModelSpec, source: SourceArgument, metrics: Sequence[Metric]) -> None:
         self._spec, self._metrics = replace(spec, computes_loss=LOSS in metrics), metrics
         self._family = family = self._spec.open_family()
-        self._inputs = source.open(family)
+        self._inputs, self._num_cut = source.open(family), 0
         names = [each.name for each in self._inputs.sources]
         self.source_name = "-".join(names) or Path(source.text).stem
         if self._inputs.prompts and (LOSS in metrics or GENERATED in metrics):
@@ -151,6 +151,11 @@ class _Evaluator:
             raise UserError(f"no sample could be scored, such as {[*skips.found][-1]}.")
         result: Result = {"checkpoint": spec.name, "weights": spec.kind, "source": self.source_name}
         result |= {"samples": lines[0]["samples"], "skipped": total - lines[0]["samples"]}
+        if self._num_cut:
+            result["cut"] = self._num_cut
+            logger.warning(
+                f"{self._num_cut:,} answer(s) were cut short. To let them finish, raise sample.max_tokens."
+            )
         for line in lines:
             if (count := line.pop("samples")) != result["samples"]:
                 line[f"{next(iter(line))}_samples"] = count
@@ -173,6 +178,8 @@ class _Evaluator:
                     skips.add(job.skipped(FilteredOut("no metric applies to its output")))
                 tail: Line = {"reference": job.case.reference, "scores": scores}
                 tail |= {"seed": job.case.prompt.seed, "checkpoint": self._spec.name}
+                if isinstance(output, CutAnswer):
+                    tail["is_cut"], self._num_cut = True, self._num_cut + 1
                 predictions.add(inputs_of(job), parts_of(output), tail)
                 advance(job.position + 1)
 

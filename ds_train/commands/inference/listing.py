@@ -17,7 +17,7 @@ from ds_train.data.records.messages import Message
 from ds_train.data.samples import Visit
 from ds_train.errors import UserError
 from ds_train.evaluation.jobs import Job
-from ds_train.family import Output
+from ds_train.family import CutAnswer, Output
 from ds_train.files import replacing, try_lock
 from ds_train.previews import parts_of
 from ds_train.redaction import without_secrets
@@ -76,6 +76,8 @@ class Listing:
                 line["part"] = name
             if isinstance(part, str):
                 line["answer"] = part
+            if isinstance(part, CutAnswer):
+                line["is_cut"] = True
             if texts_as_files or not isinstance(part, str):
                 line["file"] = save_part(self.folder, stem, part)
             lines.append(line | tail)

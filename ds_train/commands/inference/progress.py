@@ -35,7 +35,8 @@ def showing_progress(label: str, total: int, done: int = 0) -> Iterator[Callable
         if not has_bar and count > done and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             left = timedelta(seconds=round((shown - started) / (count - done) * (total - count)))
-            logger.info(f"{count:,}/{total:,} {label}  {left} left")
+            is_telling = count - done >= min(total / 5, 200)  # the first output waits for its batch
+            logger.info(f"{count:,}/{total:,} {label}" + (f"  {left} left" if is_telling else ""))
 
     with bar:
         yield advance

@@ -7,7 +7,7 @@ from typing import Any
 from ds_train.terminal import printable_line
 
 Result = dict[str, Any]
-_COUNTS = ("samples", "skipped")
+_COUNTS = ("samples", "skipped", "cut")
 
 
 def table(names: Sequence[str], results: Sequence[Result]) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ds_train.data.records.chat import Chat
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.llada2.data import BatchMaker
-from ds_train.family import Prompt
+from ds_train.family import Prompt, as_answer
 from ds_train.generation.batching import Decoding
 from ds_train.generation.block_diffusion import Unmasking, decode_blocks, denoiser
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
@@ -21,7 +21,7 @@ def answer(
     diffusion, ends = batches.diffusion, batches.end_ids
     unmasking = unmasking_of(diffusion.mask_id, batches.settings.block_size, settings)
     written = yield from decode_blocks(denoiser(diffusion), ids, ends, unmasking, settings, seed)
-    return batches.chat.decode(written)
+    return as_answer(batches.chat.decode(written), len(written), settings.max_tokens)
 
 
 def serve(

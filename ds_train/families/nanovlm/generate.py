@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ds_train.families.nanovlm.data import BatchMaker
-from ds_train.family import Prompt
+from ds_train.family import Prompt, as_answer
 from ds_train.generation.batching import AnyRank, Decoding
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
 from ds_train.generation.kv_cache import KVCache
@@ -19,7 +19,7 @@ def answer(prompt: Prompt, seed: int, batches: BatchMaker) -> Decoding[str]:
     chat, (ids, tiles) = batches.chat, batches.encode_prompt(prompt)
     feed = causal_feed(tiles, len(tiles) * batches.architecture.grid**2)
     written = yield from decode_tokens(feed, ids, chat.end_ids, batches.recipe.sample, seed)
-    return chat.decode(written)
+    return as_answer(chat.decode(written), len(written), batches.recipe.sample.max_tokens)
 
 
 def serve(

@@ -45,7 +45,7 @@ from ds_train.families.unified.model.vit import VitLayer, vit_flops
 from ds_train.families.unified.preview import show_example
 from ds_train.families.unified.recipe import UnifiedRecipe, UnifiedSource
 from ds_train.families.unified.recipe.model import PARTS
-from ds_train.family import Case, EncoderUse, Losses, Output, Prompt, Shown
+from ds_train.family import Case, EncoderUse, Losses, Output, Prompt, Shown, as_answer
 from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.generation.kv_cache import KVCache
 from ds_train.nn.attention.patterns import count_pairs
@@ -281,7 +281,8 @@ class Unified(BatchedFamily[RecipeT]):
         runner, settings = self.runner, self.recipe.sample
         if not self.prompter.is_drawing(prompt):
             written = yield from self.write(self.prompter.question(prompt), seed)
-            return self.vocabulary.decode(written)
+            limit = settings.think_tokens if settings.think else settings.max_tokens
+            return as_answer(self.vocabulary.decode(written), len(written), limit)
         given, start = self.prompter.image_request(prompt, seed)
         contexts, plan = (yield from read_contexts(runner, given, self.maker, settings)), ""
         if settings.think:  # guidance steers away from the plan too

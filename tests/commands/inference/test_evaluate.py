@@ -1,6 +1,7 @@
 """`ds-train eval`, and what must agree with it: validation, the harness and the Python API."""
 
 import json
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -137,6 +138,31 @@ def test_the_default_metric_suits_the_source(tmp_path, record, metric, reference
     result = ds_train.evaluate(LLADA2, write_jsonl(tmp_path / "a.jsonl", [record] * 3), limit=2)
     assert (result["samples"], result["accuracy"], result[metric]) == (2, 0, 0)
     assert read_lines(tmp_path / "evals/a-1/predictions.jsonl")[0]["reference"] == reference
+
+
+def test_answers_that_reach_the_limit_are_counted(tmp_path, trained, task):
+    assert "cut" not in ds_train.evaluate(trained.path, task)
+    assert ds_train.evaluate(trained.path, task, "sample.max_tokens=1")["cut"] == 9
+    assert read_lines(tmp_path / "evals/asked-2/predictions.jsonl")[0]["is_cut"]
+
+
+def test_the_harness_keeps_text_as_text_and_scores_any_length(trained):
+    from ds_train.harness import DiffusionLM
+
+    def asked(method, *arguments):
+        return method([SimpleNamespace(args=arguments)])[0]
+
+    model = DiffusionLM(str(trained.path), mc_num=4, **{"chat.max_tokens": 32})
+    assert len(model._context("<|im_end|>")) == 10
+    chat = model.apply_chat_template([{"role": "user", "content": "2"}])
+    assert model._chats.pop(chat) == model._context(chat), "as when it comes from a cache"
+    assert asked(model.generate_until, chat, {"until": ["3"]}) == "2"
+    assert asked(model.generate_until, chat, {"until": ["2"]}) == ""
+    first_window = asked(model.loglikelihood, "", "1" * 31)[0]
+    assert asked(model.loglikelihood_rolling, "1" * 31) == pytest.approx(first_window)
+    assert asked(model.loglikelihood_rolling, "1" * 70) < first_window < 0
+    with pytest.raises(UserError, match=r"more than chat\.max_tokens"):
+        asked(model.loglikelihood, "1" * 30, "123")
 
 
 def test_a_function_in_a_stored_recipe_is_not_run(trained):
