@@ -153,9 +153,7 @@ class _Evaluator:
         result |= {"samples": lines[0]["samples"], "skipped": total - lines[0]["samples"]}
         if self._num_cut:
             result["cut"] = self._num_cut
-            logger.warning(
-                f"{self._num_cut:,} answer(s) were cut short. To let them finish, raise sample.max_tokens."
-            )
+            logger.warning(f"{self._num_cut:,} answer(s) were cut short at sample.max_tokens.")
         for line in lines:
             if (count := line.pop("samples")) != result["samples"]:
                 line[f"{next(iter(line))}_samples"] = count

@@ -74,7 +74,9 @@ class SourceArgument:
 
     def open(self, family: Family[Any]) -> Inputs:
         if self._is_prompts:
-            lines = filter(None, map(str.strip, read_text(Path(self.text)).split("\n")))
+            if "\0" in (text := read_text(Path(self.text))):  # as UTF-16 without its mark has
+                raise UserError(f"{self.text}: this is not UTF-8 text. Save it as UTF-8.")
+            lines = filter(None, map(str.strip, text.split("\n")))
             if not (prompts := [Prompt(line) for line in lines][: self.limit]):
                 raise UserError(f"{self.text} holds no prompts. Write one on each line.")
             return Inputs(prompts)
@@ -101,10 +103,19 @@ class SourceArgument:
             return open_validation_sources(recipe, training, builders, family)
         (source,) = recipe.validation.sources
         check_source(source)
-        if source.split is None and locate(source).has_own_splits:  # it would be `train`
+        has_own_splits = locate(source).has_own_splits
+        if source.split is None and has_own_splits:  # it would be `train`
             raise SourceError(f"{source.path} is a dataset with splits. {_NAME_A_SPLIT}")
-        alone = recipe.model_copy(update={"data": recipe.data.model_copy(update={"sources": ()})})
-        (opened,) = open_validation_sources(alone, [], builders, family)
+        chooses_rows = family.row_filter(source) or (source.split and not has_own_splits)
+        if self.limit and not chooses_rows:  # so that the later shards are not even indexed
+            source = source.model_copy(
+                update={"limit": min(self.limit, source.limit or self.limit)}
+            )
+        alone = {
+            "data": recipe.data.model_copy(update={"sources": ()}),
+            "validation": recipe.validation.model_copy(update={"sources": (source,)}),
+        }
+        (opened,) = open_validation_sources(recipe.model_copy(update=alone), [], builders, family)
         splits.refuse_mixed(stated_splits(opened.shards), source.path)
         return [opened]
 
