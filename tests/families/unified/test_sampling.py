@@ -12,7 +12,7 @@ from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Text
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
-from ds_train.family import Prompt
+from ds_train.family import CutAnswer, Prompt
 from ds_train.generation.batching import alone
 from ds_train.generation.flow import DualGuidance
 from ds_train.nn.encoders.vae import to_images
@@ -165,7 +165,7 @@ def test_what_a_prompt_asks_for():
     wide = PICTURE.resize((60, 30))
     prompts = [Prompt("a"), asking("edit", "a", wide), Prompt("a", wide)]
     drawn, edited, answer = family.generate(model, prompts)
-    assert (drawn.size, edited.size, type(answer)) == ((24, 24), (24, 12), str)
+    assert (drawn.size, edited.size, type(answer)) == ((24, 24), (24, 12), CutAnswer)
 
 
 @pytest.mark.parametrize(
