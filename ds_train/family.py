@@ -24,14 +24,12 @@ from ds_train.checkpoint.weights import Weights, open_model_weights
 from ds_train.data.encoded import Cacher
 from ds_train.data.index import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
-from ds_train.data.records.conversations import with_marks
 from ds_train.data.records.images import decode_image, main_image
-from ds_train.data.records.messages import IMAGE, Message
-from ds_train.data.records.questions import Question
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
 from ds_train.errors import SkipSample, UserError
 from ds_train.generation.batching import AnyRank
+from ds_train.generation.prompts import Case, Output, Prompt
 from ds_train.recipe.data_schema import Source
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import Section
@@ -64,75 +62,6 @@ class Losses:
     per_sample: Mapping[str, Tensor] = field(default_factory=dict)
     """For each source's loss in the log: every term's [2, samples] sums and counts, in the order
     in which `collate` got the samples."""
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    image: Image | None = None
-    system: str = ""
-    entry: Any = None
-    """Its entry in `sample.prompts`, in a family whose prompts have keys of their own."""
-    seed: int | None = None
-    """By default, `sample.seed`."""
-    more_images: Sequence[Image] = ()
-    """After `image`. Only the bundled families get any, or `messages`."""
-    messages: Sequence[Message] = ()
-    """A whole conversation, of which `text` and `system` are then only for show."""
-
-    @classmethod
-    def of(
-        cls, messages: Sequence[Message], images: Sequence[Image] = (), entry: Any = None
-    ) -> Self:
-        system = messages[0].content if messages[0].role == "system" else ""
-        text = messages[-1].content.removeprefix(IMAGE * len(images))
-        return cls(text, next(iter(images), None), system, entry, None, images[1:], messages)
-
-    @property
-    def images(self) -> list[Image]:
-        return [self.image, *self.more_images] if self.image else []
-
-    def conversation(self) -> list[Message]:
-        """The user's messages hold a mark for each image."""
-        messages = [*self.messages] or [Message("user", self.text)]
-        if self.system and messages[0].role != "system":
-            messages.insert(0, Message("system", self.system))
-        return with_marks(messages, len(self.images)) if self.image else messages
-
-
-@dataclass(frozen=True)
-class Case:
-    """A sample as something to generate for. Internal."""
-
-    prompt: Prompt
-    reference: str | None = None
-    """Its answer."""
-    options: Sequence[str] = ()
-    """Of a multiple-choice question."""
-    image_fields: Sequence[str] = ()
-    """The sample's files that are the prompt's images."""
-    is_assessed: bool = False
-    """Whether `assess` has a score for it."""
-
-    @classmethod
-    def of(
-        cls, question: Question, sample: Sample, fields: Sequence[str] = (), entry: Any = None
-    ) -> Self:
-        images = [decode_image(sample.files[field]) for field in fields]
-        prompt = Prompt.of(question.messages, images, entry)
-        return cls(prompt, question.answer, question.options, fields)
-
-
-class CutAnswer(str):
-    """One that `sample.max_tokens` ended, and not the model. Internal."""
-
-
-def as_answer(text: str, num_tokens: int, limit: int) -> str:
-    return CutAnswer(text) if num_tokens >= limit else text
-
-
-Output = Image | str | Mapping[str, Image | str]
-"""What a prompt gives: an image, a text, or several by name."""
 
 
 @dataclass(frozen=True)

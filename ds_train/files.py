@@ -3,12 +3,14 @@
 import fcntl
 import hashlib
 import itertools
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ds_train.errors import UserError
 
@@ -34,6 +36,12 @@ def read_text(path: Path, encoding: str | None = None, fix: str = "Save it as UT
         raise UserError(f"{path}:{line}: this is not {encoding or 'UTF-8'} text. {fix}") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from None
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a JSONL file that a run may be writing, or may not have begun."""
+    text = read_text(path) if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1] if line]
 
 
 def cache_path() -> Path:

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ds_train.data.records.images import decode_image, open_image
 from ds_train.data.sources.builtin.scene_modalities import scene_files
 from ds_train.data.sources.builtin.scenes import Scene
-from ds_train.family import Output, Prompt
+from ds_train.generation.prompts import Output, Prompt
 from ds_train.recipe.schema import SampleSection
 
 _MIN_TILE, _MARGIN, _CAPTION_LINES = 160, 8, 3

@@ -16,7 +16,8 @@ from ds_train.data.records.images import upright_rgb
 from ds_train.data.records.questions import question_in
 from ds_train.errors import SkipSample, UserError, suggest
 from ds_train.evaluation.jobs import check_prompt, plan_jobs
-from ds_train.family import EncoderUse, Output, Prompt
+from ds_train.family import EncoderUse
+from ds_train.generation.prompts import Output, Prompt
 from ds_train.previews import prompt_image
 from ds_train.recipe.family_schema import ChatSection
 from ds_train.terminal import logging_to_terminal
@@ -110,8 +111,8 @@ def _read_prompt(given: Given) -> Prompt:
         if each is not None
     ]
     if given.keys().isdisjoint(["messages", "tools"]):
-        first, text, system = next(iter(images), None), given.get("prompt", ""), given.get("system")
-        return Prompt(text, first, system or "", seed=given.get("seed"), more_images=images[1:])
+        text, system = given.get("prompt", ""), given.get("system") or ""
+        return Prompt(text, system=system, seed=given.get("seed")).with_images(images)
     record = {key: given[key] for key in ("prompt", "system", "messages", "tools") if key in given}
     try:
         question = question_in(record, {}, ChatSection(), len(images))

@@ -1,6 +1,5 @@
 """`ds_train.fit`, and the run that it returns. Imports no torch."""
 
-import json
 import os
 import signal
 import subprocess
@@ -12,7 +11,7 @@ from typing import Any
 
 from ds_train.errors import UserError
 from ds_train.families import load_recipe
-from ds_train.files import read_text
+from ds_train.files import read_log
 from ds_train.terminal import echo
 
 _ERROR = "error: "
@@ -36,12 +35,12 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""
-        return self._lines("metrics.jsonl")
+        return read_log(self.path / "metrics.jsonl")
 
     @property
     def validation(self) -> list[dict[str, Any]]:
         """The lines of `validation.jsonl`."""
-        return self._lines("validation.jsonl")
+        return read_log(self.path / "validation.jsonl")
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -53,10 +52,6 @@ class Run:
         """The best checkpoint in validation."""
         link = self.path / "checkpoints" / "best"
         return link.resolve() if link.exists() else None
-
-    def _lines(self, name: str) -> list[dict[str, Any]]:
-        text = read_text(self.path / name) if (self.path / name).exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # a run may be writing the last
 
 
 def fit(recipe: str | os.PathLike[str], *overrides: str, nproc: int | None = None) -> Run:

@@ -1,6 +1,5 @@
 """The mean of several checkpoints of a run."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +11,7 @@ from torch import Tensor
 from ds_train.checkpoint.format import Checkpoint, oldest_first
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
-from ds_train.files import read_text
+from ds_train.files import read_log
 from ds_train.recipe.schema import ValidationSection
 
 
@@ -45,18 +44,13 @@ def mean_weights(models: Sequence[Weights]) -> dict[str, LazyTensor]:
 def _worst_first(
     checkpoints: Sequence[Checkpoint], run: Path, validation: ValidationSection
 ) -> list[Checkpoint]:
-    log = run / "validation.jsonl"
-    lines = read_text(log).split("\n")[:-1] if log.exists() else []  # the last may be cut short
-    values = {
-        row["step"]: row.get(validation.metric) for row in map(json.loads, filter(None, lines))
-    }
+    values = {row["step"]: row.get(validation.metric) for row in read_log(run / "validation.jsonl")}
     latest, sign = checkpoints[-1].manifest.progress.best, 1 if validation.is_maximised else -1
     ranked = []
     for checkpoint in checkpoints:
         progress = checkpoint.manifest.progress
         is_comparable = latest and progress.best and progress.best.basis == latest.basis
         if is_comparable and (value := values.get(progress.step)) is not None:
-            ranked.append(
-                (sign * value, -progress.step, checkpoint)
-            )  # of equals, the first is best
+            # Of equals, the first is best.
+            ranked.append((sign * value, -progress.step, checkpoint))
     return [checkpoint for *_, checkpoint in sorted(ranked)]

@@ -76,9 +76,16 @@ def open_validation_sources(
     own = recipe.validation.sources
     names = source_names([*recipe.data.sources, *own])[len(recipe.data.sources) :]
     return [replace(source, shards=source.held_out) for source in training if source.held_out] + [
-        IndexedSource(source.path, 1.0, _usable_shards(source, builders, measurer)[0], name)
+        open_source(source, name, builders, measurer)
         for source, name in zip(own, names, strict=True)
     ]
+
+
+def open_source(
+    source: Source, name: str, builders: Builders, measurer: Consumer | None
+) -> IndexedSource:
+    """One that is read whole, and mixed with no other."""
+    return IndexedSource(source.path, 1.0, _usable_shards(source, builders, measurer)[0], name)
 
 
 def is_all_cached(sources: Sequence[IndexedSource]) -> bool:

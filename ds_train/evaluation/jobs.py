@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ds_train.data.samples import Sample, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
-from ds_train.family import Case, Family, Prompt
+from ds_train.family import Family
+from ds_train.generation.prompts import Case, Prompt
 
 Prepare = Callable[[Case], Case]
 """Completes a case, or raises `SkipSample`."""
@@ -23,10 +24,11 @@ class Job(NamedTuple):
     case: Case
     visit: Visit | None
 
-    def skipped(self, reason: SkipSample) -> Skipped:
-        if self.visit is None:
-            return Skipped("the prompts", self.case.prompt.text, str(reason))
-        return Skipped.of(self.visit._replace(is_filtered=False), reason)
+
+def skipped(given: Visit | Prompt, reason: SkipSample) -> Skipped:
+    if isinstance(given, Prompt):
+        return Skipped("the prompts", given.text, str(reason))
+    return Skipped.of(given._replace(is_filtered=False), reason)
 
 
 def check_prompt(family: Family[Any], prompt: Prompt) -> None:
@@ -67,8 +69,7 @@ def plan_jobs(
         try:
             case = read_case(family, given, prepare)
         except SkipSample as reason:
-            unread = Case(given if isinstance(given, Prompt) else Prompt(""))
-            on_skip(Job(first, unread, visit).skipped(reason))
+            on_skip(skipped(given, reason))
             continue
         prompt, digest = case.prompt, _digest(case.prompt)
         own = first_seed + repeats[digest] if prompt.seed is None else prompt.seed

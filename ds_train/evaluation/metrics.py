@@ -15,7 +15,7 @@ from PIL.Image import Image
 
 from ds_train.errors import FilteredOut, SkipSample, UserError, first_line, suggest
 from ds_train.evaluation import answers
-from ds_train.family import Case, Output
+from ds_train.generation.prompts import Case, Output
 from ds_train.previews import parts_of
 from ds_train.processes import look_in_working_folder
 from ds_train.recipe.schema import METRICS

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from ds_train.family import Family, Output, Prompt, RecipeT
+from ds_train.family import Family, RecipeT
 from ds_train.generation.batching import AnyRank, Decoding, Serve, alone, run_batched
+from ds_train.generation.prompts import Output, Prompt
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ from ds_train.checkpoint.format import oldest_first, remove_partial_checkpoints
 from ds_train.data.samples import Skipped
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
-from ds_train.family import Output, Prompt
 from ds_train.files import read_text, replacing, unused_path
+from ds_train.generation.prompts import Output, Prompt
 from ds_train.previews import Captioned, captioned, image_grid, save_grid
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel, CLIPImageProcessor, CLIPProcesso
 from ds_train.data.sources.builtin.scenes import Scene
 from ds_train.errors import UserError
 from ds_train.evaluation.metrics import Scorer, summarize
-from ds_train.family import Case, Prompt
+from ds_train.generation.prompts import Case, Prompt
 from tests.text_helpers import CPU, numbered_tokenizer
 
 

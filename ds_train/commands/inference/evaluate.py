@@ -18,13 +18,15 @@ from ds_train.commands.inference.model import LoadedModel, ModelSpec, default_de
 from ds_train.commands.inference.progress import showing_progress
 from ds_train.commands.inference.table import Result, table
 from ds_train.commands.inference.workers import Workers, count_ranks
-from ds_train.data.samples import Skipped, Visit
+from ds_train.data.planner import plan_in_order
+from ds_train.data.samples import Sample, Skipped
 from ds_train.errors import FilteredOut, SkipSample, UserError
-from ds_train.evaluation.jobs import plan_jobs
+from ds_train.evaluation.jobs import plan_jobs, skipped
 from ds_train.evaluation.loss import LossTotals
 from ds_train.evaluation.metrics import Function, Scorer, Scores, resolve_metric, summarize
-from ds_train.family import Assessment, CutAnswer, EncoderUse, Family
+from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.files import replacing, unused_path
+from ds_train.generation.prompts import CutAnswer
 from ds_train.output import is_empty, not_empty
 from ds_train.previews import parts_of
 from ds_train.recipe.schema import METRICS
@@ -173,7 +175,8 @@ class _Evaluator:
                 if scores := scorer.score(job.case, output):
                     yield scores
                 else:
-                    skips.add(job.skipped(FilteredOut("no metric applies to its output")))
+                    reason = FilteredOut("no metric applies to its output")
+                    skips.add(skipped(job.visit or job.case.prompt, reason))
                 tail: Line = {"reference": job.case.reference, "scores": scores}
                 tail |= {"seed": job.case.prompt.seed, "checkpoint": self._spec.name}
                 if isinstance(output, CutAnswer):
@@ -184,18 +187,18 @@ class _Evaluator:
     def _assess(
         self, workers: Workers, predictions: _Predictions, skips: Skips
     ) -> Iterator[Scores]:
-        def usable() -> Iterator[Visit]:
-            for visit in self._inputs.visits():
-                try:
-                    if visit.problem:
-                        raise SkipSample(visit.problem)
-                    self._family.cost(visit)
-                    visit.read()
-                    yield visit
-                except SkipSample as reason:
-                    skips.add(Skipped.of(visit, reason))
+        def usable() -> Iterator[Sample]:
+            for plan in plan_in_order(self._inputs.visits(), self._family.cost, per_step=1):
+                for skip in plan.skipped:
+                    skips.add(skip)
+                for visit in plan.visits:
+                    try:
+                        yield visit.read()
+                    except SkipSample as reason:
+                        skips.add(Skipped.of(visit, reason))
 
-        (visits, queued), total = itertools.tee(usable()), len(self._inputs)
+        (samples, queued), total = itertools.tee(usable()), len(self._inputs)
+        visits = (sample.visit for sample in samples)
         pairs = zip(workers.map(LoadedModel.assess, queued, total), visits, strict=True)
         with showing_progress("scored", total) as advance:
             for done, (assessment, visit) in enumerate(pairs, start=1):

@@ -10,8 +10,10 @@ from typing import Any
 
 from ds_train.data.dataset import (
     IndexedSource,
+    open_source,
     open_sources,
     open_validation_sources,
+    source_names,
     visits_in_order,
 )
 from ds_train.data.samples import Skipped, Visit
@@ -111,11 +113,7 @@ class SourceArgument:
             source = source.model_copy(
                 update={"limit": min(self.limit, source.limit or self.limit)}
             )
-        alone = {
-            "data": recipe.data.model_copy(update={"sources": ()}),
-            "validation": recipe.validation.model_copy(update={"sources": (source,)}),
-        }
-        (opened,) = open_validation_sources(recipe.model_copy(update=alone), [], builders, family)
+        opened = open_source(source, source_names([source])[0], builders, family)
         splits.refuse_mixed(stated_splits(opened.shards), source.path)
         return [opened]
 

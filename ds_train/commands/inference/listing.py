@@ -17,8 +17,8 @@ from ds_train.data.records.messages import Message
 from ds_train.data.samples import Visit
 from ds_train.errors import UserError
 from ds_train.evaluation.jobs import Job
-from ds_train.family import CutAnswer, Output
 from ds_train.files import replacing, try_lock
+from ds_train.generation.prompts import CutAnswer, Output
 from ds_train.previews import parts_of
 from ds_train.redaction import without_secrets
 

@@ -1,7 +1,6 @@
 """Trained weights as a whole model on one device, and what can be asked of it."""
 
 import itertools
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +14,14 @@ from ds_train.checkpoint.weights import Weights, stored_tensors
 from ds_train.commands.trained import Trained
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import plan_in_order
-from ds_train.data.samples import Visit
+from ds_train.data.samples import Sample, Visit
 from ds_train.distributed import devices
 from ds_train.errors import SkipSample, UserError
 from ds_train.evaluation.loss import LossTotals, measure_loss
 from ds_train.families import load_family
-from ds_train.family import Assessment, EncoderUse, Family, Output, Prompt
+from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.generation.batching import alone
-
-logger = logging.getLogger(__name__)
+from ds_train.generation.prompts import Output, Prompt
 
 
 @dataclass(frozen=True)
@@ -90,11 +88,11 @@ class LoadedModel:
         yield from self.family.generate_share(self.module, prompts, alone)
 
     @torch.no_grad()
-    def assess(self, visits: Iterable[Visit]) -> Iterator[Assessment | SkipSample | None]:
+    def assess(self, samples: Iterable[Sample]) -> Iterator[Assessment | SkipSample | None]:
         self.family.start_assessing()
-        waiting = iter(visits)
+        waiting = iter(samples)
         while batch := list(itertools.islice(waiting, self.family.recipe.sample.batch_size)):
-            yield from self.family.assess_share(self.module, [v.read() for v in batch], alone)
+            yield from self.family.assess_share(self.module, batch, alone)
 
     @torch.no_grad()
     def losses(self, visits: Iterable[Visit]) -> Iterator[LossTotals]:

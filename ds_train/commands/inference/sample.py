@@ -22,7 +22,8 @@ from ds_train.commands.inference.progress import showing_progress
 from ds_train.commands.inference.workers import Workers, count_ranks
 from ds_train.errors import UserError
 from ds_train.evaluation.jobs import Job, check_prompt, plan_jobs
-from ds_train.family import Case, EncoderUse, Family, Prompt
+from ds_train.family import EncoderUse, Family
+from ds_train.generation.prompts import Case, Prompt
 from ds_train.previews import Captioned, captioned, preview_prompts, prompt_image, save_grid
 from ds_train.terminal import echo
 
@@ -157,7 +158,7 @@ class _Sampler:
     def _completed(self, prompt: Prompt) -> Prompt:
         """A sample's own system message stays."""
         if self._images:
-            prompt = replace(prompt, image=self._images[0], more_images=self._images[1:])
+            prompt = prompt.with_images(self._images)
         return replace(prompt, system=prompt.system or self._request.system)
 
     def _prepared(self, case: Case) -> Case:

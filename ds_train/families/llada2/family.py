@@ -22,8 +22,9 @@ from ds_train.families.llada2.generate import answer, prompt_ids, serve
 from ds_train.families.llada2.losses import masked_losses, rows_of_terms, term_weights
 from ds_train.families.llada2.recipe import Llada2Recipe
 from ds_train.families.preview import token_runs
-from ds_train.family import Case, Losses, Prompt, Shown
+from ds_train.family import Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
+from ds_train.generation.prompts import Case, Prompt
 from ds_train.nn import layers
 from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs
 from ds_train.nn.decoder import Decoder, DecoderShape

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from ds_train.data.records.chat import Chat
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.llada2.data import BatchMaker
-from ds_train.family import Prompt, as_answer
 from ds_train.generation.batching import Decoding
 from ds_train.generation.block_diffusion import Unmasking, decode_blocks, denoiser
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
 from ds_train.generation.kv_cache import KVCache
+from ds_train.generation.prompts import Prompt, as_answer
 from ds_train.recipe.family_schema import BlockSampleSection
 
 

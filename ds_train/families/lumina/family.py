@@ -20,8 +20,9 @@ from ds_train.families.lumina.losses import flow_losses, term_weights
 from ds_train.families.lumina.model import Block, NextDiT, initial_value, pack_flops
 from ds_train.families.lumina.preview import show_example
 from ds_train.families.lumina.recipe import LuminaRecipe
-from ds_train.family import Case, EncoderUse, Losses, Prompt, Shown
+from ds_train.family import EncoderUse, Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
+from ds_train.generation.prompts import Case, Prompt
 
 _PARTS = {
     "cap_embedder": "text",

@@ -20,7 +20,7 @@ from ds_train.families.nanovlm.architecture import Architecture
 from ds_train.families.nanovlm.model import Tiles
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
 from ds_train.families.nanovlm.tiling import Grid, tiling_of
-from ds_train.family import Case, Prompt
+from ds_train.generation.prompts import Case, Prompt
 from ds_train.nn.decoder import Pack, joined
 from ds_train.objectives.next_token import causal_pack
 

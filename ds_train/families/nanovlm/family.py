@@ -24,8 +24,9 @@ from ds_train.families.nanovlm.generate import answer, serve
 from ds_train.families.nanovlm.model import VisionLanguageModel, tile_flops
 from ds_train.families.nanovlm.preview import show_example
 from ds_train.families.nanovlm.recipe import NanoVlmRecipe
-from ds_train.family import Case, Losses, Prompt, Shown
+from ds_train.family import Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
+from ds_train.generation.prompts import Case, Prompt
 from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape
 from ds_train.objectives.next_token import sums_by_sample

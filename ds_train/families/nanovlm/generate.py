@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from ds_train.families.nanovlm.data import BatchMaker
-from ds_train.family import Prompt, as_answer
 from ds_train.generation.batching import AnyRank, Decoding
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
 from ds_train.generation.kv_cache import KVCache
 from ds_train.generation.next_token import causal_feed, decode_tokens
+from ds_train.generation.prompts import Prompt, as_answer
 from ds_train.nn.decoder import Pack, joined
 from ds_train.nn.execution.transfer import to_device
 

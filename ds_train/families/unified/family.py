@@ -45,9 +45,10 @@ from ds_train.families.unified.model.vit import VitLayer, vit_flops
 from ds_train.families.unified.preview import show_example
 from ds_train.families.unified.recipe import UnifiedRecipe, UnifiedSource
 from ds_train.families.unified.recipe.model import PARTS
-from ds_train.family import Case, EncoderUse, Losses, Output, Prompt, Shown, as_answer
+from ds_train.family import EncoderUse, Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.generation.kv_cache import KVCache
+from ds_train.generation.prompts import Case, Output, Prompt, as_answer
 from ds_train.nn.attention.patterns import count_pairs
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.encoders.vae import vae_identity

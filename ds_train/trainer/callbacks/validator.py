@@ -23,8 +23,9 @@ from ds_train.errors import SkipSample, UserError
 from ds_train.evaluation.jobs import Job, plan_jobs, read_case
 from ds_train.evaluation.loss import LossTotals, measure_loss
 from ds_train.evaluation.metrics import Scorer, Scores, summarize
-from ds_train.family import Assessment, Family, Output, Prompt, Recipe
+from ds_train.family import Assessment, Family, Recipe
 from ds_train.generation.batching import AnyRank
+from ds_train.generation.prompts import Output, Prompt
 from ds_train.nn.attention.packed import Kernels
 from ds_train.previews import Captioned
 from ds_train.redaction import redacted

@@ -12,9 +12,9 @@ from ds_train.errors import UserError
 from ds_train.families.unified.data.segments import Text
 from ds_train.families.unified.generate.text import write_blocks
 from ds_train.families.unified.recipe import PromptSection
-from ds_train.family import CutAnswer, Prompt
 from ds_train.generation.batching import alone
 from ds_train.generation.flow import DualGuidance
+from ds_train.generation.prompts import CutAnswer, Prompt
 from ds_train.nn.encoders.vae import to_images
 from ds_train.nn.rows import unpatchify
 from tests.families.unified.helpers import generated, small_family, small_teacher, uncached_logits

@@ -10,7 +10,7 @@ from ds_train.data.samples import Sample
 from ds_train.errors import SkipSample
 from ds_train.families.unified.data.documents import DocumentReader, Role, Task
 from ds_train.families.unified.recipe import PromptSection, PromptTask, SourceTask, UnifiedRecipe
-from ds_train.family import Case, Prompt
+from ds_train.generation.prompts import Case, Prompt
 
 _QUESTIONS = ("question", "query", "problem")
 _INSTRUCTIONS = ("instruction", "edit_prompt")

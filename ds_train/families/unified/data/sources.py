@@ -14,7 +14,7 @@ from ds_train.families.unified.data.documents import DocumentReader, Entry, Role
 from ds_train.families.unified.data.planning import PlannedSegment
 from ds_train.families.unified.data.segments import Segment
 from ds_train.families.unified.recipe import IMAGE_COLUMNS, UnifiedSource
-from ds_train.family import Case
+from ds_train.generation.prompts import Case
 
 
 class SamplePlan(NamedTuple):

@@ -36,7 +36,7 @@ from ds_train.families.unified.modus.tasks import (
     record_of,
 )
 from ds_train.families.unified.recipe import IMAGE_COLUMNS, TextSection
-from ds_train.family import Case, Prompt
+from ds_train.generation.prompts import Case, Prompt
 
 
 class AnyToAnySource:

@@ -29,8 +29,9 @@ from ds_train.families.unified.modus.packing import ModusPacker, position_tables
 from ds_train.families.unified.modus.recipe import ModusRecipe, ModusSource
 from ds_train.families.unified.modus.recipe.registry import RGB, TEXT, meanings
 from ds_train.families.unified.modus.tasks import TaskPlanner
-from ds_train.family import Assessment, Case, Output, Prompt
+from ds_train.family import Assessment
 from ds_train.generation.batching import AnyRank, Decoding
+from ds_train.generation.prompts import Case, Output, Prompt
 from ds_train.recipe.data_schema import Source
 
 
