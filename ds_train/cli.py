@@ -31,6 +31,11 @@ Overrides = Annotated[
 Ema = Annotated[
     bool | None, Option("--ema/--raw", help="By default the EMA weights, if there are any.")
 ]
+Lora = Annotated[
+    str | None,
+    Option(metavar="ADAPTER", help="Add an adapter of peft, diffusers, kohya, ComfyUI or a run."),
+]
+Strength = Annotated[float, Option(help="Scales that adapter, or else a LoRA run's own.")]
 Ranks = Annotated[
     int | None, Option(min=1, help="Ranks, each with the whole model. By default one per GPU.")
 ]
@@ -232,6 +237,8 @@ def sample(
     count: Annotated[int, Option(min=1, max=10_000, help="Outputs for each prompt.")] = 1,
     out: Annotated[Path, Option(help="The folder to add the outputs to.")] = Path("samples"),
     ema: Ema = None,
+    lora: Lora = None,
+    strength: Strength = 1.0,
     nproc: Ranks = None,
     think: Annotated[bool, Option("--think", help="Short for sample.think=true.")] = False,
     seed: Annotated[int | None, Option(help="Short for sample.seed.")] = None,
@@ -251,6 +258,7 @@ def sample(
         raise UserError("--split, --config and --limit are for --input. Leave them out.")
     from ds_train.commands.inference import sample as command
     from ds_train.commands.inference.inputs import SourceArgument
+    from ds_train.commands.trained import LoraChoice
 
     flags: dict[str, object] = {
         "seed": seed,
@@ -270,7 +278,8 @@ def sample(
     texts = prompt or ([""] if target and not source else [])
     given = SourceArgument(source, split, config, limit) if source else None
     request = command.Request(texts, given, image or (), system, count)
-    command.sample([*map(Path, runs)], request, out, ema, [*overrides, *from_flags], nproc)
+    overrides, choice = [*overrides, *from_flags], LoraChoice(lora, strength)
+    command.sample([*map(Path, runs)], request, out, ema, overrides, nproc, choice)
 
 
 @app.command("eval")
@@ -321,10 +330,18 @@ def evaluate(
 @app.command()
 def export(
     run: Annotated[Path, Argument(help="A run folder, a checkpoint, or a published model.")],
-    out: Annotated[Path, Argument(help="A new or empty folder.")],
+    out: Annotated[Path, Argument(help="A new or empty folder, or a new .safetensors file.")],
     overrides: Overrides = None,
-    format: Annotated[str, Option(help="upstream, diffusers or transformers.")] = "upstream",
+    format: Annotated[
+        str | None,
+        Option(
+            help="upstream, diffusers, transformers or comfyui. By default upstream, or for a "
+            "file comfyui."
+        ),
+    ] = None,
     ema: Ema = None,
+    lora: Lora = None,
+    strength: Strength = 1.0,
     adapter: Annotated[
         bool, Option("--adapter/--merge", help="A LoRA run's adapters alone, or merged.")
     ] = False,
@@ -343,12 +360,13 @@ def export(
 
     if public and not push:
         raise UserError("--public is for an upload. Add --push OWNER/NAME, or leave it out.")
-    flags = {"format": format, "ema": ema, "adapter": adapter, "dtype": dtype}
-    flags |= {"push": push, "public": public}
+    flags = {"ema": ema, "adapter": adapter, "dtype": dtype, "push": push, "public": public}
+    flags |= {"format": format} if format else {}
     settings = validate(ExportSection, flags, lambda _: "command line")
     from ds_train.commands.export.command import export as write
+    from ds_train.commands.trained import LoraChoice
 
-    write(run, out, settings, overrides or [], average)
+    write(run, out, settings, overrides or [], average, LoraChoice(lora, strength))
 
 
 def main() -> None:

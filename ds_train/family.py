@@ -60,8 +60,8 @@ class Losses:
     binned: Mapping[str, Tensor] = field(default_factory=dict)
     """For the log alone: [2, bins] sums and counts. Every batch gives the same names."""
     per_sample: Mapping[str, Tensor] = field(default_factory=dict)
-    """For each source's loss in the log: every term's [2, samples] sums and counts, in the order
-    in which `collate` got the samples."""
+    """For each source's loss in the log, and for its `loss_weight`: every term's [2, samples] sums
+    and counts, in the order in which `collate` got the samples."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class Shown:
     is_masked: bool = False
     """The model gets mask tokens in its place."""
     note: str = ""
+    is_common: bool = False
+    """Many samples begin with this text, so the page states it once, under the `note`."""
 
 
 @dataclass(frozen=True)
@@ -320,6 +322,11 @@ class Family(ABC, Generic[RecipeT]):
 
         Rows that a tensor lacks, as those of new tokens, take their `initial_value`.
         """
+        return {}
+
+    def samples_of_rows(self, batch: Any) -> Mapping[str, Tensor]:
+        """For LoRA dropout: the sample of each row that a layer in the blocks gets, by its place
+        in `collate`. Each key is a regular expression, and the first in a layer's name applies."""
         return {}
 
     def row_filter(self, source: Source) -> RowFilter | None:

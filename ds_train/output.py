@@ -1,4 +1,4 @@
-"""The folder that a command fills. What it holds is complete, or is named as partial."""
+"""The folder or file that a command writes. What it holds is complete, or is named as partial."""
 
 import re
 import shutil
@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from ds_train.errors import UserError
 from ds_train.files import try_lock
@@ -39,22 +40,46 @@ def new_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     if not is_empty(path):
         raise not_empty(path)
-    _remove_abandoned(path)
     is_inside = path.exists()
-    scratch = (path if is_inside else path.parent) / f"{path.name}.partial-{uuid.uuid4().hex[:12]}"
+    with _scratch_folder(path, path if is_inside else path.parent) as (scratch, lock):
+        yield scratch
+        (scratch / _LOCK).unlink()
+        lock.close()  # or a network file system would keep it, under a hidden name
+        if not is_empty(path):
+            raise not_empty(path)
+        if is_inside:
+            _move_up(scratch)
+        else:
+            scratch.replace(path)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder. The one file in it with the suffix of `path` then becomes `path`."""
+    path = path.absolute()
+    check_new_file(path)
+    with _scratch_folder(path, path.parent) as (scratch, _):
+        yield scratch
+        (file,) = scratch.glob(f"*{path.suffix.lower()}")
+        check_new_file(path)
+        file.replace(path)
+
+
+def check_new_file(path: Path) -> None:
+    if path.exists():
+        raise UserError(f"{path} exists. Name a new file.")
+
+
+@contextmanager
+def _scratch_folder(path: Path, parent: Path) -> Iterator[tuple[Path, IO[str]]]:
+    _remove_abandoned(path)
+    scratch = parent / f"{path.name}.partial-{uuid.uuid4().hex[:12]}"
     with _unwinding_on_signals():
         try:
             scratch.mkdir(parents=True)
             with (scratch / _LOCK).open("w") as lock:
                 try_lock(lock.fileno())
-                yield scratch
-                (scratch / _LOCK).unlink()
-            if not is_empty(path):
-                raise not_empty(path)
-            if is_inside:
-                _move_up(scratch)
-            else:
-                scratch.replace(path)
+                yield scratch, lock
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from ds_train.commands.inference import evaluate as command
 from ds_train.commands.inference.inputs import SourceArgument
 from ds_train.commands.inference.model import LoadedModel, ModelSpec, default_device
+from ds_train.commands.trained import LoraChoice
 from ds_train.data.records.images import upright_rgb
 from ds_train.data.records.questions import question_in
 from ds_train.errors import SkipSample, UserError, suggest
@@ -58,9 +59,16 @@ class Model:
         return [str(each) if isinstance(each, str) else each for each in outputs]
 
 
-def load(run: Location, *overrides: str, ema: bool | None = None) -> Model:
+def load(
+    run: Location,
+    *overrides: str,
+    ema: bool | None = None,
+    lora: Location | None = None,
+    strength: float = 1.0,
+) -> Model:
     """A run, a checkpoint, an export or a published model. By default, its EMA if it has one."""
-    return Model(ModelSpec.open(Path(run).expanduser(), overrides, ema))
+    choice = LoraChoice(str(Path(lora).expanduser()) if lora else None, strength)
+    return Model(ModelSpec.open(Path(run).expanduser(), overrides, ema, choice))
 
 
 def evaluate(

@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from ds_train.checkpoint.lora import merged
+from ds_train.checkpoint.lora import AdapterSet
 from ds_train.checkpoint.migrate import first_counts_by_source, with_newer_keys
-from ds_train.checkpoint.weights import Chunk, LazyTensor, map_tensor
+from ds_train.checkpoint.weights import Chunk, LazyTensor, Weights, map_tensor
 from ds_train.errors import UserError
 from ds_train.recipe.option_schema import LoraSection
 from ds_train.redaction import redacted
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 MANIFEST = "manifest.json"
 MODEL_FILES = "model"
 Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
@@ -100,6 +100,14 @@ class Origin(BaseModel):
     """Whether they had every frozen tensor of a LoRA run."""
 
 
+class PublishedBase(BaseModel):
+    """Frozen tensors that a checkpoint does without, as its origin holds them under a commit."""
+
+    tensors: list[str]
+    digest: str
+    """Of their first values."""
+
+
 class Change(BaseModel):
     """Of a setting, or of the data, when a run resumed."""
 
@@ -116,7 +124,8 @@ class Change(BaseModel):
 
 class _Versioned(BaseModel):
     version: int = 1
-    """Only a checkpoint with `base` tensors needs the second."""
+    """Only a checkpoint with `base` tensors needs the second, and one with a `published_base` the
+    third."""
 
 
 class Manifest(_Versioned):
@@ -141,6 +150,7 @@ class Manifest(_Versioned):
     kinds: list[Kind]
     base: list[str] = []
     """Frozen tensors that lie in files of their own, which a run's checkpoints share."""
+    published_base: PublishedBase | None = None
     slices: dict[str, list[tuple[int, int, int]]] = {}
     """For each tensor: the rank, start and length of its slices, in order."""
 
@@ -149,6 +159,8 @@ class Manifest(_Versioned):
 class Checkpoint:
     path: Path
     manifest: Manifest
+    published_weights: Weights | None = None
+    """Those that hold its `published_base`. Only the family can open them."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -194,16 +206,26 @@ class Checkpoint:
             return {}
         names = self.manifest.shapes if kind == "weights" else self.manifest.trained
         base = set(self.manifest.base)
-        return {name: self._tensor("base" if name in base else kind, name) for name in names}
+        tensors = {name: self._tensor("base" if name in base else kind, name) for name in names}
+        left = self.manifest.published_base
+        for name in left.tensors if left and kind == "weights" else ():
+            unopened = LazyTensor.of(tensors[name].shape, self._refuse_unopened)
+            tensors[name] = self.published_weights[name] if self.published_weights else unopened
+        return tensors
 
     def model_weights(self, ema: bool) -> dict[str, LazyTensor]:
         """A whole model: frozen tensors are their own average."""
         return self.read("weights") | (self.read("ema") if ema else {})
 
-    def merged_weights(self, ema: bool) -> dict[str, LazyTensor]:
+    def merged_weights(self, ema: bool, strength: float = 1.0) -> dict[str, LazyTensor]:
         """The same, for a model without adapters."""
         weights = self.model_weights(ema)
-        return merged(weights, self.lora) if self.lora else weights
+        if self.lora is None:
+            return weights
+        return AdapterSet.of_run(weights, self.lora).scaled(strength, weights).merged_into(weights)
+
+    def _refuse_unopened(self) -> Tensor:
+        raise RuntimeError(f"the published base of {self.path} has not been opened")
 
     def _tensor(self, kind: FileKind, name: str) -> LazyTensor:
         chunks = [

@@ -14,7 +14,9 @@ from ds_train.recipe.data_schema import Source
 from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 
-DEFAULTS_VERSION = 3
+DEFAULTS_VERSION = 4
+KOHYA_FOLDERS_SINCE = 4
+"""Before it, the number in `10_dog` meant nothing to `layout: auto`."""
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
 _LUMINA = "Alpha-VLLM/Lumina-Image-2.0"
 _MOSAIC = "ds_train.data.scene_modalities:mosaic_colors"
@@ -65,7 +67,7 @@ _DEFAULTS_2 = {
     "llada_o/tiny": ["text.fill=16"],
     "nanovlm/smollm2": ["checkpoint.keep=1"],
 }
-_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2}
+_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2, 3: {}}
 # Of sections that only some recipes have, up to version 2: (family or "", section, key).
 _SECTIONS_2 = {("", "export", "ema"): False, ("llada_o", "text", "fill"): 1}
 # Keys whose default is not what happened before they existed, in the same form.

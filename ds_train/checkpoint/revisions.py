@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from ds_train.checkpoint.adapters.files import holds_adapters
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.errors import UserError
 from ds_train.recipe.names import HubName
@@ -38,6 +39,11 @@ def resolve(
 
     recipe = _with_names(recipe, pin)  # first, as what completes it may lie in model.init_from
     location = recipe.model.init_from
+    if location and not resumed and holds_adapters(location):
+        raise UserError(
+            f"model.init_from: {location} is an adapter, and no whole model. Name it in "
+            "lora.init_from, and the model that it was trained on in model.init_from."
+        )
     run = resumed or (Checkpoint.find(Path(location)) if location else None)
     recipe = recipe.completed(run.manifest.recipe if run else None)
     if not resumed:

@@ -1,25 +1,36 @@
 """Weights that a command is pointed at: a run, a checkpoint, or a published model."""
 
+import math
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ds_train.checkpoint.adapters.files import holds_adapters
+from ds_train.checkpoint.average import mean_weights
 from ds_train.checkpoint.description import Description, read_description
+from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.format import Checkpoint, Origin
+from ds_train.checkpoint.lora import AdapterSet
 from ds_train.checkpoint.origin import origin_of
 from ds_train.checkpoint.pretrained import find_files, read_config, replaced_models
 from ds_train.checkpoint.revisions import commit_of, resolve
-from ds_train.data.sources.kind import may_be_on_hub
+from ds_train.checkpoint.weights import Weights
+from ds_train.data.sources.kind import check_location, may_be_on_hub
 from ds_train.errors import UserError
-from ds_train.families import FAMILIES, recipe_type, restore_recipe
+from ds_train.families import FAMILIES, exporter_type, load_family, recipe_type, restore_recipe
 from ds_train.family import Family
 from ds_train.recipe.loading import values_of_overrides
 from ds_train.recipe.names import HubName
+from ds_train.recipe.option_schema import ExportFormat
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import dotted_keys
+from ds_train.trainer.start.adapters import open_adapters
 from ds_train.trainer.start.damage import check_weights
+from ds_train.trainer.start.published_base import with_published_base
 from ds_train.trainer.start.weights import files_of_export
 
 # The files that describe a published model, and the key under which a recipe's `opens` gets each.
@@ -30,6 +41,14 @@ _CONFIGS = {
 }
 _EMA_FILES = ("ema[.-]*safetensors*", "consolidated_ema.*")
 _UNUSED = {"run": {"dir": "."}, "train": {"steps": 1, "batch_size": 1}}
+
+
+class LoraChoice(NamedTuple):
+    """A command's --lora and --strength."""
+
+    location: str | None = None
+    strength: float = 1.0
+    """Of that adapter, or else of a LoRA run's own."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +62,14 @@ class Trained:
     has_sound_base: bool = True
     averaged: Sequence[Checkpoint] = ()
     """Those whose mean stands for `checkpoint`."""
+    lora: LoraChoice = LoraChoice()  # noqa: RUF009 (it is a tuple)
 
     @classmethod
     def open(
         cls, path: Path, overrides: Sequence[str], wants_ema: bool, needs_base: bool = True
     ) -> "Trained":
+        if any(each.startswith("lora") for each in overrides):
+            raise UserError("overrides of lora are for training. Name an adapter with --lora.")
         if checkpoint := Checkpoint.find(path):
             trained = cls._of_checkpoint(checkpoint, overrides, needs_base)
         else:
@@ -68,6 +90,48 @@ class Trained:
         if self.has_ema and not has_ema:
             raise UserError("--average: the earlier checkpoints have no EMA. Ask for fewer.")
         return replace(self, averaged=checkpoints)
+
+    def with_lora(self, choice: LoraChoice) -> "Trained":
+        own = self.checkpoint and self.checkpoint.lora
+        if not math.isfinite(choice.strength):
+            raise UserError(f"--strength should be a number, but is {choice.strength}.")
+        if choice.location:
+            check_location("--lora", choice.location, may_be_file=True)
+        elif choice.strength != 1 and not own:
+            raise UserError(f"--strength: {self.path} has no adapters. Name some with --lora.")
+        elif choice.strength != 1 and own and own.full_parts:
+            raise UserError(
+                f"--strength: {self.path} has trained '{own.full_parts[0]}' in full. Name the "
+                "model that it started from, and the run with --lora."
+            )
+        return replace(self, lora=choice)
+
+    def exporter(self, format: ExportFormat = "upstream") -> Exporter[Any]:
+        family = partial(load_family, self.recipe, self.files, is_training=False)
+        kind, base = exporter_type(self.recipe.family), self.origin.published
+        return kind(self.recipe, format, family, self.files, base, self.checkpoint is None)
+
+    def weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
+        """With all adapters merged. `published` opens a model that is no checkpoint."""
+        base = self.base_weights(ema, published)
+        return self.given_adapters(base).merged_into(base) if self.lora.location else base
+
+    def base_weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
+        """The same, but for the adapters of --lora."""
+        if self.checkpoint is None:
+            return published(str(self.recipe.model.init_from), ema)
+        strength = 1.0 if self.lora.location else self.lora.strength
+        whole = map(self.with_base, self.averaged or [self.checkpoint])
+        models = [checkpoint.merged_weights(ema, strength) for checkpoint in whole]
+        return mean_weights(models) if self.averaged else models[0]
+
+    def given_adapters(self, base: Weights) -> AdapterSet:
+        """Those of --lora, at their strength."""
+        adapters = open_adapters("--lora", str(self.lora.location), self.exporter(), base, ema=True)
+        return adapters.scaled(self.lora.strength, base)
+
+    def with_base(self, checkpoint: Checkpoint) -> Checkpoint:
+        return with_published_base(checkpoint, self.recipe.model.init_from)
 
     def uses_ema(self, wish: bool | None) -> bool:
         """By default the EMA if there is one, and of an export what was exported."""
@@ -98,10 +162,11 @@ class Trained:
     def _of_checkpoint(
         cls, checkpoint: Checkpoint, overrides: Sequence[str], needs_base: bool
     ) -> "Trained":
-        fixed = [each for each in overrides if each.startswith(("model", "family", "lora"))]
+        fixed = [each for each in overrides if each.startswith(("model", "family"))]
+        fixed = [each for each in fixed if not each.startswith("model.init_allow=")]
         if any(not each.startswith("model.init_from=") for each in fixed):
             raise UserError(
-                "the checkpoint decides the model. Drop the overrides of model, family and lora."
+                "the checkpoint decides the model. Drop the overrides of model and family."
             )
         recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path), overrides)
         origin, moved_to = origin_of(recipe, checkpoint), recipe.model.init_from if fixed else None
@@ -115,6 +180,11 @@ class Trained:
     @classmethod
     def _of_published(cls, path: Path, overrides: Sequence[str]) -> "Trained":
         problem = f"{path} is not a checkpoint, or a run folder that has one"
+        if (path.exists() or may_be_on_hub(str(path))) and holds_adapters(str(path)):
+            raise UserError(
+                f"{path} is an adapter, and no whole model. Name the model that it was trained on, "
+                f"and add --lora {shlex.quote(str(path))}."
+            )
         if not (path.is_dir() or may_be_on_hub(str(path))):
             raise UserError(f"{problem}.")
         key, stated = f"{problem}. As a published model", values_of_overrides(overrides)

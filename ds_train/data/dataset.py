@@ -33,10 +33,15 @@ class IndexedSource:
     """How many rows the family's filter left out, and why."""
     builders: Builders = _ALONE
     """For the shards that are streamed."""
+    repeats: float = 1.0
 
     @property
     def num_samples(self) -> int:
         return sum(shard.num_samples for shard in self.shards)
+
+    @property
+    def epoch_size(self) -> int:
+        return max(round(self.num_samples * self.repeats), 1)
 
     @property
     def is_streamed(self) -> bool:
@@ -61,8 +66,17 @@ def open_sources(
     for source, name in zip(data.sources, source_names(data.sources), strict=True):
         shards, left_out = _usable_shards(source, builders, measurer)
         shards, held_out = _divided(shards, source) if source.holdout else (shards, [])
-        weight = (source.weight or 1.0) if is_weighted else sum(s.num_samples for s in shards)
-        sources.append(IndexedSource(source.path, weight, shards, name, held_out, left_out, later))
+        opened = IndexedSource(
+            source.path,
+            source.weight or 1.0,
+            shards,
+            name,
+            held_out,
+            left_out,
+            later,
+            source.repeats,
+        )
+        sources.append(opened if is_weighted else replace(opened, weight=opened.epoch_size))
     return sources
 
 

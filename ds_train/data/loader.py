@@ -40,6 +40,8 @@ class Collator(Protocol):
 
     def flops(self, batch: Any) -> float: ...
 
+    def samples_of_rows(self, batch: Any) -> Mapping[str, Tensor]: ...
+
 
 class MicroBatch(NamedTuple):
     batch: Any
@@ -51,6 +53,9 @@ class MicroBatch(NamedTuple):
     skipped: list[Skipped]
     names: list[tuple[str, str]]
     """Each sample's shard and key."""
+    entropies: Sequence[tuple[int, ...]] = ()
+    samples_of_rows: Mapping[str, Tensor] = {}
+    """These two only for LoRA dropout."""
 
 
 @dataclass(frozen=True)
@@ -68,20 +73,25 @@ class _Builder(Dataset[MicroBatch | UserError]):
         self.family, self.kernels = family, kernels
 
     def __getitem__(self, job: Job) -> MicroBatch | UserError:
-        encoded, sources, tokens, skipped, names = [], [], [], [], []
+        encoded, sources, tokens, skipped, names, entropies = [], [], [], [], [], []
         for visit, cost in job:
             try:
                 encoded.append(self.family.encode(visit.read()))
                 sources.append(visit.source)
                 tokens.append(cost.tokens)
                 names.append((str(visit.shard), visit.key))
+                entropies.append(visit.entropy)
             except SkipSample as reason:
                 skipped.append(Skipped.of(visit, reason))
             except UserError as error:
                 return error  # if raised here, the DataLoader would put a traceback in its message
         batch = self.kernels.applied_to(self.family.collate(encoded))
         counts, flops = self.family.counts(batch), self.family.flops(batch)
-        return MicroBatch(batch, counts, sources, tokens, flops, skipped, names)
+        built = MicroBatch(batch, counts, sources, tokens, flops, skipped, names)
+        if not ((lora := self.family.recipe.lora) and lora.dropout):
+            return built
+        rows = self.family.samples_of_rows(batch)
+        return built._replace(entropies=entropies, samples_of_rows=rows)
 
 
 class _Share(NamedTuple):

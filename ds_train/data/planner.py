@@ -84,7 +84,9 @@ class Planner:
             ShuffledStream(source, number, recipe.run.seed, recipe.data.shuffle_shards)
             for number, source in enumerate(sources)
         ]
-        self.epoch_size = sum(source.num_samples for source in sources)
+        self.epoch_size = sum(source.epoch_size for source in sources)
+        self.num_samples = sum(source.num_samples for source in sources)
+        """Without their repeats."""
         self.start: Cursors = (0,) * len(sources)
         epochs = recipe.train.epochs
         self._max_draws = max(round(epochs * self.epoch_size), 1) if epochs else math.inf

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,17 @@ from ds_train.redaction import without_secrets
 
 if TYPE_CHECKING:
     from ds_train.data.sources.reader import ShardReader
+
+
+class Use(IntEnum):
+    """Of a visit's further generators. They are part of a run, so the numbers must never change."""
+
+    TAGS, FLIP, CROP, LORA_DROPOUT = range(4)
+
+
+def generator_for(use: Use, entropy: tuple[int, ...]) -> np.random.Generator:
+    """Apart from `Visit.rng`, so that switching one use on changes no other choice."""
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(use,)))
 
 
 class Visit(NamedTuple):

@@ -30,7 +30,7 @@ from ds_train.data.sources.tables.reader import streamed_group
 from ds_train.data.sources.tar import TarReader, TarShards
 from ds_train.errors import SourceError, UserError
 from ds_train.files import cache_file, replacing
-from ds_train.recipe.data_schema import Source
+from ds_train.recipe.data_schema import MASK, OWN_FILE, ImageSource, Source
 
 logger = logging.getLogger(__name__)
 _ROW_TYPE = np.dtype("<i4")
@@ -139,6 +139,8 @@ def open_shards(
 ) -> list[Shard]:
     measurer = consumer.measurer_for(source) if consumer else None
     named = measurer.picture_columns if measurer else ()
+    if isinstance(source, ImageSource) and source.mask == OWN_FILE:
+        named += (MASK,)
     kind = locate(source)
     if (
         isinstance(kind, TarShards)
@@ -155,7 +157,7 @@ def open_shards(
         of_split = f" of the split '{source.split}'" if source.split else ""
         raise SourceError(f"{source.path} holds no samples{of_split}.")
     if consumer and (headers := [s.summary.cache for s in shards if s.summary.cache]):
-        check_headers(source.path, headers, consumer.cacher())
+        check_headers(source, headers, consumer.cacher())
     if measurer is None or (key := measurer.measure_key()) is None:
         return shards
     shards = [replace(shard, measures=_measures_job(shard, measurer, key)) for shard in shards]

@@ -1,7 +1,6 @@
 """A family's model as the recipe trains it: with its adapters, and its frozen parts."""
 
 from collections import Counter
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from ds_train.checkpoint.weights import stored_parameters
 from ds_train.errors import UserError, suggest
 from ds_train.family import Family
 from ds_train.nn.lora import LoraLinear
-from ds_train.recipe.option_schema import LoraSection
+from ds_train.recipe.option_schema import LoraSection, is_named
 
 
 def build_trainable(
@@ -43,32 +42,42 @@ def part_of(family: Family[Any], name: str, settings: LoraSection | None) -> str
 
 
 def add_adapters(model: nn.Module, family: Family[Any], settings: LoraSection) -> None:
-    for name in _targets(model, family, settings):
+    if settings.dropout and type(family).samples_of_rows is Family.samples_of_rows:
+        raise UserError(f"lora.dropout: the family {family.recipe.family} has none. Set it to 0.")
+    targets = _targets(model, family, settings)
+    for pattern in settings.ranks:
+        if not any(is_named(name, pattern) for name in targets):
+            raise UserError(f"lora.ranks: no adapted layer is named '{pattern}'.")
+    for name in targets:
         layer = model.get_submodule(name)
         assert isinstance(layer, nn.Linear)
-        model.set_submodule(name, LoraLinear(layer, settings.rank, settings.scale))
+        adapted = LoraLinear(layer, settings.rank_of(name), settings.scale, settings.dora)
+        model.set_submodule(name, adapted)
 
 
-def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:
-    modules, recipe = dict(model.named_modules()), family.recipe
+def adaptable_layers(model: nn.Module) -> list[str]:
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    layers = [
+    return [
         name
-        for name, module in modules.items()
+        for name, module in model.named_modules()
         # A subclass computes something else, and a tied weight could not be merged.
         if type(module) is nn.Linear and uses[id(module.weight)] == 1
     ]
+
+
+def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:
+    modules, recipe, layers = dict(model.named_modules()), family.recipe, adaptable_layers(model)
     if settings.targets is None:
         blocks = tuple(f"{n}." for n, each in modules.items() if isinstance(each, family.blocks))
         layers = [name for name in layers if name.startswith(blocks or "")]
     else:
         for target in settings.targets:
-            if not any(_is_named(name, target) for name in layers):
+            if not any(is_named(name, target) for name in layers):
                 ends = sorted({name.rpartition(".")[2] for name in layers})
                 raise UserError(
                     f"lora.targets: no linear layer is named '{target}'. {suggest(target, ends)}"
                 )
-        layers = [name for name in layers if any(_is_named(name, t) for t in settings.targets)]
+        layers = [name for name in layers if any(is_named(name, t) for t in settings.targets)]
     parts = {name: family.part_of(f"{name}.weight") for name in layers}
     chosen = [
         name
@@ -81,7 +90,3 @@ def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> li
             "Change lora.targets, or those."
         )
     return chosen
-
-
-def _is_named(name: str, target: str) -> bool:
-    return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from PIL import Image
 
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.family import Shown
@@ -33,3 +34,8 @@ def token_runs(
         text = tokenizer.decode(ids[places[:1] if is_repeat else places].tolist())
         shown.append(Shown(text, bool(has_loss[places].any()), bool(masked), note))
     return shown
+
+
+def shown_mask(weights: np.ndarray) -> Shown:
+    """`weights` is [latent rows, latent columns], from 0 to 1."""
+    return Shown(Image.fromarray((weights * 255).round().astype(np.uint8)), note="loss mask")

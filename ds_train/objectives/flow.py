@@ -1,6 +1,7 @@
 """Rectified flow (Liu et al., 2022), with time running from noise at 0 to data at 1."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -29,13 +30,32 @@ def noised(data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
 
 
 def image_errors(
-    velocity: Tensor, data: Tensor, noise: Tensor, image_of_row: Tensor, num_images: int
+    velocity: Tensor,
+    data: Tensor,
+    noise: Tensor,
+    image_of_row: Tensor,
+    num_images: int,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """Each packed image's mean squared error: [rows, features] -> [images]."""
-    errors = (velocity.float() - (data - noise)).square().mean(dim=1)
+    """Each packed image's mean squared error: [rows, features] -> [images].
+
+    `mask` is [rows, latents of a patch]. The mean stays one over the whole image.
+    """
+    errors = (velocity.float() - (data - noise)).square()
+    if mask is not None:
+        errors = (errors.unflatten(1, (mask.shape[1], -1)) * mask[:, :, None]).flatten(1)
+    errors = errors.mean(dim=1)
     zeros = errors.new_zeros(num_images)
     sizes = zeros.index_add(0, image_of_row, torch.ones_like(errors))
     return zeros.index_add(0, image_of_row, errors) / sizes
+
+
+def packed_masks(masks: Sequence[Tensor | None], sizes: Sequence[int]) -> Tensor | None:
+    """For `image_errors`, from each image's own. None if no image has one."""
+    if not (widths := [mask.shape[1] for mask in masks if mask is not None]):
+        return None
+    pairs = zip(masks, sizes, strict=True)
+    return torch.cat([torch.ones(rows, widths[0]) if m is None else m for m, rows in pairs])
 
 
 def bin_by_time(

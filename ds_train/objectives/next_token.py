@@ -22,5 +22,5 @@ def causal_pack(sequences: Sequence[Tokens]) -> Pack:
 
 def sums_by_sample(values: Tensor, counts: Tensor, sample_of_row: Tensor, size: int) -> Tensor:
     """[rows] each -> [2, samples], as `Losses.per_sample` has them."""
-    rows = torch.stack([values.detach(), counts.to(values.dtype)])
+    rows = torch.stack([values, counts.to(values.dtype)])
     return values.new_zeros(2, size).index_add(1, sample_of_row, rows)

@@ -1,14 +1,19 @@
 """The sections that a recipe of any family may add: LoRA, export, evaluation and inspection."""
 
+import math
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds_train.errors import suggest
 from ds_train.recipe.validation import (
     Count,
+    Decay,
+    HubSection,
+    Location,
     Name,
     NonNegative,
     Positive,
@@ -17,19 +22,42 @@ from ds_train.recipe.validation import (
     also_reads,
 )
 
-ExportFormat = Literal["upstream", "diffusers", "transformers"]
+ExportFormat = Literal["upstream", "diffusers", "transformers", "comfyui"]
+COMFYUI = "comfyui"  # the format that is one file
 ExportType = Literal["fp32", "bf16", "fp16"]
 PLACEHOLDERS = ("checkpoint", "step", "results", "run")
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")  # ${name} is left to the command
 
 
-class LoraSection(Section):
-    rank: Annotated[Count, Field(le=4096)] = 16
+Rank = Annotated[Count, Field(le=4096)]
+
+
+def is_named(layer: str, pattern: str) -> bool:
+    return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"*.{pattern}")
+
+
+class LoraSection(HubSection):
+    hub_keys: ClassVar[tuple[str, ...]] = ("init_from",)
+
+    rank: Rank = 16
     """The rank of each adapter."""
     alpha: Positive | None = None
     """An adapter's output is scaled by `alpha / rank`. By default it equals the rank."""
     targets: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
     """Linear layers, each by the end of its name or a pattern. By default, all in the blocks."""
+    ranks: dict[Name, Rank] = Field(default_factory=dict)
+    """Other ranks for some layers, named as in `targets`. They keep the scale of the rest."""
+    dropout: Decay = 0.0
+    """How often a sample does without each rank of an adapter in the blocks."""
+    dora: bool = False
+    """DoRA: also learn the length of each row of an adapted weight."""
+    rslora: bool = False
+    """rsLoRA: scale by `alpha` over the root of the rank."""
+    init_from: Location | None = None
+    """An adapter to go on training: a file or folder of peft, diffusers, kohya or ComfyUI, a Hub
+    name, or a run. Its layers keep their ranks, and take the place of the default `targets`."""
+    revision: Name | None = None
+    """A branch, tag or commit of that Hub name. By default, the latest when the run begins."""
     full_parts: tuple[Name, ...] = ()
     """Parts of the model that are trained whole, without adapters."""
     allow_random_base: bool = False
@@ -37,19 +65,22 @@ class LoraSection(Section):
 
     def continues(self, other: "LoraSection | None") -> bool:
         """Whether these are the same adapters."""
-        shape = {"rank", "alpha", "targets", "full_parts"}
+        shape = {"rank", "alpha", "targets", "ranks", "dora", "rslora", "full_parts"}
         return other is not None and self.model_dump(include=shape) == other.model_dump(
             include=shape
         )
 
     @property
     def scale(self) -> float:
-        return (self.alpha or self.rank) / self.rank
+        return (self.alpha or self.rank) / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+    def rank_of(self, layer: str) -> int:
+        return next((n for name, n in self.ranks.items() if is_named(layer, name)), self.rank)
 
 
 class ExportSection(Section):
     format: ExportFormat = "upstream"
-    """The published code's layout, or that of a library."""
+    """The published code's layout, or that of a library, or one file for ComfyUI."""
     ema: bool | None = None
     """Whether to write the EMA or the raw weights. By default, the EMA if there is one."""
     adapter: bool = False

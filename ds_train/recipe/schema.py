@@ -86,6 +86,8 @@ class CheckpointSection(Section):
     keep_timed: Count | None = 2
     """A checkpoint that only `every_minutes` asked for is removed once there are so many later
     ones. With null, the default if you set `every_minutes`, it is kept like any other."""
+    keep_base: bool = False
+    """Store a LoRA run's frozen weights even where they are those of a commit on the Hub."""
 
     @model_validator(mode="before")
     @classmethod
@@ -106,7 +108,7 @@ class LogSection(Section):
 class ValidationSection(Section):
     sources: tuple[Annotated[Source, BeforeValidator(path_alone)], ...] = ()
     """Data to validate on, beside what `data.sources` hold out. Each has a source's keys, but for
-    `weight`, `holdout` and `mandatory`."""
+    those that mix, weigh or hold out."""
     every: Whole = 1000
     """Steps between validations. One is always made at the end; with 0, only then."""
     at_start: bool = False
@@ -183,6 +185,8 @@ class Recipe(Section):
     """The names that `optimizer.part_lr` may use."""
     kin: ClassVar[tuple[str, ...]] = ()
     """Other families whose runs it can start from."""
+    weighs_samples: ClassVar[bool] = False
+    """Whether the family's `Losses.per_sample` keeps its gradient, as `loss_weight` needs."""
 
     family: Name
     """A bundled family's name, or `module:attribute` for your own."""
@@ -244,6 +248,16 @@ class Recipe(Section):
                         f"the columns of {source.path} map a column to '{name}', which is never "
                         f"read. Write our name, then yours. {suggest(name, known)}"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _losses_can_be_weighted(self) -> Self:
+        weights = (w for s in self.data.sources for w in (s.loss_weight, s.prior_loss_weight))
+        if not self.weighs_samples and any(weight != 1 for weight in weights):
+            raise ValueError(
+                f"a loss weight needs each sample's loss, and the recipe of {self.family} does not "
+                "set weighs_samples. Remove the weight."
+            )
         return self
 
     @model_validator(mode="after")

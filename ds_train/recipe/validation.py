@@ -89,7 +89,7 @@ def _read_exponent(value: Any) -> Any:
     return float(value) if is_exponent else value
 
 
-def _absolute_if_local(name: str) -> str:
+def absolute_if_local(name: str) -> str:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for ~nobody)
     return str(path.absolute()) if path.exists() else name
 
@@ -109,7 +109,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 # A local path or a Hugging Face Hub name. Paths become absolute, so that a run's saved recipe
 # works from any folder.
-Location = Annotated[Name, AfterValidator(_absolute_if_local)]
+Location = Annotated[Name, AfterValidator(absolute_if_local)]
 
 # What other trainers call our keys.
 _SYNONYMS = {
@@ -117,6 +117,15 @@ _SYNONYMS = {
     "max_grad_norm": "optimizer.clip",
     "gradient_clipping": "optimizer.clip",
     "output_dir": "run.dir",
+    "num_repeats": "data.sources.repeats",
+    "class_tokens": "data.sources.default_caption",
+    "flip_aug": "data.sources.flip",
+    "shuffle_caption": "data.sources.shuffle_tags",
+    "keep_tokens": "data.sources.keep_tags",
+    "network_dim": "lora.rank",
+    "network_alpha": "lora.alpha",
+    "network_weights": "lora.init_from",
+    "lora_alpha": "lora.alpha",
     "micro_batch_size": "train.micro_batch_tokens",
     "gradient_accumulation_steps": "train.micro_batch_tokens",
 }

@@ -88,9 +88,10 @@ def _build_model(run: Run, watchdog: Watchdog, choice: Choice) -> tuple[Engine, 
 
 def _check_disk(run: Run, watchdog: Watchdog, state: ShardedState) -> bool:
     """Returns whether there is room for timed checkpoints too."""
+    stored = state.frozen - set(run.start.published_tensors(state.shapes, state.frozen))
     sizes = (
         state.numel(state.trained),
-        state.numel(state.frozen) * devices.DTYPES[run.precision].itemsize,
+        state.numel(stored) * devices.DTYPES[run.precision].itemsize,
     )
     disk = DiskEstimate.of(run.recipe, *sizes, run.data.planner, run.start.progress, run.last_step)
     refusal, has_timed = watchdog.gather([disk.refusal, disk.has_timed])[0]
@@ -107,7 +108,7 @@ def _load_weights(run: Run, watchdog: Watchdog, state: ShardedState) -> None:
     if start.checkpoint:
         start.check_shapes(state.shapes)
         log_lines(start.describe_resuming())
-        state.restore(start.checkpoint)
+        state.restore(start.whole_checkpoint())
     else:
         weights, notes = start.initial_weights(state.shapes, state.parameters, state.frozen)
         log_lines(notes)

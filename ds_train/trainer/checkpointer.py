@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ds_train.checkpoint.format import Manifest, checkpoint_path
 from ds_train.distributed.state import ShardedState
@@ -11,6 +11,8 @@ from ds_train.distributed.watchdog import Watchdog
 from ds_train.trainer.run import Run
 from ds_train.trainer.start.resume import source_records
 from ds_train.trainer.writer import CheckpointWriter
+
+T = TypeVar("T")
 
 
 class Checkpointer:
@@ -25,10 +27,13 @@ class Checkpointer:
         self.writer = CheckpointWriter(self.folder, watchdog, run.family.save_files)
         self.saved_step, self.has_room_for_timed = start.progress.step, has_room_for_timed
         self._has_failed_in_an_update = False
-        base = sorted(state.frozen) if recipe.lora else []
+        published = start.published_base()
+        self._unsaved = set(published.tensors if published else ())
+        base = sorted(state.frozen - self._unsaved) if recipe.lora else []
         self._manifest = Manifest(
-            version=2 if base else 1,
+            version=3 if published else 2 if base else 1,
             base=base,
+            published_base=published,
             defaults=start.defaults,
             revisions=dict(run.revisions),
             origin=start.origin,
@@ -42,7 +47,7 @@ class Checkpointer:
             shapes=state.shapes,
             trained=state.trained,
             kinds=list(state.kinds),
-            slices=state.slice_table(),
+            slices=self._saved(state.slice_table()),
         )
 
     @property
@@ -95,8 +100,11 @@ class Checkpointer:
             **fields,
         }
         manifest = self._manifest.model_copy(update=of_this_step)
-        slices = {kind: state.slices_to_save(kind) for kind in state.kinds}
+        slices = {kind: self._saved(state.slices_to_save(kind)) for kind in state.kinds}
         return self.writer.start(manifest, slices, state.frozen, state.updates.reading(), copies)
+
+    def _saved(self, by_name: Mapping[str, T]) -> dict[str, T]:
+        return {name: value for name, value in by_name.items() if name not in self._unsaved}
 
     def _check_lease(self) -> None:
         if self._lease:

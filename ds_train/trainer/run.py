@@ -19,6 +19,7 @@ from ds_train.recipe.zero.config import ZeroConfig
 from ds_train.trainer.data import TrainingData
 from ds_train.trainer.lease import Lease
 from ds_train.trainer.run_folder import check_run_folder, claim_run_folder
+from ds_train.trainer.start.adapters import with_initial_adapters
 from ds_train.trainer.start.damage import latest_intact, saved_files
 from ds_train.trainer.start.point import StartingPoint, resolve_alike
 
@@ -63,6 +64,7 @@ class Run:
         checkpoint = latest_intact(recipe, watchdog)
         recipe, revisions = resolve_alike(recipe, checkpoint, watchdog)
         files = saved_files(recipe, checkpoint, watchdog)
+        recipe = with_initial_adapters(recipe, files, checkpoint)
         family = load_family(recipe, files)
         for check in checks if ranks.is_first else ():
             check(family, checkpoint, ranks.count)

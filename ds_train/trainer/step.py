@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple, Self
 
@@ -15,6 +16,7 @@ from ds_train.data.loader import MicroBatch, Step
 from ds_train.distributed.ranks import Ranks
 from ds_train.family import Losses
 from ds_train.nn.execution.transfer import map_leaves
+from ds_train.recipe.data_schema import DataSection
 from ds_train.recipe.train_schema import ScheduleSection
 
 
@@ -106,6 +108,18 @@ class StepResult(NamedTuple):
         progress.skipped += totals.skipped
         pairs = zip(progress.by_source, totals.by_source, strict=True)
         progress.by_source = [(old[0] + new[0], old[1] + new[1]) for old, new in pairs]
+
+
+def weighted(losses: Losses, micro_batch: MicroBatch, data: DataSection) -> Losses:
+    """With each source's `loss_weight` in the sums. The counts stay, and so do the other parts."""
+    weights = [data.sources[number].loss_weight for number in micro_batch.sources]
+    if all(weight == 1 for weight in weights):
+        return losses
+    sums, factors = {}, torch.tensor(weights)
+    for term, total in losses.sums.items():
+        factors = factors.to(total.device, non_blocking=True)
+        sums[term] = (losses.per_sample[term][0] * factors).sum()
+    return replace(losses, sums=sums)
 
 
 @contextmanager

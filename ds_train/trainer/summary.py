@@ -31,14 +31,15 @@ def describe_data(sources: Sequence[IndexedSource], survey: Survey) -> Iterator[
     total_weight = sum(source.weight for source in sources)
     for source in sources:
         share = f", {source.weight / total_weight:.1%} of the mix" if len(sources) > 1 else ""
+        repeated = f", {source.epoch_size:,} in an epoch" if source.repeats != 1 else ""
         yield labelled(
             "Data",
             f"{_title(source, sources)}: {source.num_samples:,} samples "
-            f"in {len(source.shards):,} shard(s){share}",
+            f"in {len(source.shards):,} shard(s){repeated}{share}",
         )
         if source.left_out:
             yield labelled("", f"  {source.left_out}")
-    is_whole_epoch = survey.num_drawn == sum(source.num_samples for source in sources)
+    is_whole_epoch = survey.num_drawn == sum(source.epoch_size for source in sources)
     scope = "epoch" if is_whole_epoch else f"{survey.num_drawn:,} samples"
     groups: dict[str, Counter[str]] = {}
     for group, bucket in sorted(survey.buckets, key=lambda key: _in_numeric_order(" ".join(key))):

@@ -11,12 +11,15 @@ import torch
 
 from ds_train.checkpoint.format import step_of
 from ds_train.data.loader import Step
+from ds_train.data.samples import Use, generator_for
+from ds_train.distributed.devices import DTYPES
 from ds_train.distributed.internals import Engine
 from ds_train.distributed.layout.tuner import Tuner
 from ds_train.distributed.state import ShardedState
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
 from ds_train.nn.execution.transfer import to_device_overlapped
+from ds_train.nn.lora_dropout import LoraDropout
 from ds_train.trainer.callback import Callback
 from ds_train.trainer.checkpointer import Checkpointer
 from ds_train.trainer.run import Run
@@ -29,6 +32,7 @@ from ds_train.trainer.step import (
     detecting_anomalies,
     lr_factor,
     sum_with_requests,
+    weighted,
 )
 from ds_train.trainer.summary import describe_next_steps, describe_result, log_lines
 from ds_train.trainer.timing import WAIT, StageClock
@@ -56,6 +60,8 @@ class Trainer:
         self.ranks, self.progress = self.watchdog.ranks, self.run.start.progress
         self.steps_to_run = range(self.progress.step + 1, self.run.last_step + 1)
         self.clock = StageClock(self.ranks.device)
+        rate = self.recipe.lora.dropout if self.recipe.lora else 0.0
+        self._dropout = LoraDropout(self.engine.module, rate, DTYPES[self.run.precision])
         self.callbacks: list[Callback] = []
         self.cleanups = ExitStack()
         """Unwound when `fit` ends, however it ends."""
@@ -128,9 +134,13 @@ class Trainer:
         for micro_batch in step.micro_batches:
             with stage("encoders"), torch.no_grad():
                 inputs = family.prepare(to_device_overlapped(micro_batch.batch, self.ranks.device))
-            with detecting_anomalies(micro_batch, recipe.train.detect_anomaly):
+            generators = [generator_for(Use.LORA_DROPOUT, each) for each in micro_batch.entropies]
+            with (
+                self._dropout.applied(generators, micro_batch.samples_of_rows, self.ranks.device),
+                detecting_anomalies(micro_batch, recipe.train.detect_anomaly),
+            ):
                 with stage("forward"):
-                    losses = family.losses(engine, inputs)
+                    losses = weighted(family.losses(engine, inputs), micro_batch, recipe.data)
                     loss: Any = sum(scales[term] * total for term, total in losses.sums.items())
                     results.append(MicroBatchResult.of(micro_batch, loss, losses))
                     # An infinite loss may have finite gradients, which DeepSpeed would apply.

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save
 
 from ds_train.checkpoint.export import folder as export_folder
 from ds_train.checkpoint.export.folder import ExportFolder
-from ds_train.checkpoint.export.key_map import Fusion, KeyMap
 from ds_train.checkpoint.format import Checkpoint
 from ds_train.checkpoint.integrity import checksum
+from ds_train.checkpoint.key_map import Fusion, KeyMap
 from ds_train.checkpoint.lora import Adapter
 from ds_train.checkpoint.tensor_file import Entry, save_file
 from ds_train.checkpoint.weights import LazyTensor, open_model_weights

@@ -1,22 +1,21 @@
 """What `ds-train export` asks of a family. It needs no model, and no more files than it copies."""
 
-import re
+import json
 import shutil
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from ds_train.checkpoint.adapters.files import CONFIG_KEY, PEFT_CONFIG, PEFT_FILE, PEFT_PREFIX
+from ds_train.checkpoint.adapters.writing import LayoutAdapters
 from ds_train.checkpoint.description import DESCRIPTION, Description, for_sampling
 from ds_train.checkpoint.export.folder import ExportFolder
-from ds_train.checkpoint.export.key_map import KeyMap
-from ds_train.checkpoint.lora import Adapter, stored_adapters
+from ds_train.checkpoint.key_map import KeyMap
 from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
 from ds_train.recipe.family_schema import Tower
-from ds_train.recipe.names import split_revision
-from ds_train.recipe.option_schema import ExportFormat
+from ds_train.recipe.option_schema import COMFYUI, ExportFormat
 from ds_train.recipe.schema import Recipe
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
@@ -55,7 +54,7 @@ class Exporter(Generic[RecipeT]):
 
     def write_model(self, weights: Weights, out: ExportFolder) -> None:
         self.write(weights, out)
-        if description := self.description(out):
+        if self.format != COMFYUI and (description := self.description(out)):
             out.json(DESCRIPTION, description.model_dump())
 
     def write(self, weights: Weights, out: ExportFolder) -> None:
@@ -72,29 +71,15 @@ class Exporter(Generic[RecipeT]):
                 values["model"][key]["path"] = None
         return Description(recipe=values)
 
-    def write_adapters(
-        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: ExportFolder
-    ) -> None:
-        """In peft's files. Both are named as in the layout. The scale is a part of the values."""
-        ranks = {layer: len(adapter.down) for layer, adapter in adapters.items()}
-        ((usual, _),) = Counter(ranks.values()).most_common(1)
-        unusual = {re.escape(layer): rank for layer, rank in ranks.items() if rank != usual}
-        name, revision = split_revision(base)
-        config = {
-            "peft_type": "LORA",
-            "base_model_name_or_path": name,
-            **revision,
-            "target_modules": list(adapters),
-            "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
-            "r": usual,
-            "lora_alpha": usual,
-            "rank_pattern": unusual,
-            "alpha_pattern": unusual,
-        }
-        out.json("adapter_config.json", config)
-        prefix = "base_model.model."
-        tensors = stored_adapters(adapters, prefix) | {prefix + n: t for n, t in whole.items()}
-        out.safetensors("adapter_model.safetensors", tensors)
+    def write_adapters(self, adapters: LayoutAdapters, base: str, out: ExportFolder) -> None:
+        """In peft's files."""
+        config = adapters.peft_config(base)
+        if out.is_one_file:
+            out = out.with_metadata({CONFIG_KEY: json.dumps(config)})
+            out.notes.append(f"peft itself needs an {PEFT_CONFIG} too: for that, name a folder.")
+        else:
+            out.json(PEFT_CONFIG, config)
+        out.safetensors(PEFT_FILE, adapters.for_peft(PEFT_PREFIX))
 
     def family_or_note(self, out: ExportFolder) -> Any:
         try:

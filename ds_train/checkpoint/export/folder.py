@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from ds_train.recipe.option_schema import ExportType
 
 MAX_SHARD_BYTES = 5_000_000_000
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Frequencies and a router's bias, whose small differences half precision would lose.
-_ALWAYS_FP32 = ("inv_freq", "expert_bias", "e_score_correction_bias")
+# Frequencies, a router's bias and DoRA's lengths, whose fine differences 16 bits would lose.
+_ALWAYS_FP32: tuple[str, ...] = ("inv_freq", "expert_bias", "e_score_correction_bias")
+_ALWAYS_FP32 += ("lora_magnitude_vector", "dora_scale")
 _ELEMENTS_AT_ONCE = 2**24
 TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 _NOT_PORTABLE = ("auto_map", "backend", "is_local", "local_files_only")
@@ -37,6 +38,11 @@ class ExportFolder:
     """What its user should know, such as what it lacks."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     """For the header of each safetensors file."""
+    is_one_file: bool = False
+    """Whether only its one safetensors file will be kept."""
+
+    def with_metadata(self, more: Mapping[str, str]) -> "ExportFolder":
+        return replace(self, metadata={**self.metadata, **more})
 
     @property
     def dtype(self) -> torch.dtype:

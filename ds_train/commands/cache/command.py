@@ -22,7 +22,7 @@ from ds_train.checkpoint.revisions import resolve
 from ds_train.commands.cache.encoding import Encoder
 from ds_train.commands.cache.mirror import Mirror
 from ds_train.data.dataset import source_names
-from ds_train.data.encoded import changed_settings
+from ds_train.data.encoded import Cacher, changed_settings
 from ds_train.data.index import index_job, summarize
 from ds_train.data.shards import open_shards, stated_splits
 from ds_train.data.source_kinds import READING_KEYS
@@ -37,6 +37,7 @@ from ds_train.family import EncoderUse, Family
 from ds_train.files import disk_space, read_text, replacing
 from ds_train.output import is_empty, not_empty
 from ds_train.processes import usable_cores
+from ds_train.recipe.data_schema import ALPHA, OWN_FILE
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import hidden_keys, redacted
 from ds_train.trainer.start.damage import saved_files
@@ -57,8 +58,12 @@ def cache(recipe: Recipe, out: Path, fp32: bool = False, dry_run: bool = False) 
     if (cacher := family.cacher()) is None:
         raise UserError(f"this {recipe.family} recipe has no frozen encoder to cache. Just train.")
     _check_place(recipe, out)
-    settings = cacher.settings()
-    mirrors = _mirrors(family, settings, out)
+    mirrors, settings = _mirrors(family, cacher, out), cacher.settings()
+    sources = [*recipe.data.sources, *recipe.validation.sources]
+    for source, name in zip(sources, source_names(sources), strict=True):
+        settings |= {f"{key} of {name}": v for key, v in cacher.source_settings(source).items()}
+        for reason in cacher.still_running(source):
+            logger.info(f"{source.path}: in training, {reason}.")
     plan: dict[str, Any] = {"version": CACHE_VERSION, "settings": settings, "fp32": fp32}
     plan["shards"] = {f"{m.path.parent.name}/{m.path.name}": m.header.digest for m in mirrors}
     plan["contents"] = [mirror.header.content for mirror in mirrors]
@@ -110,7 +115,7 @@ def _check_place(recipe: Recipe, out: Path) -> None:
         raise not_empty(out)
 
 
-def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[Mirror]:
+def _mirrors(family: Family[Any], cacher: Cacher, out: Path) -> list[Mirror]:
     recipe, mirrors = family.recipe, []
     sources = [*recipe.data.sources, *recipe.validation.sources]
     for number, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
@@ -119,6 +124,7 @@ def _mirrors(family: Family[Any], settings: dict[str, str], out: Path) -> list[M
         if any(shard.summary.cache for shard in shards):
             raise SourceError(f"{source.path} is a cache already. Name its source.")
         splits.refuse_mixed(stated_splits(shards), source.path)
+        settings = cacher.settings() | cacher.source_settings(source)
         mirrors += [
             Mirror(
                 shard,
@@ -225,5 +231,7 @@ def _cached_recipe(recipe: Recipe, out: Path) -> str:
     for source, name in zip(sources, names, strict=True):
         for key in (*READING_KEYS, "limit"):
             del source[key]
+        if source.get("mask") not in (None, ALPHA):
+            source["mask"] = OWN_FILE
         source |= {"path": str(out / _folder_name(name)), "name": name}
     return yaml.safe_dump(redacted(values), sort_keys=False, allow_unicode=True)

@@ -55,7 +55,7 @@ class _Reader(Dataset[_Read | UserError]):
             inputs = None if visit.problem else self._cacher.inputs(sample)
         except SkipSample:
             inputs = None
-        if inputs is not None and not self._cacher.keeps_images:
+        if inputs is not None and not self._cacher.keeps_images(visit.settings):
             files = {field: content for field, content in files.items() if field not in sizes}
         return _Read(files, origin, inputs)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from ds_train.checkpoint.format import Checkpoint, Damaged, oldest_first
 from ds_train.checkpoint.pretrained import headers_only
 from ds_train.checkpoint.revisions import resolve
+from ds_train.checkpoint.weights import stored_parameters
 from ds_train.commands.check.data import Data
 from ds_train.commands.check.page import check_page_path, write_page
 from ds_train.commands.check.report import Report, compare_weights
@@ -30,6 +32,7 @@ from ds_train.recipe.zero.config import ZeroConfig
 from ds_train.terminal import echo, printable_line
 from ds_train.trainer.disk import DiskEstimate
 from ds_train.trainer.run_folder import check_run_folder
+from ds_train.trainer.start.adapters import with_initial_adapters
 from ds_train.trainer.start.damage import saved_files
 from ds_train.trainer.start.point import StartingPoint
 from ds_train.trainer.start.weights import initial_files
@@ -53,10 +56,11 @@ def check(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
     resumed = _resumed(recipe)
     recipe = resolve(recipe, resumed).recipe
-    zero = replace(zero, recipe=recipe)
     with headers_only():
         files = saved_files(recipe, resumed) if resumed else initial_files(recipe)
+        recipe = with_initial_adapters(recipe, files, resumed)
         family = load_family(recipe, files)
+    zero = replace(zero, recipe=recipe)
     for callback in CALLBACKS:
         callback.check(family, resumed, hardware.count)
 
@@ -125,9 +129,15 @@ def _disk_need(
     progress = start.progress
     has_steps = data.planner.has_steps_left(*progress.place)
     last_step = max(data.length().count, progress.step + 1) if has_steps else progress.step
-    frozen = sum(each.nbytes for each in meta_model.model.parameters() if not each.requires_grad)
+    parameters = stored_parameters(meta_model.model)
+    frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
+    with suppress(UserError), headers_only():  # the report says why weights cannot be compared
+        shapes = {name: tuple(each.shape) for name, each in frozen.items()}
+        for name in start.published_tensors(shapes, shapes):
+            del frozen[name]
+    stored = sum(each.nbytes for each in frozen.values())
     return DiskEstimate.of(
-        recipe, meta_model.count(True), frozen, data.planner, progress, last_step
+        recipe, meta_model.count(True), stored, data.planner, progress, last_step
     )
 
 

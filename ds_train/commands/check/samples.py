@@ -38,6 +38,8 @@ class Card(NamedTuple):
     source: str
     pieces: list[CardPart]
     is_raw: bool
+    common: list[Shown]
+    """What it shares with other cards, which the page states once."""
 
     @property
     def is_tiled(self) -> bool:
@@ -60,7 +62,8 @@ def first_cards(family: Family[Any], data: Data, count: int) -> list[Card]:
                 shown = family.show(sample, family.encode(sample))
                 parts = list(_files(sample, family) if shown is None else shown)
                 source = data.sources[planned.visit.source].name
-                yield Card(planned, source, list(_pieces(parts)), is_raw=shown is None)
+                own = list(_pieces([part for part in parts if not part.is_common]))
+                yield Card(planned, source, own, shown is None, [p for p in parts if p.is_common])
 
     return list(itertools.islice(cards(), count))
 

@@ -177,6 +177,11 @@ In training order, as the model will see them.
 {% endif %}
 {% endif %}
 </p>
+{% set common = cards | map(attribute='common') | sum(start=[]) | unique | list %}
+{% for piece in common %}
+<p class="soft">{{ piece.note }}{{ ' ' ~ loop.index if common | length > 1 }}, before the captions:
+<code>{{ piece.content }}</code></p>
+{% endfor %}
 <div class="grid cards {{ 'wide' if pieces | length > 2 * cards | length }}">
 {% for card in cards %}
 <article>
@@ -194,6 +199,12 @@ In training order, as the model will see them.
 {% endfor %}
 <footer class="soft">step {{ card.planned.step }} &middot;
 {% if data.sources | length > 1 %}{{ card.source }} &middot; {% endif %}
+{% for piece in card.common if common | length > 1 %}
+{{ piece.note | lower }} {{ common.index(piece) + 1 }} &middot;
+{% endfor %}
+{% if card.planned.visit.settings.loss_weight != 1 %}
+loss weight {{ '%g' % card.planned.visit.settings.loss_weight }} &middot;
+{% endif %}
 {{ card.planned.cost.tokens | number }} tokens</footer>
 </article>
 {% endfor %}
@@ -202,16 +213,16 @@ In training order, as the model will see them.
 
 <h2 id="data">Data</h2>
 <section class="box"><table>
-<tr><th>source<th>samples<th>shards<th>share of the mix
+<tr><th>source<th>samples<th>in an epoch<th>shards<th>share of the mix
 {% for source in data.sources %}
 <tr><td>{{ source.name }} <span class="soft">{{ source.path | name }}</span>
   <td>{{ source.num_samples | number }} <span class="soft">{{ source.left_out | name }}</span>
-  <td>{{ source.shards | length | number }}
+  <td>{{ source.epoch_size | number }}<td>{{ source.shards | length | number }}
   <td>{{ (source.weight / data.sources | sum(attribute='weight')) | percent }}
 {% endfor %}
 {% for source in data.validation %}
 <tr><td>{{ source.name }} <span class="soft">{{ source.path | name }}</span>
-  <td>{{ source.num_samples | number }}<td>{{ source.shards | length | number }}<td>validation
+  <td>{{ source.num_samples | number }}<td><td>{{ source.shards | length | number }}<td>validation
 {% endfor %}
 </table>
 <p class="soft">{{ report.packing }}.</p>

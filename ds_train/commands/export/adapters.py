@@ -6,49 +6,93 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint import lora
+from ds_train.checkpoint.adapters.files import TRIGGER_KEY
+from ds_train.checkpoint.adapters.writing import LayoutAdapters
 from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
 from ds_train.checkpoint.format import Checkpoint, Origin
+from ds_train.checkpoint.lora import AdapterSet, without_adapters
 from ds_train.checkpoint.weights import LazyTensor
+from ds_train.commands.trained import Trained
 from ds_train.errors import UserError
 from ds_train.recipe.names import HubName
+from ds_train.recipe.option_schema import COMFYUI
+from ds_train.trainer.start.adapters import recipe_triggers
+from ds_train.trainer.start.damage import check_weights
+from ds_train.trainer.start.published_base import holds_published_base, with_published_base
 
 _BASE = "base"
+MERGE = "Export without the adapter option, which merges them."
 
 
-def write_adapters(
-    exporter: Exporter[Any],
-    source: Checkpoint,
-    origin: Origin,
-    ema: bool,
-    has_sound_base: bool,
-    out: ExportFolder,
-) -> None:
-    weights, settings, key_map = source.model_weights(ema), source.lora, exporter.key_map()
-    assert settings
-    layers = lora.adapted_layers(weights)
-    adapters = {layer: lora.read_adapter(weights, layer, settings) for layer in layers}
-    whole = {name: weights[name] for name in source.manifest.trained if not lora.is_adapter(name)}
-    base = str(origin.location)
-    if not has_sound_base:
+def write_adapters(exporter: Exporter[Any], trained: Trained, ema: bool, out: ExportFolder) -> None:
+    if trained.lora.location:
+        weights = trained.base_weights(ema, exporter.published_weights)
+        adapters = trained.given_adapters(weights)
+        base = str(trained.path.resolve() if trained.checkpoint else trained.origin.location)
+        if adapters.whole and not exporter.parts_in_adapters:
+            raise UserError(f"adapter files cannot hold {min(adapters.whole)} whole. {MERGE}")
+    else:
+        source = trained.checkpoint
+        settings = source.lora if source else None
+        assert source and settings
+        if settings.dora:  # its lengths are those of the frozen rows, and more
+            check_weights(source)
+            source = trained.with_base(source)
+        weights = source.model_weights(ema)
+        adapters = AdapterSet.of_run(weights, settings, source.manifest.trained)
+        adapters = adapters.scaled(trained.lora.strength, weights)
+        base = _name_the_base(exporter, trained, source, ema, out)
+    out = out.with_metadata({"base_model": base})
+    if exporter.format == COMFYUI:
+        out = with_title(out, trained, base, adapters.trigger)
+    key_map = exporter.key_map()
+    in_layout = LayoutAdapters(
+        key_map.adapters({layer: adapters.read(layer) for layer in adapters.ranks}),
+        key_map.weights(adapters.whole),
+        key_map.weights(without_adapters(weights)),
+    )
+    exporter.write_adapters(in_layout, base, out)
+
+
+def with_title(out: ExportFolder, trained: Trained, base: str | None, trigger: str) -> ExportFolder:
+    """For a file that travels alone. `trigger` is that of an adapter which has been given."""
+    trigger = trigger or recipe_triggers(trained.recipe.model_dump())
+    if trigger:
+        out.notes.append(f"Its trigger is: {trigger}")
+    described = {"base_model": base, TRIGGER_KEY: trigger}
+    described["modelspec.title"] = Path(out.location).name.removesuffix(".safetensors")
+    return out.with_metadata({key: text for key, text in described.items() if text})
+
+
+def _name_the_base(
+    exporter: Exporter[Any], trained: Trained, source: Checkpoint, ema: bool, out: ExportFolder
+) -> str:
+    """If no other place holds it, it is exported too."""
+    origin = trained.origin
+    if not trained.has_sound_base:
         out.notes.append(
             f"They were trained on {_described(origin)}, which has since changed or gone. The "
             "checkpoint's own copy is damaged."
         )
     elif _still_holds_the_base(exporter, source, origin):
         out.notes.append(f"Load them onto {_how_to_get(origin, exporter.format)}")
+    elif out.is_one_file:
+        out.notes.append(
+            f"They were trained on weights that {origin.location} does not hold. Export to a "
+            "folder, to get those too."
+        )
     else:
         base = f"{out.location}/{_BASE}"
         (out.path / _BASE).mkdir()
-        plain = {name: tensor for name, tensor in weights.items() if not lora.is_adapter(name)}
+        plain = without_adapters(trained.with_base(source).model_weights(ema))
         exporter.write_model(plain, replace(out, path=out.path / _BASE, location=base))
         out.notes.append(
             f"Load them onto {base}. It holds the weights that they were trained on, which "
             f"{origin.location} does not. If that has only moved, add model.init_from=ITS_PLACE."
         )
-    out = replace(out, metadata={"base_model": base})
-    exporter.write_adapters(key_map.adapters(adapters), key_map.weights(whole), base, out)
+        return base
+    return str(origin.location)
 
 
 def _still_holds_the_base(exporter: Exporter[Any], source: Checkpoint, origin: Origin) -> bool:
@@ -57,11 +101,13 @@ def _still_holds_the_base(exporter: Exporter[Any], source: Checkpoint, origin: O
         return True  # a commit cannot change
     with suppress(UserError):
         if found := Checkpoint.find(Path(location)):
-            there = found.merged_weights(origin.ema)
+            there = with_published_base(found).merged_weights(origin.ema)
         else:
             there = dict(exporter.published_weights(location, origin.ema))
         frozen = source.read("weights")
-        return all(n in there and _is_equal(there[n], frozen[n]) for n in source.manifest.base)
+        return holds_published_base(there, source) and all(
+            n in there and _is_equal(there[n], frozen[n]) for n in source.manifest.base
+        )
     return False
 
 

@@ -27,20 +27,23 @@ def check_repository(repository: str, public: bool) -> None:
     _check_visibility(repository, is_private, public)
 
 
-def push(folder: Path, repository: str, public: bool) -> str:
+def push(export: Path, repository: str, public: bool) -> str:
     """A repository that exists keeps its visibility. Returns a line to print."""
     api = HfApi()
     try:
         api.create_repo(repository, private=not public, exist_ok=True)
         found = api.model_info(repository)
         _check_visibility(repository, bool(found.private), public)
-        stale = _stale(folder, [each.rfilename for each in found.siblings or ()])
-        api.upload_folder(repo_id=repository, folder_path=folder, delete_patterns=stale or None)
+        stale = _stale(export, [each.rfilename for each in found.siblings or ()])
+        if export.is_file():
+            api.upload_file(repo_id=repository, path_or_fileobj=export, path_in_repo=export.name)
+        else:
+            api.upload_folder(repo_id=repository, folder_path=export, delete_patterns=stale or None)
     except UserError:
         raise
     except Exception as error:
         raise UserError(
-            f"cannot push to {repository}: {first_line(error)} The export in {folder} is complete; "
+            f"cannot push to {repository}: {first_line(error)} The export in {export} is complete; "
             "upload it with 'hf upload'."
         ) from None
     line = f"Pushed to {repository}, which is {'private' if found.private else 'public'}."

@@ -16,6 +16,7 @@ from ds_train.data.dataset import (
     source_names,
     visits_in_order,
 )
+from ds_train.data.kohya.sources import subsets_of
 from ds_train.data.samples import Skipped, Visit
 from ds_train.data.shards import stated_splits
 from ds_train.data.source_kinds import check_source, locate
@@ -25,6 +26,7 @@ from ds_train.errors import SourceError, UserError
 from ds_train.family import Family, Prompt
 from ds_train.files import read_text
 from ds_train.processes import usable_cores
+from ds_train.recipe.data_schema import Source
 from ds_train.recipe.parsing import parse_yaml
 
 logger = logging.getLogger(__name__)
@@ -104,6 +106,13 @@ class SourceArgument:
             training = open_sources(recipe.data, builders, family) if holds_out else []
             return open_validation_sources(recipe, training, builders, family)
         (source,) = recipe.validation.sources
+        subsets = subsets_of(source, recipe)
+        named = zip(subsets, source_names(subsets), strict=True)
+        return [self._opened(subset, name, family, builders) for subset, name in named]
+
+    def _opened(
+        self, source: Source, name: str, family: Family[Any], builders: Builders
+    ) -> IndexedSource:
         check_source(source)
         has_own_splits = locate(source).has_own_splits
         if source.split is None and has_own_splits:  # it would be `train`
@@ -113,9 +122,9 @@ class SourceArgument:
             source = source.model_copy(
                 update={"limit": min(self.limit, source.limit or self.limit)}
             )
-        opened = open_source(source, source_names([source])[0], builders, family)
+        opened = open_source(source, name, builders, family)
         splits.refuse_mixed(stated_splits(opened.shards), source.path)
-        return [opened]
+        return opened
 
 
 @dataclass

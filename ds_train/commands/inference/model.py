@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ds_train.checkpoint.weights import Weights, stored_tensors
-from ds_train.commands.trained import Trained
+from ds_train.commands.trained import LoraChoice, Trained
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import plan_in_order
 from ds_train.data.samples import Sample, Visit
@@ -34,10 +34,12 @@ class ModelSpec:
     computes_loss: bool = False
 
     @classmethod
-    def open(cls, path: Path, overrides: Sequence[str], ema: bool | None) -> Self:
+    def open(
+        cls, path: Path, overrides: Sequence[str], ema: bool | None, lora: LoraChoice | None = None
+    ) -> Self:
         if path.is_symlink() and path.name == "best":  # a run that goes on may move it
             path = path.parent / path.readlink()
-        trained = Trained.open(path, overrides, wants_ema=bool(ema))
+        trained = Trained.open(path, overrides, wants_ema=bool(ema)).with_lora(lora or LoraChoice())
         # A command reads its samples once, in the process that runs them.
         data = trained.recipe.data.model_copy(update={"workers": 0})
         trained = replace(trained, recipe=trained.recipe.model_copy(update={"data": data}))
@@ -51,15 +53,20 @@ class ModelSpec:
     def kind(self) -> str:
         return "EMA" if self.uses_ema else "exported" if self.trained.is_export else "raw"
 
+    @property
+    def lora(self) -> dict[str, Any]:
+        """The flags that change its adapters, by name."""
+        location, strength = self.trained.lora
+        flags = {"lora": location} if location else {}
+        return flags | ({"strength": strength} if strength != 1 else {})
+
     def open_family(self) -> Family[Any]:
         family = load_family(self.trained.recipe, self.trained.files, self.computes_loss)
         self.trained.check_encoders(self.overrides, lambda: family)
         return family
 
     def weights(self, family: Family[Any]) -> Weights:
-        if checkpoint := self.trained.checkpoint:
-            return checkpoint.merged_weights(self.uses_ema)
-        return family.published_weights(str(self.trained.recipe.model.init_from), self.uses_ema)
+        return self.trained.weights(self.uses_ema, family.published_weights)
 
 
 def short_names(specs: Sequence[ModelSpec]) -> list[str]:

@@ -20,6 +20,7 @@ from ds_train.commands.inference.listing import LISTING, Line, Listing, claim_nu
 from ds_train.commands.inference.model import LoadedModel, ModelSpec, short_names
 from ds_train.commands.inference.progress import showing_progress
 from ds_train.commands.inference.workers import Workers, count_ranks
+from ds_train.commands.trained import LoraChoice
 from ds_train.errors import UserError
 from ds_train.evaluation.jobs import Job, check_prompt, plan_jobs
 from ds_train.family import EncoderUse, Family
@@ -57,9 +58,10 @@ def sample(
     ema: bool | None = None,
     overrides: Sequence[str] = (),
     nproc: int | None = None,
+    lora: LoraChoice | None = None,
 ) -> None:
     overrides = [*overrides, *(request.source.overrides if request.source else ())]
-    specs = [ModelSpec.open(run, overrides, ema) for run in runs]
+    specs = [ModelSpec.open(run, overrides, ema, lora) for run in runs]
     samplers = [_Sampler(spec, specs[0], request) for spec in specs]
     if len(sizes := {each.total for each in samplers}) > 1:
         raise UserError("the models have different samples of the source. Run them one by one.")
@@ -100,6 +102,7 @@ class _Sampler:
         images = [*self._images, *(prompt.image for prompt in inputs.prompts if prompt.image)]
         return [
             *(str(trained.path.resolve()), weights, self.spec.uses_ema),
+            *(trained.lora, trained.lora.location and fingerprint(trained.lora.location)),
             trained.recipe.model_dump(mode="json", exclude=_NO_MATTER_TO_OUTPUTS),
             *(request.system, request.count, inputs.limit),
             [(prompt.text, prompt.seed) for prompt in inputs.prompts],
@@ -114,7 +117,8 @@ class _Sampler:
         spec, family, request, shown = self.spec, self._family, self._request, dict[int, Prompt]()
         done = sum(listing.has(start + position) for position in range(self.total))
         resumed = f", {done:,} of {self.total:,} done already" if done else ""
-        logger.info(f"Sampling from the {spec.kind} weights of {spec.name}{resumed}")
+        added = "".join(f", with --{flag} {value}" for flag, value in spec.lora.items())
+        logger.info(f"Sampling from the {spec.kind} weights of {spec.name}{added}{resumed}")
 
         def remaining() -> Iterator[Job]:
             for job in plan_jobs(family, self._inputs, skips.add, request.count, self._prepared):
@@ -136,6 +140,7 @@ class _Sampler:
             for output, job in zip(outputs, jobs, strict=True):
                 head = inputs_of(job, self._image_files(job))
                 tail = {"seed": job.case.prompt.seed, "checkpoint": spec.name, "weights": spec.kind}
+                tail |= spec.lora
                 lines = listing.add(start + job.position, head, output, tail, not request.source)
                 if not request.source:
                     _echo(listing.folder, lines)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ds_train.data.kohya.dataset_toml import is_toml
+from ds_train.data.kohya.folders import read_folders
 from ds_train.data.records import columns
 from ds_train.data.records.captions import find_captions
 from ds_train.data.records.images import is_image, upright_size
@@ -32,7 +34,7 @@ from ds_train.data.sources.tables.kinds import (
     Tables,
     first_records,
 )
-from ds_train.errors import SkipSample, UserError
+from ds_train.errors import SkipSample, SourceError, UserError
 from ds_train.recipe.data_schema import Source
 
 _SPLIT_FIX = "Add --split train, or --split all to pack all of it."
@@ -95,6 +97,12 @@ def _locate(source: Source) -> tuple[SourceKind, str]:
     path = Path(source.path)
     if not path.exists():
         raise UserError(f"{path} does not exist.")
+    if _has_repeats(source):
+        raise UserError(
+            f"{path} may be laid out for kohya, and shards cannot hold its repeats. Train on it as "
+            "it is; or pack its image folders with --layout files or --layout folders, and give "
+            "each of those sources its 'repeats'."
+        )
     if not path.is_dir():
         if source.layout != "auto":
             raise UserError(f"--layout applies to a folder, which {path} is not.")
@@ -117,6 +125,13 @@ def _locate(source: Source) -> tuple[SourceKind, str]:
     if layout == "files" and folder.images and not folder.captioned:
         hint += " To caption each image with the name of its folder, add --layout folders."
     return ImageFolder([path.absolute()]), hint
+
+
+def _has_repeats(source: Source) -> bool:
+    try:
+        return is_toml(source.path) or bool(read_folders(source, detects=True))
+    except SourceError:  # it is unclear
+        return True
 
 
 def _other_images(source: Source, located: SourceKind) -> list[str]:

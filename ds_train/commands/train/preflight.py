@@ -7,13 +7,15 @@ from pathlib import Path
 
 from ds_train.checkpoint.migrate import (
     DEFAULTS_VERSION,
+    KOHYA_FOLDERS_SINCE,
     defaults_version,
     former_defaults,
     stored_paths,
     with_former_behaviour,
 )
+from ds_train.data.kohya.sources import with_kohya_subsets
 from ds_train.data.source_kinds import check_source
-from ds_train.data.sources.kind import may_be_on_hub
+from ds_train.data.sources.kind import check_location
 from ds_train.errors import SourceError, UserError
 from ds_train.families import load_recipe
 from ds_train.recipe.option_schema import PLACEHOLDER
@@ -32,6 +34,7 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
             f"{name}: a stored recipe holds no secrets, so {key} is incomplete. Start the run with "
             f"its original command, or add {key}=... to this one."
         )
+    recipe = with_kohya_subsets(recipe, detects=version >= KOHYA_FOLDERS_SINCE)
     zero = load_zero_config(recipe, name)
     stored = set(map(without_secrets, stored_paths(recipe.run.path)))
 
@@ -45,10 +48,11 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
             check_source(each, is_new=is_new(each.path))
         except SourceError as error:
             raise SourceError(error.problem, "validation.sources") from None
-    location = recipe.model.init_from
-    is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
-    if location and not (is_resuming or Path(location).exists() or may_be_on_hub(location)):
-        raise UserError(f"model.init_from: {location} does not exist (looking from {Path.cwd()}).")
+    if not any(recipe.run.path.glob("checkpoints/step-*")):
+        check_location("model.init_from", recipe.model.init_from)
+        check_location(
+            "lora.init_from", recipe.lora.init_from if recipe.lora else None, may_be_file=True
+        )
     if recipe.evaluation:
         _check_program(recipe.evaluation.filled(run=recipe.run.path.absolute())[0])
     # By its metadata, as any folder named wandb can be imported, and it leaves such folders.

@@ -22,6 +22,8 @@ Image.MAX_IMAGE_PIXELS = None
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 2**28
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
+Place = tuple[float, float] | None
+"""Of a crop: across and down, each in [0, 1). None is the centre."""
 EXTENSIONS = frozenset(
     {
         "jpg",
@@ -146,15 +148,15 @@ def checked_image(field: str, members: Mapping[str, Member], max_pixels: int) ->
     return field
 
 
-def decode_image(data: bytes) -> Image.Image:
+def decode_image(data: bytes, ignores_alpha: bool = False) -> Image.Image:
     """An upright sRGB image, with transparency laid on white."""
     with opened(io.BytesIO(data)) as stored:
-        return upright_rgb(stored)
+        return upright_rgb(stored, ignores_alpha)
 
 
-def upright_rgb(stored: Image.Image) -> Image.Image:
+def upright_rgb(stored: Image.Image, ignores_alpha: bool = False) -> Image.Image:
     stored.load()
-    return upright(as_viewed(stored), orientation_of(stored))
+    return upright(as_viewed(stored, ignores_alpha), orientation_of(stored))
 
 
 @contextmanager
@@ -187,18 +189,18 @@ def open_image(path: Path, key: str) -> Image.Image:
         raise UserError(f"{key}: {path}: {error}") from None
 
 
-def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
-    """Resizes an image to cover `size`, and cuts out the centre."""
+def cover_and_crop(image: Image.Image, size: Size, place: Place = None) -> Image.Image:
+    """Resizes an image to cover `size`, and cuts that out."""
     covering = covering_size(image.size, size)
     for half in _halvings(image.size, size):
         image = image.resize(half, Image.Resampling.BOX)
-    left, top, right, bottom = centre = centre_of(covering, size)
+    left, top, right, bottom = box = crop_box(covering, size, place)
     if covering[0] * covering[1] > 16 * size[0] * size[1]:
         # A sliver would grow to gigabytes before being cut, so resize only the part that is kept.
         x, y = image.width / covering[0], image.height / covering[1]
         kept = (left * x, top * y, right * x, bottom * y)
         return image.resize(size, Image.Resampling.BICUBIC, box=kept)
-    return image.resize(covering, Image.Resampling.BICUBIC).crop(centre)
+    return image.resize(covering, Image.Resampling.BICUBIC).crop(box)
 
 
 def covering_size(original: Size, size: Size) -> Size:
@@ -207,8 +209,9 @@ def covering_size(original: Size, size: Size) -> Size:
     return round(width * scale), round(height * scale)
 
 
-def centre_of(covering: Size, size: Size) -> tuple[int, int, int, int]:
-    left, top = (covering[0] - size[0]) // 2, (covering[1] - size[1]) // 2
+def crop_box(covering: Size, size: Size, place: Place = None) -> tuple[int, int, int, int]:
+    spare = covering[0] - size[0], covering[1] - size[1]
+    left, top = (int(place[n] * (spare[n] + 1)) if place else spare[n] // 2 for n in (0, 1))
     return left, top, left + size[0], top + size[1]
 
 
@@ -222,7 +225,7 @@ def _halvings(original: Size, size: Size) -> Iterator[Size]:
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT, _SIGNED = 258, 339, 2  # TIFF's tags, and one value
 
 
-def as_viewed(stored: Image.Image) -> Image.Image:
+def as_viewed(stored: Image.Image, ignores_alpha: bool = False) -> Image.Image:
     """In mode RGB, with transparency laid on white."""
     image = _in_8_bits(stored) if stored.mode == "F" or stored.mode.startswith("I") else stored
     alpha = None
@@ -232,7 +235,7 @@ def as_viewed(stored: Image.Image) -> Image.Image:
     mode = {"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if (profile := stored.info.get("icc_profile")) and (transform := _to_srgb(profile, mode)):
         image = transform.apply(image.convert(mode))
-    if alpha is None:
+    if alpha is None or ignores_alpha:
         return image.convert("RGB")
     image = image.convert("RGBA")
     image.putalpha(alpha)

@@ -30,8 +30,8 @@ class _Jpeg(NamedTuple):
 class LazyImage:
     """Stands in for the upright image, which it decodes once it knows the size that is wanted."""
 
-    def __init__(self, content: bytes, may_reduce: bool) -> None:
-        self.content, self.may_reduce = content, may_reduce
+    def __init__(self, content: bytes, may_reduce: bool, ignores_alpha: bool = False) -> None:
+        self.content, self.may_reduce, self.ignores_alpha = content, may_reduce, ignores_alpha
 
     @property
     def size(self) -> Size:
@@ -56,17 +56,17 @@ class LazyImage:
         resized = _resized(reduced, filled, images.turned(size, orientation), how)
         return images.upright(resized, orientation)
 
-    def cover_and_crop(self, size: Size) -> Image.Image:
+    def cover_and_crop(self, size: Size, place: images.Place = None) -> Image.Image:
         """The same region as `images.cover_and_crop` cuts from the whole image."""
         covering = images.covering_size(self.size, size)
         if self.factor_for(covering) == 1:
-            return images.cover_and_crop(self._whole, size)
+            return images.cover_and_crop(self._whole, size, place)
         resized = self.resize(covering, Image.Resampling.BICUBIC)
-        return resized.crop(images.centre_of(covering, size))
+        return resized.crop(images.crop_box(covering, size, place))
 
     @cached_property
     def _whole(self) -> Image.Image:
-        return images.decode_image(self.content)
+        return images.decode_image(self.content, self.ignores_alpha)
 
     @cached_property
     def _jpeg(self) -> _Jpeg | None:

@@ -17,8 +17,9 @@ from ds_train.data.records.captions import DEFAULT_FIELDS
 from ds_train.data.sources import splits
 from ds_train.data.sources.reader import ShardReader
 from ds_train.data.sources.remote import Url, matching
-from ds_train.errors import SourceError
+from ds_train.errors import SourceError, UserError
 from ds_train.recipe.data_schema import FolderLayout, Source
+from ds_train.recipe.names import HubName
 
 MAX_EXPANDED = 1_000_000
 TABLES = (".parquet", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
@@ -107,8 +108,18 @@ class SourceKind(ABC):
 
 def may_be_on_hub(location: str) -> bool:
     is_owner_and_name = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@[\w./%-]+)?", location)
-    is_file_name = location.lower().endswith((".tar", *TABLES, *META_FILES))
+    is_file_name = location.lower().endswith((".tar", ".toml", *TABLES, *META_FILES))
     return bool(is_owner_and_name and not is_file_name and not Path(is_owner_and_name[1]).is_dir())
+
+
+def check_location(key: str, location: str | None, may_be_file: bool = False) -> None:
+    """With `may_be_file`, a Hub name may go on with a file of its repository."""
+    if not location or Path(location).exists():
+        return
+    name = HubName.of(location) if may_be_file else None
+    repository = name.repository if name else location
+    if repository.endswith(".safetensors") or not may_be_on_hub(repository):
+        raise UserError(f"{key}: {location} does not exist (looking from {Path.cwd()}).")
 
 
 def each_once(files: list[Path]) -> list[Path]:

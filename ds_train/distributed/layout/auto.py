@@ -66,7 +66,7 @@ def _eager_minutes(estimator: Estimator) -> float:
 def _caching(estimator: Estimator, choice: Choice) -> Chosen:
     """Each rank keeps its own encoder cache, and a sample may go to any rank."""
     family, workload = estimator.family, estimator.workload
-    gib, size = estimator.recipe.data.encoder_cache_gib, workload.planner.epoch_size
+    gib, size = estimator.recipe.data.encoder_cache_gib, workload.planner.num_samples
     is_of_use = gib and family.has_costly_encoders and not workload.encoder_use.is_cached
     is_small = size <= _MOST_CACHED_SAMPLES
     if not (is_of_use and is_small and workload.epochs >= _FEWEST_VISITS * estimator.gpus.count):

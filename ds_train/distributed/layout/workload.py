@@ -49,7 +49,7 @@ class Workload:
 
     @property
     def epochs(self) -> float:
-        return self.num_steps * fmean(len(p.costs) for p in self.plans) / self.planner.epoch_size
+        return self.num_steps * fmean(len(p.costs) for p in self.plans) / self.planner.num_samples
 
     @property
     def tokens_per_step(self) -> float:

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     is_fill: Tensor  # [outputs]
     sample_of_output: Tensor  # [outputs]
     num_samples: int
+    sample_of_token: Tensor  # [tokens]
 
 
 def refuse_images(sample: Sample) -> None:
@@ -79,7 +80,11 @@ class BatchMaker:
             joined([places >= examples[n].fill_start for n, places in masked.items()]).bool(),
             joined([np.full(len(places), number) for number, places in masked.items()]),
             len(examples),
+            joined([np.full(self._num_rows(examples[n].noised), n) for n in order]),
         )
+
+    def _num_rows(self, noised: Noised) -> int:
+        return sum(map(len, self.diffusion.halves(len(noised.ids), noised.prompt_length)))
 
     def _filled_length(self, answer: np.ndarray, length: int) -> int:
         settings, limit = self.settings, self.chat.settings.max_tokens

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
-from ds_train.checkpoint.export.key_map import Fusion, KeyMap
+from ds_train.checkpoint.key_map import Fusion, KeyMap
 from ds_train.checkpoint.pretrained import fetch, read_config
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
@@ -32,7 +32,7 @@ class Llada2Exporter(Exporter[Llada2Recipe]):
 
     @cached_property
     def config(self) -> Config:
-        if self.files:
+        if self.files or not self.base:
             return self.family().config
         return read_published_config(str(self.base), self.recipe.model.ignore_config_keys)
 

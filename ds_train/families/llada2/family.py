@@ -104,6 +104,9 @@ class Llada2(BatchedFamily[Llada2Recipe]):
             pairs = count_pairs(pattern.spans)
         return self.decoder.flops(len(batch.pack.ids), pairs, len(batch.pack.rows))
 
+    def samples_of_rows(self, batch: Batch) -> Mapping[str, Tensor]:
+        return {"^layers": batch.sample_of_token}
+
     def build_model(self) -> nn.Module:
         return Decoder(self.decoder)
 

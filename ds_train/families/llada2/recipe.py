@@ -147,6 +147,7 @@ class DiffusionSection(Section):
 
 
 class Llada2Recipe(Recipe):
+    weighs_samples: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = (
         "embeddings",
         "attention",

@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     captions: Tensor  # [caption tokens, caption width]
     layout: PackIndex
     places: Tensor  # [images]
+    mask: Tensor | None = None  # [patches, latents of a patch]
 
 
 class FrozenEncoders:
@@ -43,22 +44,22 @@ class FrozenEncoders:
         return self.text.identities() | {"encoders.vae": vae_identity(self.recipe.encoders.vae)}
 
     def load(self, use: EncoderUse, device: torch.device, dtype: torch.dtype) -> None:
-        if use.is_cached and not use.prompts:
-            return
-        self.text.load(device, dtype)
-        if use.is_cached:  # only the previews need it, and their texts are known
+        reads_texts, reads_images = self._needs(use)
+        if reads_texts or use.prompts:
+            self.text.load(device, dtype)
+        if use.prompts and not reads_texts:  # only the previews need it, and their texts are known
             positives, negative = self.recipe.sampling_texts([each.text for each in use.prompts])
             self.text.keep_only([*map(self.text.tokenize, (*positives, negative))])
-        if (settings := self.recipe.encoders.vae) is not None:
+        if (settings := self.recipe.encoders.vae) and (reads_images or use.prompts):
             self.codec = Vae.load(settings, device, dtype)
         self.cache = EncoderCache(use.cache_bytes)
 
     def load_on_meta(self, use: EncoderUse, dtype: torch.dtype) -> dict[str, nn.Module]:
         """Returns those that would stay on the device."""
-        found = {}
-        if not use.is_cached and (model := self.text.load_on_meta(dtype)):
+        found, (reads_texts, reads_images) = {}, self._needs(use)
+        if reads_texts and (model := self.text.load_on_meta(dtype)):
             found["text encoder"] = model
-        if (settings := self.recipe.encoders.vae) and (use.prompts or not use.is_cached):
+        if (settings := self.recipe.encoders.vae) and (reads_images or use.prompts):
             self.codec = vae = meta_vae(settings, dtype)
             found["VAE"] = vae.model
         return found
@@ -70,12 +71,22 @@ class FrozenEncoders:
         patches = [patchify(bucket, self._patch_size) for bucket in latents]
         captions = self._captions(batch)
         packed = torch.cat(patches) if patches else torch.empty_like(batch.noise)
-        return Inputs(packed, batch.noise, batch.t, captions, batch.layout, batch.places)
+        return Inputs(
+            packed, batch.noise, batch.t, captions, batch.layout, batch.places, batch.mask
+        )
 
     def latents_of(self, images: Tensor) -> Tensor:
         if images.is_floating_point():  # from a cache
             return images.float()
         return self.codec.encode(images.permute(0, 3, 1, 2) / 127.5 - 1)
+
+    def _needs(self, use: EncoderUse) -> tuple[bool, bool]:
+        """Whether samples need the text encoder, and the VAE."""
+        sources = (*self.recipe.data.sources, *self.recipe.validation.sources)
+        return (
+            not use.is_cached or any(source.varies_captions for source in sources),
+            not use.is_cached or any(source.random_crop for source in sources),
+        )
 
     def _known_latents(self, images: Tensor, digests: Sequence[Hashable]) -> Tensor:
         if not (digests and self.recipe.encoders.vae):

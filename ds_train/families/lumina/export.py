@@ -1,24 +1,31 @@
-"""Lumina in the published code's layout, and as a diffusers pipeline."""
+"""Lumina in the published code's layout, as a diffusers pipeline, and for ComfyUI."""
 
+import json
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
+from ds_train.checkpoint.adapters.files import (
+    CONFIG_KEY,
+    DIFFUSERS_FILE,
+    DIFFUSERS_PREFIX,
+    GAINS_KEY,
+)
+from ds_train.checkpoint.adapters.writing import LayoutAdapters
 from ds_train.checkpoint.description import Description
 from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
-from ds_train.checkpoint.export.key_map import Fusion, KeyMap
-from ds_train.checkpoint.lora import Adapter, stored_adapters
+from ds_train.checkpoint.key_map import Fusion, KeyMap
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
 from ds_train.families.lumina.architecture import AUTO, PUBLISHED_KEYS, SIZES
 from ds_train.families.lumina.convert import EMA, RAW, check_config, open_published
 from ds_train.families.lumina.export_encoders import write_local_encoders, write_pipeline
 from ds_train.families.lumina.recipe import LuminaRecipe
+from ds_train.recipe.option_schema import COMFYUI
 
 _QK_NORM_EPS = 1e-5  # neither layout has a key for it
 _TO_DIFFUSERS = {
@@ -39,7 +46,7 @@ _TO_DIFFUSERS = {
 
 
 class LuminaExporter(Exporter[LuminaRecipe]):
-    formats = ("upstream", "diffusers")
+    formats = ("upstream", "diffusers", "comfyui")
     publishes_ema = True
 
     def check(self) -> None:
@@ -54,7 +61,7 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         return open_published(location, ema)
 
     def key_map(self) -> KeyMap:
-        if self.format == "upstream":
+        if self.format != "diffusers":
             return KeyMap()
         shape = self.recipe.model.architecture()
         rows = shape.kv_heads * shape.head_dim
@@ -63,6 +70,10 @@ class LuminaExporter(Exporter[LuminaRecipe]):
         )
 
     def write(self, weights: Weights, out: ExportFolder) -> None:
+        if self.format == COMFYUI:
+            out = self._for_comfyui(out, "lumina-2")
+            out.safetensors("lumina_2.safetensors", self._with_unused(weights))
+            return
         config = self._config(weights)
         if self.format == "upstream":
             self._write_upstream(weights, config, out)
@@ -84,14 +95,35 @@ class LuminaExporter(Exporter[LuminaRecipe]):
                 del description.recipe["encoders"]["vae"]["subfolder"]
         return description
 
-    def write_adapters(
-        self, adapters: Mapping[str, Adapter], whole: Weights, base: str, out: ExportFolder
-    ) -> None:
+    def write_adapters(self, adapters: LayoutAdapters, base: str, out: ExportFolder) -> None:
         if self.format == "upstream":
-            super().write_adapters(adapters, whole, base, out)
+            super().write_adapters(adapters, base, out)
+        elif self.format == COMFYUI:
+            gains = {GAINS_KEY: "the frozen rows' lengths"} if adapters.is_dora else {}
+            out = self._for_comfyui(out, "lumina-2/lora").with_metadata(gains)
+            out.safetensors("lora.safetensors", adapters.for_comfyui())
         else:
-            tensors = stored_adapters(adapters, "transformer.")
-            out.safetensors("pytorch_lora_weights.safetensors", tensors)
+            if (config := adapters.peft_config(base))["rank_pattern"]:  # or all get one alpha
+                stated = {DIFFUSERS_PREFIX + key: value for key, value in config.items()}
+                out = out.with_metadata({CONFIG_KEY: json.dumps(stated)})
+            out.safetensors(DIFFUSERS_FILE, adapters.for_peft(DIFFUSERS_PREFIX))
+
+    def _for_comfyui(self, out: ExportFolder, architecture: str) -> ExportFolder:
+        shape = self.recipe.model.architecture()
+        if replace(shape, layers=SIZES["2B"].layers) != SIZES["2B"]:
+            out.notes.append("ComfyUI assumes the released model's sizes, which these are not.")
+        described = {
+            "sai_model_spec": "1.0.1",
+            "architecture": architecture,
+            "implementation": "https://github.com/Alpha-VLLM/Lumina-Image-2.0",
+            "resolution": "x".join(map(str, self.recipe.sample_size())),
+        }
+        return out.with_metadata({f"modelspec.{key}": text for key, text in described.items()})
+
+    def _with_unused(self, weights: Weights) -> Weights:
+        """The published model has a norm that it never applies."""
+        width = self.recipe.model.architecture().width
+        return {**weights, "norm_final.weight": LazyTensor.of([width], lambda: torch.ones(width))}
 
     def _config(self, weights: Weights) -> dict[str, Any]:
         recipe, shape = self.recipe, self.recipe.model.architecture()
@@ -111,15 +143,12 @@ class LuminaExporter(Exporter[LuminaRecipe]):
 
     def _write_upstream(self, weights: Weights, config: dict[str, Any], out: ExportFolder) -> None:
         shape = self.recipe.model.architecture()
-        unused = {
-            "norm_final.weight": LazyTensor.of([shape.width], lambda: torch.ones(shape.width))
-        }
-        out.safetensors(f"{RAW}.safetensors", {**weights, **unused})
+        out.safetensors(f"{RAW}.safetensors", self._with_unused(weights))
         with safe_open(out.path / f"{RAW}.safetensors", framework="pt") as file:
             mapped = {name: file.get_tensor(name) for name in file.offset_keys()}
             torch.save(mapped, out.path / f"{RAW}.pth")
         # demo.py reads this one under --ema.
-        out.safetensors(f"{EMA}.safetensors", {**(self.ema or weights), **unused})
+        out.safetensors(f"{EMA}.safetensors", self._with_unused(self.ema or weights))
         out.json("model_args.json", config)
 
         plain = replace(shape, qk_norm=True)

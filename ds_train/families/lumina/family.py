@@ -7,6 +7,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import Weights
+from ds_train.data.augmentation.captions import completed_caption
 from ds_train.data.records.captions import find_captions
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.errors import UserError
@@ -56,7 +57,7 @@ class Lumina(BatchedFamily[LuminaRecipe]):
         return self.batches.encode(sample)
 
     def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
-        return show_example(self.recipe, self.encoders.text, sample, encoded)
+        return show_example(self.batches, self.encoders.text, sample, encoded)
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)
@@ -66,6 +67,17 @@ class Lumina(BatchedFamily[LuminaRecipe]):
 
     def flops(self, batch: Batch) -> float:
         return pack_flops(self.shape, batch.layout)
+
+    def samples_of_rows(self, batch: Batch) -> Mapping[str, Tensor]:
+        layout, of_text = batch.layout, batch.places.argsort()
+        of_image = of_text.repeat(len(self.terms))  # the pooled views follow in the same order
+        lengths = torch.tensor([len(text) for text in batch.texts], dtype=torch.long)
+        return {
+            r"\d\.adaLN_modulation": of_image,
+            "^context_refiner": of_text.repeat_interleave(lengths),
+            "^noise_refiner": of_image[layout.image_of_patch],
+            "^layers": of_image[layout.image_of_token],
+        }
 
     def build_model(self) -> nn.Module:
         return NextDiT(self.shape, self.recipe.latent_channels, self.encoders.text.width)
@@ -129,4 +141,5 @@ class Lumina(BatchedFamily[LuminaRecipe]):
 
     def case(self, sample: Sample) -> Case:
         fields = dict.fromkeys([*self.recipe.captions.fields, "json.prompt"])
-        return Case(Prompt(find_captions(sample.files, [*fields])[1][0]))
+        caption = find_captions(sample.files, [*fields])[1][0]
+        return Case(Prompt(completed_caption(caption, sample.visit.settings)))

@@ -17,9 +17,9 @@ from ds_train.families.lumina.architecture import (
     Architecture,
     encoders_of,
 )
-from ds_train.recipe.data_schema import DataSection
+from ds_train.recipe.data_schema import DataSection, ImageSource, TrainingSource
 from ds_train.recipe.family_schema import ImageSize, Side, Solver, VaeSection
-from ds_train.recipe.schema import ModelSection, Recipe, SampleSection
+from ds_train.recipe.schema import ModelSection, Recipe, SampleSection, ValidationSection
 from ds_train.recipe.validation import (
     Count,
     Fraction,
@@ -31,6 +31,7 @@ from ds_train.recipe.validation import (
     Section,
     Whole,
     also_reads,
+    path_alone,
     validate,
 )
 
@@ -167,7 +168,26 @@ def _size_alone(value: Any) -> Any:
     return {"size": value} if isinstance(value, str | int) else value
 
 
+class LuminaSource(ImageSource):
+    random_crop: bool = False
+    """Cut the bucket out of the resized image at a random place, and not at its centre."""
+    resolution: Side | None = None
+    """The size of the one among `data.resolutions` at which it trains. By default, at all."""
+
+
+class LuminaTrainingSource(LuminaSource, TrainingSource):
+    pass
+
+
+class LuminaValidation(ValidationSection):
+    sources: tuple[Annotated[LuminaSource, BeforeValidator(path_alone)], ...] = ()
+
+
 class LuminaData(DataSection):
+    sources: Annotated[
+        tuple[Annotated[LuminaTrainingSource, BeforeValidator(path_alone)], ...],
+        Field(min_length=1),
+    ]
     resolutions: Annotated[
         tuple[Annotated[Resolution, BeforeValidator(_size_alone)], ...], Field(min_length=1)
     ] = (Resolution(size=1024),)
@@ -232,6 +252,7 @@ class LuminaSample(SampleSection):
 
 
 class LuminaRecipe(Recipe):
+    weighs_samples: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = ("text", "image", "time", "blocks", "output")
 
     model: LuminaModel = LuminaModel()
@@ -239,6 +260,7 @@ class LuminaRecipe(Recipe):
     data: LuminaData
     captions: CaptionsSection = CaptionsSection()
     flow: FlowSection = FlowSection()
+    validation: LuminaValidation = LuminaValidation()
     sample: LuminaSample = LuminaSample()
 
     @property
@@ -250,6 +272,10 @@ class LuminaRecipe(Recipe):
         """The side of the square of pixels that one token stands for."""
         stride = self.encoders.vae.stride if self.encoders.vae else 1
         return stride * self.model.architecture().patch_size
+
+    @property
+    def has_pooled_buckets(self) -> bool:
+        return bool(self.flow.pooled_weight) or self.data.pooled_buckets
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:
@@ -304,16 +330,26 @@ class LuminaRecipe(Recipe):
         def pools_into_whole_patches(side: int) -> bool:
             return side >= POOLING and side * patch // POOLING % patch == 0
 
-        is_pooled = self.flow.pooled_weight or self.data.pooled_buckets
         return tuple(
             (columns * cell, rows * cell)
             for columns, rows in grids_within((resolution.size // cell) ** 2, resolution.max_aspect)
-            if not is_pooled or all(map(pools_into_whole_patches, (columns, rows)))
+            if not self.has_pooled_buckets or all(map(pools_into_whole_patches, (columns, rows)))
         )
 
     def sample_size(self) -> Size:
         buckets = self.buckets(max(self.data.resolutions, key=lambda resolution: resolution.size))
         return self.sample.size or max(buckets, key=lambda size: (min(size) / max(size), size))
+
+    @model_validator(mode="after")
+    def _resolutions_of_sources_exist(self) -> Self:
+        sizes = [resolution.size for resolution in self.data.resolutions]
+        for source in (*self.data.sources, *self.validation.sources):
+            if source.resolution not in (None, *sizes):
+                raise ValueError(
+                    f"{source.path} has the resolution {source.resolution}. Add that to "
+                    "data.resolutions."
+                )
+        return self
 
     @model_validator(mode="after")
     def _sizes_are_whole_patches(self) -> Self:

@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     tiles: Tiles
     sample_of_output: Tensor  # [outputs]: its sample's place among those given
     num_samples: int
+    sample_of_token: Tensor  # [tokens]
 
 
 class BatchMaker:
@@ -96,7 +97,8 @@ class BatchMaker:
             [tile for number in order for tile in examples[number].tiles], pack.ids
         )
         owners = [np.full(examples[number].tokens.supervised.sum(), number) for number in order]
-        return Batch(pack, tiles, joined(owners), len(examples))
+        of_tokens = [np.full(len(examples[number].tokens.ids), number) for number in order]
+        return Batch(pack, tiles, joined(owners), len(examples), joined(of_tokens))
 
     def case(self, sample: Sample) -> Case:
         fields = all_images(sample.visit.members, self.recipe.data.max_pixels)

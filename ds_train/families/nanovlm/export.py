@@ -7,7 +7,7 @@ import torch
 
 from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
-from ds_train.checkpoint.export.key_map import Fusion, KeyMap
+from ds_train.checkpoint.key_map import Fusion, KeyMap
 from ds_train.checkpoint.pretrained import find_files, read_config
 from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.errors import UserError
@@ -63,7 +63,7 @@ class NanoVlmExporter(Exporter[NanoVlmRecipe]):
 
     @cached_property
     def architecture(self) -> Architecture:
-        if self.files:
+        if self.files or not self.base:
             return self.family().architecture
         return convert.read_architecture(str(self.base), self.recipe.model.ignore_config_keys)
 

@@ -91,6 +91,13 @@ class NanoVlm(BatchedFamily[NanoVlmRecipe]):
         pairs = int(pack.positions.sum()) + len(pack.ids)
         return self._flops(len(pack.ids), pairs, len(pack.rows), len(batch.tiles.pixels))
 
+    def samples_of_rows(self, batch: Batch) -> Mapping[str, Tensor]:
+        of_tile = batch.sample_of_token[batch.tiles.rows[:: self.architecture.tile_tokens]]
+        return {
+            r"^vision\.layers": of_tile.repeat_interleave(self.architecture.grid**2),
+            r"^language\.layers": batch.sample_of_token,
+        }
+
     def build_model(self) -> nn.Module:
         return VisionLanguageModel(self.architecture, self.decoder)
 

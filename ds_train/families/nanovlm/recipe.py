@@ -64,6 +64,7 @@ class ImagesSection(Section):
 
 
 class NanoVlmRecipe(Recipe):
+    weighs_samples: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = ("vision", "projector", "language")
 
     model: NanoVlmModel = NanoVlmModel()

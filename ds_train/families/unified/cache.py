@@ -22,6 +22,7 @@ from ds_train.families.unified.data.segments import Latents, Segment, VaeImage
 from ds_train.families.unified.data.sizing import Sizer
 from ds_train.family import Family
 from ds_train.nn.encoders.vae import Vae, vae_fingerprint
+from ds_train.recipe.data_schema import Source
 
 # Which of a sample's images a visit shows is a matter of chance, so several are tried.
 _MOST_VISITS, _VISITS_WITHOUT_NEWS = 24, 3
@@ -55,7 +56,15 @@ class UnifiedCacher:
     family: Family[Any]
     sizer: Sizer
     encoders: FrozenEncoders
-    keeps_images = True
+
+    def keeps_images(self, source: Source) -> bool:
+        return True
+
+    def source_settings(self, source: Source) -> dict[str, str]:
+        return {}  # an entry is known by its pixels
+
+    def still_running(self, source: Source) -> list[str]:
+        return []
 
     def settings(self) -> dict[str, str]:
         return {
@@ -75,7 +84,9 @@ class UnifiedCacher:
             except SkipSample:
                 segments = []
             shown = (each.canvas for each in segments if isinstance(each, Latents))
-            found = {_name(canvas.pixels): canvas.pixels for canvas in shown if canvas}
+            seen = [canvas.pixels for canvas in shown if canvas]
+            seen += [pixels[:, ::-1].copy() for pixels in seen if visit.settings.flip]
+            found = {_name(pixels): pixels for pixels in seen}
             last_news = number if found.keys() - images.keys() else last_news
             images |= found
             showings.update(found.keys())

@@ -35,7 +35,7 @@ class UnifiedExporter(Exporter[UnifiedRecipe]):
 
     @cached_property
     def architecture(self) -> Architecture:
-        if self.files:
+        if self.files or not self.base:
             return self.family().architecture
         return convert.read_architecture(self.recipe.model, str(self.base))
 

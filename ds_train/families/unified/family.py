@@ -8,12 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from ds_train.checkpoint.pretrained import identity
 from ds_train.checkpoint.weights import Weights
+from ds_train.data.augmentation.images import is_flipped
 from ds_train.data.records.tokenizers import Tokenizer
 from ds_train.data.samples import Cost, Sample, Visit
 from ds_train.data.shards import RowFilter
@@ -95,6 +97,9 @@ class Unified(BatchedFamily[RecipeT]):
         )
         language = self.architecture.language
         backbones.check_length(language, recipe.chat.max_tokens, each_has_a_position=False)
+        shares_layers = recipe.model.generation and self.architecture.experts != "mot"
+        if recipe.lora and recipe.lora.dropout and shares_layers:
+            raise UserError("lora.dropout needs experts that share no layer. Set it to 0.")
         self.decoder = DecoderShape(language)
         self.branches = branches = assembly.branches(recipe, self.architecture, self._is_training)
         self.architecture = replace(self.architecture, reg_width=branches.reg_width)
@@ -144,7 +149,7 @@ class Unified(BatchedFamily[RecipeT]):
         return self.measurer_for(sample.visit.settings).case(sample)
 
     def show(self, sample: Sample, encoded: list[Segment]) -> Sequence[Shown]:
-        return show_example(self.vocabulary, encoded)
+        return show_example(self.vocabulary, encoded, is_flipped(sample.visit))
 
     def collate(self, samples: Sequence[Sequence[Segment]]) -> Batch:
         return self.packer.pack(samples)
@@ -163,6 +168,19 @@ class Unified(BatchedFamily[RecipeT]):
         return self._flops(
             len(stream.positions), pairs, len(stream.outputs), len(patches.places), patch_pairs
         )
+
+    def samples_of_rows(self, batch: Batch) -> Mapping[str, Tensor]:
+        stream, lengths = batch.stream, np.array(batch.sample_lengths, np.int64)
+        in_attention = torch.from_numpy(np.arange(len(lengths)).repeat(lengths))
+        sizes = len(stream.ids), len(stream.ids) + len(batch.patches.places)
+        of_ids, of_patches, generated = in_attention[stream.to_attention.inverse].tensor_split(
+            sizes
+        )
+        return {
+            GEN: generated,
+            r"^language_model\.model\.layers": torch.cat([of_ids, of_patches]),
+            r"^vit_model\..*layers": of_patches,
+        }
 
     # Model
 

@@ -63,7 +63,7 @@ def item_losses(outputs: Outputs, batch: Batch, encoded: Encoded) -> dict[str, T
     of_row, count = images.image_of_row, len(images.t)
     if outputs.velocity is not None:
         losses["flow"] = flow.image_errors(
-            outputs.velocity, encoded.latents, images.noise, of_row, count
+            outputs.velocity, encoded.latents, images.noise, of_row, count, images.mask
         )
     features = encoded.features
     if outputs.class_velocity is not None:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ds_train.families.preview import token_runs
+from ds_train.families.preview import shown_mask, token_runs
 from ds_train.families.unified.data.segments import Latents, Segment, Text, VitImage
 from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.family import Shown
 
 
-def show_example(vocabulary: Vocabulary, segments: Sequence[Segment]) -> list[Shown]:
+def show_example(
+    vocabulary: Vocabulary, segments: Sequence[Segment], is_flipped: bool
+) -> list[Shown]:
     shown = []
     for segment in segments:
         if isinstance(segment, Text):
@@ -24,7 +26,10 @@ def show_example(vocabulary: Vocabulary, segments: Sequence[Segment]) -> list[Sh
             is_target = segment.noise is not None
             note = _marker(vocabulary, segment)
             note += f"{1 - segment.t:.0%} noise" if is_target else "clean latents"
+            note += ", flipped" if is_flipped else ""
             shown.append(Shown(Image.fromarray(segment.canvas.pixels), is_target, note=note))
+            if segment.mask is not None:
+                shown.append(shown_mask(segment.mask))
         else:
             shown.append(Shown("", note="image dropped"))
     if not any(isinstance(segment, Text) for segment in segments):

@@ -48,5 +48,6 @@ def _configure() -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Or sizes that are equal by chance in the first pack would be taken for one.
     torch.fx.experimental._config.use_duck_shape = False
+    torch._dynamo.config.force_nn_module_property_static_shapes = False  # as LoRA dropout's are not
     # A failure in the middle of the backward pass would come too late to do without the compiler.
     torch._functorch.config.force_non_lazy_backward_lowering = True

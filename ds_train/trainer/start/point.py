@@ -5,9 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.format import Change, Checkpoint, Progress, checkpoint_path
+from ds_train.checkpoint.format import Change, Checkpoint, Progress, PublishedBase, checkpoint_path
 from ds_train.checkpoint.migrate import DEFAULTS_VERSION
 from ds_train.checkpoint.origin import origin_of
+from ds_train.checkpoint.pretrained import may_download_weights
 from ds_train.checkpoint.revisions import Resolved, resolve
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.dataset import IndexedSource
@@ -16,9 +17,12 @@ from ds_train.distributed.trainable import part_of
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.errors import UserError
 from ds_train.family import Family
-from ds_train.recipe.data_schema import DataSection
+from ds_train.recipe.data_schema import DataSection, TrainingSource
+from ds_train.recipe.option_schema import LoraSection
 from ds_train.recipe.schema import Recipe
 from ds_train.redaction import redacted
+from ds_train.trainer.start.adapters import initial_adapters
+from ds_train.trainer.start.published_base import is_pinned, sampled_digest, with_published_base
 from ds_train.trainer.start.resume import Resumption
 from ds_train.trainer.start.weights import (
     InitialWeights,
@@ -69,19 +73,41 @@ class StartingPoint:
             Progress(cursors=planner.start, by_source=[(0, 0)] * len(sources)),
         )
         self.owes_validation = self.owes_preview = False
+        self._published_base = checkpoint.manifest.published_base if checkpoint else None
         if checkpoint:
             self._resume(checkpoint, sources, planner)
 
     def fetch(self) -> None:
-        """Downloads what a new run starts from, which may take any time."""
-        if self.checkpoint is None:
-            _ = self._source, self._backbones
+        """Downloads what the run starts from, which may take any time."""
+        _ = self._whole_checkpoint if self.checkpoint else (self._source, self._backbones)
+
+    def whole_checkpoint(self) -> Checkpoint:
+        """With any frozen weights that it has left on the Hub. It is asked for once."""
+        checkpoint = self._whole_checkpoint
+        del self._whole_checkpoint  # or their files would stay mapped for the whole run
+        return checkpoint
+
+    def published_base(self) -> PublishedBase | None:
+        """Once the weights have been read."""
+        return None if self._family.recipe.checkpoint.keep_base else self._published_base
+
+    def published_tensors(self, shapes: Shapes, frozen: Collection[str]) -> list[str]:
+        """The frozen ones that no checkpoint need hold, as a Hub commit has them unchanged."""
+        recipe = self._family.recipe
+        if not recipe.lora or recipe.checkpoint.keep_base or not is_pinned(self.origin.location):
+            return []
+        if self.checkpoint:
+            return self._published_base.tensors if self._published_base else []
+        if parent := Checkpoint.find(Path(str(recipe.model.init_from))):
+            left = parent.manifest.published_base
+            frozen = set(frozen) & set(left.tensors if left else ())
+        source, given = self._source or {}, self._given or {}
+        return sorted(n for n in frozen if _has(source, n, shapes) and given.get(n) is source[n])
 
     def initial_weights(
         self, shapes: Shapes, parameters: Collection[str], frozen: Collection[str]
     ) -> InitialWeights:
-        family, source = self._family, self._source
-        given = None if source is None else family.adapted(source)
+        family, source, given = self._family, self._source, self._given
         weights = initial_weights(family, given, shapes, parameters)
         weights = with_backbones(weights, self._backbones)
         if settings := family.recipe.lora:
@@ -90,7 +116,12 @@ class StartingPoint:
             if untrained and not settings.allow_random_base:
                 raise self._random_base(untrained)
             self.origin.is_complete &= all(_has(source, name, shapes) for name in frozen)
-        del self._source, self._backbones  # or their files would stay mapped for the whole run
+            if (names := self.published_tensors(shapes, frozen)) and may_download_weights():
+                digest = sampled_digest(weights.weights, names)
+                self._published_base = PublishedBase(tensors=names, digest=digest)
+            if settings.init_from:
+                weights = _with_adapters(weights, family, settings)
+        del self._source, self._given, self._backbones  # or their files would stay mapped
         return weights
 
     def check_shapes(self, shapes: Shapes) -> None:
@@ -115,6 +146,15 @@ class StartingPoint:
     @cached_property
     def _source(self) -> Weights | None:
         return open_source(self._family)
+
+    @cached_property
+    def _given(self) -> Weights | None:
+        return None if self._source is None else self._family.adapted(self._source)
+
+    @cached_property
+    def _whole_checkpoint(self) -> Checkpoint:
+        assert self.checkpoint
+        return with_published_base(self.checkpoint, self._family.recipe.model.init_from)
 
     @cached_property
     def _backbones(self) -> Any:
@@ -167,11 +207,24 @@ class StartingPoint:
         )
 
 
+def _with_adapters(
+    initial: InitialWeights, family: Family[Any], settings: LoraSection
+) -> InitialWeights:
+    adapters = initial_adapters(family, initial.weights)
+    ranks = " and ".join(map(str, sorted(set(adapters.ranks.values()))))
+    note = f"Loading {len(adapters.ranks)} adapters of rank {ranks} from {settings.init_from}"
+    parameters = adapters.as_parameters(initial.weights, settings)
+    return InitialWeights({**initial.weights, **parameters}, [*initial.notes, note])
+
+
 def _has(weights: Weights | None, name: str, shapes: Shapes) -> bool:
     return weights is not None and name in weights and weights[name].shape == shapes[name]
 
 
 def _changes_losses(change: Change) -> bool:
-    """A family's own keys of `data`, such as its resolutions, decide what a validation loss is."""
-    section, key, *_ = *change.key.split("."), ""
+    """A family's own keys of `data`, such as its resolutions, decide what a validation loss is.
+    So do its own keys of a source."""
+    section, key, *rest = *change.key.split("."), ""
+    if key == "sources" and len(rest) > 2:
+        return rest[1] not in TrainingSource.model_fields
     return section == "data" and key not in DataSection.model_fields

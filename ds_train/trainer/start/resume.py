@@ -20,7 +20,7 @@ from ds_train.redaction import redacted
 
 # Changing these would make the weights, or the place in the data, mean something else.
 _OF_THE_MODEL, _OF_THE_ORDER = ("family", "model.", "lora."), ("run.seed", "data.shuffle_shards")
-_OF_THE_START = ("model.init_", "lora.allow_random_base")  # they apply to a new run alone
+_OF_THE_START = ("model.init_", "lora.init_", "lora.allow_random_base")  # for a new run alone
 _OF_THE_LENGTH = ("train.steps", "train.epochs")
 # With other values of these, the same steps give the same weights. What lies at a path is compared.
 _OPERATIONAL = re.compile(
@@ -62,8 +62,8 @@ class Resumption:
         self.changes = [change for change in found if change not in self.ignored]
 
         written = {".".join(path) for path, _ in settings(stored)}
-        if (stored.get("lora") is None) != (recipe.lora is None):
-            written |= {change.key for change in found if change.key.startswith("lora")}
+        written |= {change.key for change in found if change.key.startswith("lora")}
+        written.discard("lora.dropout")
         fixed = [change for change in self.changes if change.key in written]
         refused = [change for change in fixed if change.key.startswith(_OF_THE_MODEL)]
         refused = refused or list(_changed_encoders(checkpoint, encoders, self.changes))
@@ -91,7 +91,7 @@ class Resumption:
             for change in (*self._substantial(), *self.ignored)
             if change.key.partition(".")[0] not in owed_sections
             and not (change.key in _OF_THE_LENGTH and train.steps == step)
-            and not (change.key == "model.init_from" and change.after is None)
+            and not (change.key.endswith(".init_from") and change.after is None)
         ]
         if undone:
             longer = f"train.steps above {step}" if train.steps else "train.epochs"

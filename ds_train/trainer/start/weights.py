@@ -20,6 +20,7 @@ from ds_train.errors import UserError
 from ds_train.families import FAMILIES
 from ds_train.family import Family
 from ds_train.recipe.schema import Recipe
+from ds_train.trainer.start.published_base import with_published_base
 
 Shapes = Mapping[str, tuple[int, ...]]
 _KEY = "model.init_from"
@@ -63,6 +64,7 @@ def open_source(family: Family[Any]) -> Weights | None:
         return family.published_weights(settings.init_from, settings.init_ema)
     if settings.init_ema and not checkpoint.has_ema:
         raise UserError(f"model.init_ema: {checkpoint.path} has no EMA. Set it to false.")
+    checkpoint = with_published_base(checkpoint)
     # The same adapters go on learning. Any others become a part of the frozen weights.
     if family.recipe.lora and family.recipe.lora.continues(checkpoint.lora):
         return checkpoint.model_weights(settings.init_ema)

@@ -32,6 +32,9 @@ class Entry:
     """Why it cannot be used, if its name or its record already shows that."""
     is_stray: bool = False
     """A file that belongs to no sample."""
+    mask: Path | None = None
+    default_caption: str | None = None
+    """For an image whose record, if it has one, holds no caption."""
 
     @classmethod
     def of_record(cls, place: str, record: Record) -> "Entry":
@@ -77,6 +80,8 @@ def text_files(entry: Entry, options: CaptionOptions, needs_caption: bool) -> di
     except OSError as error:
         raise SkipSample(f"{error.filename}: {error.strerror}") from None
     text = in_utf8(text, options.encoding) if options.encoding else text
+    if entry.default_caption is not None and not text:
+        record = {"text": entry.default_caption} | record  # the last of the caption keys
     record = {"source": entry.name} | record | _lists_in_cells(record)
     found = {"json": as_json(record)} | text
     roles = {key.partition(".")[0] for key in entry.images}

@@ -1,5 +1,6 @@
 """What a folder of images holds, and where its captions are, judged by names alone."""
 
+import glob
 import hashlib
 import os
 import posixpath
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from ds_train.data.records.images import is_image
 from ds_train.data.records.pairs import (
@@ -20,7 +22,7 @@ from ds_train.data.records.pairs import (
 )
 from ds_train.data.sources import splits
 from ds_train.errors import UserError
-from ds_train.recipe.data_schema import FolderLayout
+from ds_train.recipe.data_schema import FolderLayout, ImageSource, Source
 
 TEXTS = (".txt", ".caption")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.json", "metadata.tsv")
@@ -44,8 +46,15 @@ _STORAGE = re.compile(
 class Folder:
     """Names are relative to it, and in the order of a walk through its sorted listings."""
 
-    def __init__(self, path: Path, ignore: Sequence[str] = (), split: str | None = None) -> None:
-        self.path = path
+    def __init__(
+        self,
+        path: Path,
+        ignore: Sequence[str] = (),
+        split: str | None = None,
+        caption_extension: str | None = None,
+        recursive: bool = True,
+    ) -> None:
+        self.path, self._extension = path, caption_extension
         names = (
             name
             for name in _walk(path, "", ())
@@ -53,7 +62,19 @@ class Folder:
         )
         wanted = splits.wanted(split)
         self.names = [n for n in names if not wanted or splits.of_sample(n) in ("", wanted)]
+        deeper = [] if recursive else [name for name in self.names if "/" in name]
+        self.deeper_images = [name for name in deeper if is_image(_ending(name))]
+        """Those that it leaves out, as it is not recursive."""
+        self.names = [name for name in self.names if recursive or "/" not in name]
         self.images = [name for name in self.names if is_image(_ending(name))]
+
+    @classmethod
+    def of_source(cls, path: Path, source: Source) -> Self:
+        """Without its masks, if they lie inside it."""
+        ignore, masks = source.ignore, isinstance(source, ImageSource) and source.mask_folder
+        if masks and (inner := Path(masks).resolve()).is_relative_to(path.resolve()):
+            ignore += (f"{glob.escape(inner.relative_to(path.resolve()).as_posix())}/*",)
+        return cls(path, ignore, source.split, source.caption_extension, source.recursive)
 
     def ending_in(self, *endings: str) -> list[str]:
         return [name for name in self.names if _ending(name) in endings]
@@ -64,13 +85,24 @@ class Folder:
         found = (self._by_stem.get((stem, ending)) for ending in endings for stem in stems)
         return next(filter(None, found), None)
 
+    def caption_files(self, image: str) -> tuple[str | None, str | None]:
+        """Its text, and its record."""
+        if not self._extension:
+            return self.beside(image, *TEXTS), self.beside(image, ".json")
+        inner, _, last = f".{self._extension.lstrip('.')}".rpartition(".")  # as in .wd14.txt
+        names = (posixpath.splitext(image)[0] + inner, image + inner)
+        found = next(
+            filter(None, (self._by_stem.get((n, f".{last.lower()}")) for n in names)), None
+        )
+        return (None, found) if last.lower() == "json" else (found, None)
+
     @cached_property
     def _by_stem(self) -> dict[tuple[str, str], str]:
         return {(posixpath.splitext(name)[0], _ending(name)): name for name in self.names}
 
     @cached_property
     def captioned(self) -> set[str]:
-        return {name for name in self.images if self.beside(name, *TEXTS, ".json")}
+        return {name for name in self.images if any(self.caption_files(name))}
 
     @cached_property
     def metadata(self) -> list[str]:
@@ -93,7 +125,9 @@ class Folder:
         """Changes whenever an image or a text about one is added, removed or written."""
         digest = hashlib.sha256()
         others = self.ending_in(*TEXTS, ".json", *_UNSUPPORTED)
-        for name in (*self.images, *others, *self.metadata):
+        if self._extension:
+            others += filter(None, (file for n in self.images for file in self.caption_files(n)))
+        for name in (*self.images, *self.deeper_images, *others, *self.metadata):
             try:
                 status = os.stat(f"{self.path}/{name}")  # noqa: PTH116 (twice as fast)
                 marks = f"{status.st_size} {status.st_mtime_ns}"
@@ -172,6 +206,11 @@ def holds_samples(path: Path) -> bool:
     return any(is_image(_ending(name)) or _is_metadata(name) for name in names)
 
 
+def is_folder(item: os.DirEntry[str]) -> bool:
+    """A link may lead to itself, for which only os.path does not raise."""
+    return os.path.isdir(item) if item.is_symlink() else item.is_dir()  # noqa: PTH112
+
+
 def _is_metadata(name: str) -> bool:
     return posixpath.basename(name).lower() in _METADATA
 
@@ -197,8 +236,7 @@ def _walk(folder: Path, prefix: str, parents: tuple[Path, ...]) -> Iterator[str]
     for name, item in sorted(items.items()):
         if name.startswith(".") or name in _OF_SYSTEMS or (is_run and name in _OF_RUNS):
             continue
-        # A link may lead to itself, for which only os.path does not raise.
-        if os.path.isdir(item) if item.is_symlink() else item.is_dir():  # noqa: PTH112
+        if is_folder(item):
             yield from _walk(folder / name, f"{prefix}{name}/", (*parents, real))
         elif not (is_run and name.endswith((".jsonl", ".json"))):
             yield prefix + name

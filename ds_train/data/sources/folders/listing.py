@@ -18,13 +18,13 @@ from typing import Any
 from ds_train.checkpoint.migrate import as_first_listed
 from ds_train.data.records.normalize import ImageRef, Normalizer
 from ds_train.data.sources import splits
-from ds_train.data.sources.folders.entries import CaptionOptions, Entry, text_files
+from ds_train.data.sources.folders.entries import CaptionOptions, Entry, field_of, text_files
 from ds_train.data.sources.reader import identity_of
 from ds_train.data.sources.tables.files import SCHEMA, Row, write_rows, written_once
 from ds_train.data.sources.tables.reader import Table, TableReader
 from ds_train.errors import SkipSample
 from ds_train.files import cache_file
-from ds_train.recipe.data_schema import FolderLayout
+from ds_train.recipe.data_schema import MASK, FolderLayout
 
 _READ_AS = {
     "files": "images with caption files beside them",
@@ -48,8 +48,9 @@ class Listing(Table):
         """The samples whose caption file was taken whole, though it has several lines."""
         return json.loads(self.rows.schema.metadata[b"multiline"])
 
-    def notes(self) -> Iterator[str]:
-        if self.layout:
+    def notes(self, is_stated: bool) -> Iterator[str]:
+        """A layout that the source states is named only as a heading."""
+        if self.layout and (self.strays() or self.multiline() or not is_stated):
             yield f"{self.name} is read as {_READ_AS[self.layout]} (layout: {self.layout})."
         if strays := self.strays():
             yield f"  {len(strays):,} file(s) are ignored, such as {': '.join(strays[0])}."
@@ -140,6 +141,8 @@ def _row(entry: Entry, root: Path, options: CaptionOptions, with_sizes: bool) ->
     except SkipSample as reason:
         return {"problem": str(reason)}
     paths = {field: path for field, path in entry.images.items() if isinstance(path, Path)}
+    if entry.mask:
+        paths[field_of(entry.mask, f"{MASK}.")] = entry.mask
     sizes = []
     for path in paths.values() if with_sizes else ():
         with suppress(OSError):  # indexing names it

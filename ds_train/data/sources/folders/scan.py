@@ -3,8 +3,9 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,35 +23,57 @@ _TYPED_HEADER = re.compile(r"(file|image)[ _-]?(name|path)", re.IGNORECASE)
 
 
 def in_folder(
-    folder: Folder, layout: FolderLayout, normalizer: Normalizer, encoding: str | None
+    folder: Folder,
+    layout: FolderLayout,
+    normalizer: Normalizer,
+    encoding: str | None,
+    default_caption: str | None,
 ) -> list[Entry]:
+    deeper = [_stray(name, "it lies in a subfolder") for name in folder.deeper_images]
     if layout == "metadata":
-        return _with_metadata(folder, normalizer, encoding)
-    finders = {"files": _with_caption_files, "folders": _with_folder_names, "pairs": _as_pairs}
-    return list(finders[layout](folder)) + [
+        return _with_metadata(folder, normalizer, encoding) + deeper
+    with_files = partial(_with_caption_files, default_caption=default_caption)
+    finders: dict[str, Callable[[Folder], Iterator[Entry]]]
+    finders = {"files": with_files, "folders": _with_folder_names, "pairs": _as_pairs}
+    return [*finders[layout](folder), *deeper] + [
         _stray(name, "its format is not supported; convert it to JPEG or PNG")
         for name in folder.unsupported()
         if not (layout == "files" and folder.beside(name, ".txt"))  # which is named already
     ]
 
 
+def with_masks(entries: Sequence[Entry], masks: Folder) -> list[Entry]:
+    """A mask has its image's name, with any extension."""
+    by_stem = {posixpath.splitext(name)[0]: masks.path / name for name in masks.images}
+    stems = (posixpath.splitext(entry.name)[0] for entry in entries)
+    found = [by_stem.get(stem) for stem in stems]
+    if not any(found):
+        raise UserError(
+            f"mask: no image in {masks.path} has the name of one of the source's, such as "
+            f"{entries[0].name}."
+        )
+    return [replace(entry, mask=mask) for entry, mask in zip(entries, found, strict=True)]
+
+
 def in_meta_list(listed: MetaList, normalizer: Normalizer, encoding: str | None) -> list[Entry]:
     return _entries(listed.path, listed.kept(_rows(listed.path, normalizer, encoding)), normalizer)
 
 
-def _with_caption_files(folder: Folder) -> Iterator[Entry]:
+def _with_caption_files(folder: Folder, default_caption: str | None) -> Iterator[Entry]:
     images, texts = set(folder.images), set(folder.ending_in(".txt"))
+    texts -= {folder.caption_files(name)[0] for name in images}
     stems = images | {posixpath.splitext(name)[0] for name in images}
     for name in folder.names:
         if name in images:
-            text, record = folder.beside(name, *TEXTS), folder.beside(name, ".json")
+            text, record = folder.caption_files(name)
             problem = "no caption lies beside it, as a .txt or .json file of the same name"
             yield Entry(
                 name,
                 _image(folder, name),
                 folder.path / text if text else None,
                 folder.path / record if record else None,
-                "" if text or record else problem,
+                "" if text or record or default_caption is not None else problem,
+                default_caption=default_caption,
             )
         elif name in texts and posixpath.splitext(name)[0] not in stems:
             yield _stray(name, "no image of a supported format lies beside this caption")

@@ -6,6 +6,8 @@ from functools import cache, partial
 
 import numpy as np
 
+from ds_train.data.augmentation.captions import varied_caption
+from ds_train.data.augmentation.images import image_of, is_flipped, mask_weights, read_mask
 from ds_train.data.records.reduced import LazyImage, Resizable
 from ds_train.data.samples import Sample
 from ds_train.families.unified.data.documents import DocumentReader, Task
@@ -32,31 +34,32 @@ class SegmentMaker:
     latent_patch: int
 
     def encode(self, sample: Sample) -> list[Segment]:
-        rng, planner = sample.visit.rng(), self.planner
+        rng, planner, flips = sample.visit.rng(), self.planner, is_flipped(sample.visit)
         planned = planner.plan(sample.visit, rng)
         entries = DocumentReader(sample, planner.recipe).entries(Task(sample.visit.measures[0]))
 
         @cache
         def image(field: str) -> Resizable:
-            return LazyImage(sample.files[field], planner.recipe.data.reduced_decoding)
+            return image_of(sample, field, planner.recipe.data.reduced_decoding)
 
         @cache
         def canvas(field: str, grid: Grid) -> VaeImage:
-            return self.canvas(image(field), grid, rng)
+            return self.canvas(image(field), grid, rng, flips)
 
         segments: list[Segment] = []
         for each in planned:
             if isinstance(each, PlannedText):
                 text = entries[each.entry].options[each.option]
                 if each.answer is None:
-                    segments.append(self.prompt(text))
+                    segments.append(self.prompt(varied_caption(text, sample.visit)))
                 else:
                     ids = self.vocabulary.encode(text)
                     segments += planner.answers.segments(ids, each.answer, rng)
             elif isinstance(each, PlannedPatches):
                 segments.append(self.seen(image(each.field), each.grid))
             elif isinstance(each, PlannedLatents):
-                clean = Latents(self.vocabulary.image_markers, each.grid, canvas(*each[:2]))
+                markers, mask = self.vocabulary.image_markers, self._mask(sample, each, flips)
+                clean = Latents(markers, each.grid, canvas(*each[:2]), mask=mask)
                 segments.append(
                     self.noised(clean, sample_time(planner.recipe.flow, rng), rng)
                     if each.is_target
@@ -72,21 +75,33 @@ class SegmentMaker:
     def seen(self, image: Resizable, grid: Grid) -> VitImage:
         return VitImage(self.vocabulary.image_markers, self.planner.sizers.vit.pixels(image, grid))
 
-    def canvas(self, image: Resizable, grid: Grid, rng: np.random.Generator) -> VaeImage:
-        sizer, other_pixels = self.planner.sizers.latents, None
-        pixels = sizer.pixels(image, grid)
+    def canvas(
+        self, image: Resizable, grid: Grid, rng: np.random.Generator, flips: bool = False
+    ) -> VaeImage:
+        def pixels_of(image: Resizable) -> np.ndarray:
+            pixels = self.planner.sizers.latents.pixels(image, grid)
+            return pixels[:, ::-1].copy() if flips else pixels
+
+        pixels, other_pixels = pixels_of(image), None
         if (vae := self.planner.recipe.encoders.vae) is None:
             return VaeImage(pixels, None)
         shape = (vae.channels, *(side * self.latent_patch for side in grid))
         if isinstance(image, LazyImage):
-            other = LazyImage(image.content, not image.may_reduce)
-            other_pixels = partial(sizer.pixels, other, grid)
+            other = LazyImage(image.content, not image.may_reduce, image.ignores_alpha)
+            other_pixels = partial(pixels_of, other)
         return VaeImage(pixels, rng.standard_normal(shape, np.float32), other_pixels=other_pixels)
 
     def noised(self, clean: Latents, t: float, rng: np.random.Generator) -> Latents:
         noise = rng.standard_normal((math.prod(clean.grid), self.branches.latent_width), np.float32)
         class_noise = rng.standard_normal(self.branches.reg_width, np.float32)
         return replace(clean, mode="noise", t=t, noise=noise, class_noise=class_noise)
+
+    def _mask(self, sample: Sample, planned: PlannedLatents, flips: bool) -> np.ndarray | None:
+        if not (mask := read_mask(sample, planned.field, self.planner.recipe.data.max_pixels)):
+            return None
+        rows, columns = (side * self.latent_patch for side in planned.grid)
+        weights = mask_weights(mask, (columns, rows))
+        return weights[:, ::-1].copy() if flips else weights
 
 
 def sample_time(settings: FlowSection, rng: np.random.Generator) -> float:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ds_train.data.augmentation.captions import completed_caption
 from ds_train.data.records import columns
 from ds_train.data.records.captions import DEFAULT_FIELDS, as_captions, find_captions
 from ds_train.data.records.conversations import Tokens, conversation_in
@@ -68,11 +69,12 @@ class DocumentReader:
 
     def __init__(self, sample: Sample, recipe: UnifiedRecipe) -> None:
         self._files, self._members, self._recipe = sample.files, sample.visit.members, recipe
+        self._source = sample.visit.settings
         stored = parse_record(self._files["json"]) if "json" in self._files else {}
         if isinstance(nested := unpacked(stored.get("record")), dict):
             # Its `image` names the images that the row holds.
             stored = {key: value for key, value in nested.items() if key != "video"} | stored
-        hidden = _outranking(sample.visit.settings.columns)
+        hidden = _outranking(self._source.columns)
         self.record = {k: v for k, v in without_missing(stored).items() if k not in hidden}
 
     def task(self, stated: SourceTask) -> Task:
@@ -122,7 +124,7 @@ class DocumentReader:
     def _draw(self) -> Iterator[Entry[str]]:
         if len(images := self.images()) != 1:
             raise SkipSample(f"it has {len(images)} images to generate, not one")
-        yield Entry(Role.PROMPT, self.captions())
+        yield Entry(Role.PROMPT, [completed_caption(c, self._source) for c in self.captions()])
         yield Entry(Role.DRAWN, images)
 
     def captions(self) -> list[str]:

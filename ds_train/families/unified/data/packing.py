@@ -28,7 +28,8 @@ from ds_train.families.unified.model.vit import Patches
 from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.decoder import joined
 from ds_train.nn.encoders.cache import digest
-from ds_train.nn.rows import Permutation
+from ds_train.nn.rows import Permutation, patchify
+from ds_train.objectives import flow
 
 _IDS, _PATCH, _LATENT, _CLASS = range(4)  # a pack's kinds of rows, in order
 
@@ -58,6 +59,7 @@ class LatentImages(NamedTuple):
     image_of_row: Tensor  # [latents]
     places: Tensor  # [latents]
     sample_of_image: Tensor  # [images]
+    mask: Tensor | None = None  # [latents, latents of a patch]
 
 
 class Batch(NamedTuple):
@@ -67,6 +69,7 @@ class Batch(NamedTuple):
     weights: Tensor  # [outputs]
     sample_of_output: Tensor  # [outputs]
     num_samples: int
+    sample_lengths: Sequence[int] = ()
 
 
 @lru_cache(maxsize=4096)
@@ -95,6 +98,7 @@ class Packer:
             torch.from_numpy(weights).float(),
             joined([np.full(len(text.loss_at), owner) for owner, text in texts]),
             len(samples),
+            [sum(self.extent(segment).length for segment in sample) for sample in samples],
         )
 
     def extent(self, segment: Segment) -> Extent:
@@ -179,7 +183,13 @@ class Packer:
             torch.from_numpy(np.arange(len(sizes)).repeat(np.array(sizes, np.int64))),
             joined([table_rows(segment.grid, *table) for segment in segments]),
             torch.tensor([owner for owner, _ in owned], dtype=torch.long),
+            flow.packed_masks([self._patched(segment.mask) for segment in segments], sizes),
         )
+
+    def _patched(self, mask: np.ndarray | None) -> Tensor | None:
+        if mask is None:
+            return None
+        return patchify(torch.from_numpy(mask)[None, None], self.architecture.latent_patch)
 
 
 def _in_buckets(segments: Sequence[Latents]) -> tuple[list[Bucket], Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """A visit's random choices that decide its length: wordings, edit steps, dropout and padding.
 
-They need only the cached measures, so planning knows each sample's tokens exactly.
+They need only the cached measures, so planning knows each sample's tokens exactly. Only a caption
+whose tags are shuffled or dropped counts as it is stored.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ds_train.data.augmentation.captions import dropout_rate
 from ds_train.data.samples import Visit
 from ds_train.errors import FilteredOut
 from ds_train.families.unified.data.answers import Answers, AnswerShape
@@ -141,7 +143,7 @@ class SamplePlanner:
 
         def sized(place: int, sizer: Sizer, markers: int = 2) -> tuple[str, Grid, int]:
             member = visit.members[fields[place]]
-            grid = sizer.grid((member.width, member.height), num_images)
+            grid = sizer.grid((member.width, member.height), num_images, visit.settings.upscale)
             return fields[place], grid, math.prod(grid) + markers
 
         has_prompt = True
@@ -153,7 +155,7 @@ class SamplePlanner:
                 yield PlannedText(number, 0, 1 + shape.length + shape.copy_length, shape)
             elif role.is_text:
                 option = int(rng.random() * len(options))
-                if has_prompt := role == Role.SYSTEM or is_kept(dropout.text):
+                if has_prompt := role == Role.SYSTEM or is_kept(dropout_rate(visit, dropout.text)):
                     yield PlannedText(number, option, options[option] + 2)
             elif role in (Role.SEEN, Role.VIDEO):
                 yield from (

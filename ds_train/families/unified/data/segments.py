@@ -60,6 +60,7 @@ class Latents:
     """From noise at 0 to clean at 1."""
     noise: np.ndarray | None = None  # [tokens, features]
     class_noise: np.ndarray | None = None  # [teacher's width]
+    mask: np.ndarray | None = None  # [latent rows, latent columns], which weighs the loss
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,13 @@ class Sizer:
     stride: int
     """Pixels along a token's side."""
 
-    def grid(self, size: Size, num_images: int = 1) -> Grid:
+    def grid(self, size: Size, num_images: int = 1, may_upscale: bool = True) -> Grid:
         limits = self.limits
         budget = limits.max_pixels / num_images
-        return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
+        if may_upscale:
+            return _grid(size, limits.min_side, limits.max_side, budget, self.stride)
+        rows, columns = _grid(size, 1, limits.max_side, budget, self.stride)
+        return min(rows, size[1] // self.stride or 1), min(columns, size[0] // self.stride or 1)
 
     def pixels(self, image: Resizable, grid: Grid) -> np.ndarray:
         size = grid[1] * self.stride, grid[0] * self.stride

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from ds_train.data.augmentation.images import mask_field
 from ds_train.data.index import Measurer
 from ds_train.data.samples import Sample, Visit
 from ds_train.data.shards import RowFilter
-from ds_train.errors import FilteredOut
+from ds_train.errors import FilteredOut, SkipSample
 from ds_train.families.unified.data.batches import SegmentMaker
 from ds_train.families.unified.data.cases import read_case
 from ds_train.families.unified.data.documents import DocumentReader, Entry, Role, Task, to_measures
@@ -45,12 +46,13 @@ class DocumentSource:
 
     def __init__(self, maker: SegmentMaker, source: UnifiedSource) -> None:
         self.recipe, self.vocabulary = maker.planner.recipe, maker.vocabulary
-        self._maker, self.task = maker, source.task
+        self._maker, self._source, self.task = maker, source, source.task
 
     def measure_key(self) -> str:
         recipe, model = self.recipe, self.recipe.model
         reading = recipe.chat.model_dump(include={"question", "min_ratings", "max_tokens"})
         limits = [model.understanding, model.generation, recipe.data.max_pixels]
+        reading |= self._source.model_dump(include=set(self._source.stated_image_keys()))
         return json.dumps(["unified 2", self.vocabulary.fingerprint, self.task, reading, limits])
 
     def measure(self, sample: Sample) -> Sequence[int]:
@@ -58,6 +60,10 @@ class DocumentSource:
         entries = reader.entries(task := reader.task(self.task))
         if not self.recipe.model.generation and any(role == Role.DRAWN for role, _ in entries):
             raise FilteredOut("it has an image to generate, but model.generation is off")
+        if task != Task.DRAW and (keys := self._source.stated_image_keys()):
+            raise SkipSample(f"it is no captioned image, as its source's '{keys[0]}' needs")
+        if task == Task.DRAW:
+            mask_field(sample.visit, entries[-1].options[0], self.recipe.data.max_pixels)
 
         def measured(role: Role, option: str) -> int:
             return len(self.vocabulary.encode(option)) if role.is_text else fields.index(option)

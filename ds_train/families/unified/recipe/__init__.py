@@ -13,7 +13,7 @@ from ds_train.families.unified.recipe.model import (
     UnifiedModel,
     UnifiedOptimizer,
 )
-from ds_train.recipe.data_schema import DataSection, Source, TrainingSource
+from ds_train.recipe.data_schema import DataSection, ImageSource, TrainingSource
 from ds_train.recipe.family_schema import (
     FLUX,
     ChatSection,
@@ -43,10 +43,16 @@ IMAGE_COLUMNS = ("image_list", "image_bytes", "src_img", "edited_img", "video")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 
 
-class UnifiedSource(Source):
+class UnifiedSource(ImageSource):
     task: SourceTask = "auto"
     """What its samples teach. With `auto`, each sample's fields decide. With `think`, BAGEL
     writes a sample's `plan` before its image."""
+
+    @model_validator(mode="after")
+    def _image_keys_apply(self) -> Self:
+        if self.task not in ("auto", "draw") and (keys := self.stated_image_keys()):
+            raise ValueError(f"{keys[0]} is for captioned images, and not the task {self.task}.")
+        return self
 
 
 class UnifiedTrainingSource(UnifiedSource, TrainingSource):
@@ -283,6 +289,7 @@ class LladaOSample(UnifiedSample):
 
 
 class UnifiedRecipe(Recipe):
+    weighs_samples: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = tuple(PARTS)
     kin: ClassVar[tuple[str, ...]] = ("bagel", "llada_o", "modus")
 

@@ -136,6 +136,12 @@ class ModusSource(UnifiedSource):
         is_unnamed = isinstance(values, dict) and values.get("target") and not values.get("name")
         return values | {"name": values["target"]} if is_unnamed else values
 
+    @model_validator(mode="after")
+    def _image_keys_need_no_target(self) -> Self:
+        if self.target and (keys := self.stated_image_keys()):
+            raise ValueError(f"{keys[0]} is for captioned images, and not a source with a target.")
+        return self
+
 
 class ModusTrainingSource(ModusSource, TrainingSource):
     pass

@@ -1,0 +1,1 @@
+"""The adapter files of peft, diffusers, kohya and ComfyUI."""

@@ -1,0 +1,1 @@
+"""What a source's keys do to a captioned image: triggers, tags, flips, crops and loss masks."""

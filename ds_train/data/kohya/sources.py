@@ -1,0 +1,143 @@
+"""From a kohya folder or a dataset.toml to a plain source for each subset.
+
+The run's stored recipe holds those sources, and so states how the data was read.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ds_train.data.augmentation.captions import has_trigger
+from ds_train.data.kohya.dataset_toml import is_toml, read_toml
+from ds_train.data.kohya.folders import read_folders
+from ds_train.data.kohya.subset import Subset
+from ds_train.data.sources.folders.layouts import Folder
+from ds_train.data.sources.reader import identity_of
+from ds_train.errors import SourceError, UserError
+from ds_train.files import read_text
+from ds_train.recipe.data_schema import ImageSource, Source, TrainingSource
+from ds_train.recipe.schema import Recipe
+from ds_train.recipe.validation import validate
+
+SourceT = TypeVar("SourceT", bound=Source)
+_OF_THE_WHOLE = {"path", "layout", "split", "weight", "repeats", "prior_loss_weight"}
+_OF_THE_SUBJECT = ("trigger", "mask", "holdout")
+
+
+def with_kohya_subsets(recipe: Recipe, detects: bool) -> Recipe:
+    """Unless it `detects`, a folder must state `layout: kohya`."""
+    for name in ("data", "validation"):
+        section = getattr(recipe, name)
+        sources = [each for one in section.sources for each in subsets_of(one, recipe, detects)]
+        section = section.model_copy(update={"sources": tuple(sources)})
+        recipe = recipe.model_copy(update={name: section})
+    return recipe
+
+
+def subsets_of(source: SourceT, recipe: Recipe, detects: bool = True) -> list[SourceT]:
+    """Any other source stands for itself."""
+    is_training = isinstance(source, TrainingSource)
+    if is_toml(source.path):
+        subsets = read_toml(source, recipe, is_training)
+    else:
+        subsets = read_folders(source, detects)
+    if getattr(source, "prior_loss_weight", 1) != 1 and not any(each.is_reg for each in subsets):
+        raise SourceError(
+            f"prior_loss_weight: {source.path} has no regularisation images. For a source that "
+            "holds those alone, use loss_weight."
+        )
+    if not (subsets or is_toml(source.path)):
+        return [source]
+    if all(each.is_reg for each in subsets):
+        raise SourceError(f"{source.path} has no images to train on, but for regularisation.")
+    subsets = [each for each in subsets if is_training or not each.is_reg]
+    sources = [_source_of(subset, source) for subset in subsets]
+    if not isinstance(source, TrainingSource):
+        return sources
+    is_weighted = any(each.weight for each in recipe.data.sources)
+    mixed = _mixed(source, subsets, sources, is_weighted)
+    return [each.model_copy(update=keys) for each, keys in zip(sources, mixed, strict=True)]
+
+
+def _source_of(subset: Subset, whole: SourceT) -> SourceT:
+    """What the recipe states outranks what the subset does."""
+    kind, stated = type(whole), whole.model_dump(exclude_unset=True, exclude=_OF_THE_WHOLE)
+    if subset.is_reg:
+        stated = {key: value for key, value in stated.items() if key not in _OF_THE_SUBJECT}
+    elif isinstance(whole, ImageSource) and whole.mask_folder:
+        stated["mask"] = str(_masks_of(subset.path, Path(whole.mask_folder)))
+    keys = {key: value for key, value in subset.keys.items() if key in kind.model_fields}
+    keys |= {"path": str(subset.path), "layout": "files", "recursive": False} | stated
+    source = validate(kind, keys, lambda _: whole.path)
+    if isinstance(source, ImageSource) and not subset.is_reg and _has_words_in_common(source):
+        return source.model_copy(update={"trigger": source.default_caption})
+    return source
+
+
+def _masks_of(subset: Path, masks: Path) -> Path:
+    """They may be sorted into folders as their images are."""
+    places = (masks / subset.parent.name / subset.name, masks / subset.name)
+    return next(filter(Path.is_dir, places), masks)
+
+
+def _has_words_in_common(source: ImageSource) -> bool:
+    """Whether all captions have the folder's words, which an export can then name."""
+    words, folder = source.default_caption, Folder.of_source(Path(source.path), source)
+    if source.trigger or not words or not re.search(r"\w", words):
+        return False
+    for text, record in map(folder.caption_files, folder.captioned):
+        with suppress(UserError):  # reading the sample reports it
+            lines = read_text(folder.path / text, source.encoding).strip() if text else ""
+            captions = [lines] if source.lines == "whole" else lines.split("\n")
+            if not record and all(has_trigger(caption, words) for caption in captions):
+                continue
+        return False
+    return True
+
+
+def _mixed(
+    whole: TrainingSource, subsets: Sequence[Subset], sources: Sequence[Any], is_weighted: bool
+) -> list[dict[str, Any]]:
+    """Each subset's keys of mixing. As in kohya, a dataset's regularisation images are taken as
+    often as all its others."""
+    if whole.mandatory and len(subsets) > 1:
+        raise SourceError(f"mandatory: {whole.path} has several subsets. Make each a source.")
+    sizes, holdouts = _sizes_and_holdouts(sources)
+    repeats = [each.repeats * whole.repeats for each in sources]
+    named = Path(whole.path).expanduser().absolute()
+    if "repeats" in whole.model_fields_set and [each.path for each in subsets] == [named]:
+        repeats = [whole.repeats]  # in place of the number in its own name
+    taken = [size * each for size, each in zip(sizes, repeats, strict=True)]
+
+    def total(dataset: int, is_reg: bool) -> float:
+        pairs = zip(subsets, taken, strict=True)
+        return sum(n for each, n in pairs if (each.dataset, each.is_reg) == (dataset, is_reg))
+
+    mixed = []
+    for subset, own, holdout in zip(subsets, repeats, holdouts, strict=True):
+        keys = {"repeats": own, "holdout": holdout, "loss_weight": whole.loss_weight}
+        if subset.is_reg:
+            reg = total(subset.dataset, is_reg=True)
+            keys["repeats"] *= (total(subset.dataset, is_reg=False) or reg) / reg
+            keys["loss_weight"] *= whole.prior_loss_weight
+        mixed.append(keys)
+    shares = [size * keys["repeats"] for size, keys in zip(sizes, mixed, strict=True)]
+    for keys, share in zip(mixed, shares, strict=True) if is_weighted else ():
+        keys["weight"] = (whole.weight or 1.0) * share / sum(shares)
+    return mixed
+
+
+def _sizes_and_holdouts(sources: Sequence[Any]) -> tuple[list[int], list[float]]:
+    """A subset may be too small to spare an image, as long as another is not."""
+    sizes, held_out = [], []
+    for source in sources:
+        if not (names := Folder.of_source(Path(source.path), source).images):
+            raise SourceError(f"{source.path} holds no images of its own, only subfolders.")
+        identities = (identity_of(name.encode(errors="backslashreplace")) for name in names)
+        count = sum(identity < source.holdout for identity in identities)
+        held_out.append(count if count < len(names) else 0)
+        sizes.append(min(len(names) - held_out[-1], source.limit or len(names)))
+    pairs = zip(sources, held_out, strict=True)
+    return sizes, [each.holdout if count or not any(held_out) else 0.0 for each, count in pairs]
