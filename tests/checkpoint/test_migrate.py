@@ -13,14 +13,17 @@ from ds_train.checkpoint.migrate import (
 )
 from ds_train.commands.train.preflight import preflight
 from ds_train.families import load_recipe
+from ds_train.families.lumina.recipe import LuminaSource
+from ds_train.recipe.data_schema import Source
 from tests.helpers import ROOT, train
 
 # Of each bundled recipe as the first release resolved it. They are never made again.
 DIGESTS = json.loads((ROOT / "tests/fixtures/v1/recipes.json").read_text())
 NEWER_KEYS = {"encoder_cache_gib", "pooled_buckets", "memory_gib", "revision", "init_config"}
 NEWER_KEYS |= {"ignore_config_keys", "fill_token", "missing_target", "stream", "ignore"}
-
-
+OF_KOHYA = LuminaSource.model_fields.keys() - Source.model_fields.keys()
+OF_KOHYA |= {"default_caption", "caption_extension", "recursive"}
+OF_KOHYA |= {"repeats", "loss_weight", "prior_loss_weight"}
 DIGESTS_2 = json.loads((ROOT / "tests/fixtures/v2/recipes.json").read_text())
 
 
@@ -29,6 +32,15 @@ def as_it_was(name, version):
     values = with_former_behaviour(recipe, version).model_dump(mode="json")
     assert values["checkpoint"].pop("keep_timed") is None
     assert not (values["lora"] or {}).pop("allow_random_base", False)
+    assert not values["checkpoint"].pop("keep_base")
+    for key in ("ranks", "dropout", "dora", "rslora", "init_from", "revision"):
+        assert not (values["lora"] or {}).pop(key, None)
+    for section in (recipe.data, recipe.validation):
+        listed = values["data" if section is recipe.data else "validation"]["sources"]
+        for source, stated in zip(section.sources, listed, strict=True):
+            assert OF_KOHYA.isdisjoint(source.model_fields_set)
+            for key in OF_KOHYA & stated.keys():
+                del stated[key]
     for key in ("goal", "metrics", "limit", "clip_model"):
         del values["validation"][key]
     for key in ("batch_tokens", "think", "think_tokens", "batch_size")[

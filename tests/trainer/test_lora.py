@@ -9,9 +9,24 @@ import torch
 from safetensors.torch import load_file
 
 from ds_train.checkpoint.lora import is_adapter
+from ds_train.data.loader import load_steps
+from ds_train.data.samples import Use, generator_for
+from ds_train.distributed.trainable import build_trainable
 from ds_train.errors import UserError
+from ds_train.nn.lora_dropout import LoraDropout
+from ds_train.trainer.step import weighted
 from tests.commands.check.helpers import checked, refused
-from tests.helpers import assert_same_state, export, refusal, train, zero_config
+from tests.data.test_augmentation import CPU, png, source
+from tests.helpers import (
+    assert_same_state,
+    build_family,
+    build_planner,
+    export,
+    refusal,
+    train,
+    write_files,
+    zero_config,
+)
 from tests.trainer.test_damage import flip_a_bit
 from tests.trainer.test_survival import settings_of
 
@@ -168,3 +183,90 @@ def test_every_family_adapts_alike_on_any_ranks(tmp_path, shards, family):
     pair = train(tmp_path / "pair", *settings, zero_config(tmp_path), ranks=2, recipe=recipe)
     assert_same_state(alone, pair, atol=1e-4)
     assert any(ema.any() for name, ema in pair.tensors("ema").items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("name", ["lumina", "nanovlm", "llada2", "bagel", "llada_o", "modus"])
+def test_a_sample_has_its_own_dropout_and_loss_weight_in_any_micro_batch(
+    tmp_path, shards, small, name
+):
+    own = small if name == "lumina" else settings_of(name, tmp_path, shards)
+    own = [each for each in own if not each.startswith("optimizer.part_lr")]
+    own += ["lora={rank: 3, dropout: 0.4}", "data.sources.0.loss_weight=3", "train.batch_size=8"]
+    own += ["optimizer.part_lr.vision=1e-3"] * (name == "nanovlm")
+    family = build_family(*own, recipe=f"{name}/tiny")
+    family.load_encoders(CPU, torch.float32)
+    model, _ = build_trainable(family, family.recipe.lora)
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.3)
+    planner, up = build_planner(family), [p for n, p in model.named_parameters() if "lora_B" in n]
+    plan = next(planner.steps(planner.start))
+
+    def gradients(tokens, rate=0.4, weigh=True):
+        (step,) = load_steps(iter([plan]), family, 0, 1, False, tokens)
+        total = 0
+        for micro in step.micro_batches:
+            generators = [generator_for(Use.LORA_DROPOUT, each) for each in micro.entropies]
+            dropout = LoraDropout(model, rate, torch.float32)
+            with dropout.applied(generators, micro.samples_of_rows, CPU):
+                losses = family.losses(model, family.prepare(micro.batch))
+            if weigh:
+                total += sum(weighted(losses, micro, family.recipe.data).sums.values())
+            else:  # each sample is alone
+                total += sum(losses.sums.values()) * (3 if micro.sources == [0] else 1)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(total, up)])
+
+    together = gradients(10**6)
+    assert (together - gradients(1, weigh=False)).norm() < 1e-4 * together.norm()
+    assert (together - gradients(10**6, rate=0)).norm() > 0.1 * together.norm()
+
+
+def test_a_kohya_folder_with_everything_on_is_alike_in_any_layout(tmp_path, small, base):
+    rng, files = np.random.default_rng(0), {}
+    for name in ("img/3_sks/a", "img/3_sks/b", "img/2_cat/c", "reg/1_dog/d", "reg/1_dog/e"):
+        pixels = rng.integers(256, size=(*rng.integers(17, 50, 2), 4), dtype=np.uint8)
+        files |= {f"{name}.png": png(pixels), f"{name}.txt": "red, a circle, on white, small"}
+    keys = {"trigger": "sks", "shuffle_tags": True, "tag_dropout": 0.3, "prior_loss_weight": 0.5}
+    keys |= {"flip": True, "random_crop": True, "upscale": False, "mask": "alpha"}
+    own = [*small, source(write_files(tmp_path / "data", files), **keys), "optimizer.eps=1e-5"]
+    own += [
+        f"model.init_from={base.path}",
+        "lora={rank: 3, dropout: 0.3, dora: true, rslora: true}",
+    ]
+    own += ["lora.targets=['layers.*', '*_refiner.*', x_embedder]"]
+    alone = train(tmp_path / "alone", *own)
+    other = [
+        "train={micro_batch_tokens: 70, activation_checkpointing: selective}",
+        "data.workers=1",
+    ]
+    train(tmp_path / "pair", *own, *other, zero_config(tmp_path), "train.steps=14", ranks=2)
+    resumed = train(tmp_path / "pair", *own, "train.activation_checkpointing=true")
+    assert len(alone.curve()) == 20
+    np.testing.assert_allclose(resumed.curve(), alone.curve(), rtol=1e-4)
+
+
+def test_checkpoints_leave_a_pinned_base_on_the_hub(tmp_path, hub, small, base):
+    published = export(base.path, tmp_path / "published", ema=False)
+    commit, path = hub.push("me/lumina", published), tmp_path / "run"
+    own = [*small, *LORA, "model.init_from=me/lumina"]
+    assert "a base of" not in checked(path, *own).disk
+    kept = hub.train(
+        tmp_path / "kept", *own, "train.steps=2", "checkpoint.keep_base=true", recipe="lumina/tiny"
+    )
+    hub.train(path, *own, "train.steps=1", recipe="lumina/tiny")
+    hub.push("me/lumina", export(base.path, tmp_path / "later", ema=True))
+    run = hub.train(path, *own, "train.steps=2", recipe="lumina/tiny")
+    assert_same_state(run, kept, kinds=["ema", "exp_avg"])
+    stored = {
+        name for file in run.checkpoint.path.glob("*.safetensors") for name in load_file(file)
+    }
+    assert all(map(is_adapter, stored))
+    config = export(path, tmp_path / "adapter", adapter=True) / "adapter_config.json"
+    assert json.loads(config.read_text())["revision"] == commit
+    merged = [
+        load_file(export(r.path, tmp_path / f"{r.path.name}.safetensors")) for r in (run, kept)
+    ]
+    torch.testing.assert_close(*merged, rtol=0, atol=0)
+
+    more = [*own, "train.steps=1", f"model.init_from={path}"]
+    continued = hub.train(tmp_path / "continued", *more, recipe="lumina/tiny")
+    assert not list(continued.checkpoint.path.glob("base-*"))

@@ -1,5 +1,6 @@
 """kohya's `dataset.toml`. Each key is honoured, or refused by name."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _RENAMED: dict[str, tuple[str, tuple[type, ...]]] = {
     "random_crop": ("random_crop", (bool,)),
     "validation_split": ("holdout", _NUMBER),
 }
+_MOST = {"num_repeats": 1_000_000, "keep_tokens": 1_000_000}  # the other numbers are shares
 _OTHER_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("image_dir", "conditioning_data_dir"), (str,)),
     **dict.fromkeys(("is_reg", "alpha_mask", "bucket_no_upscale", "cache_info"), (bool,)),
@@ -102,8 +104,12 @@ def _refused_keys(table: Table) -> Iterator[str]:
     for key, value in table.items():
         if key in types and type(value) not in types[key]:
             yield f"{key} should be of the type {types[key][-1].__name__}, but is {value!r}."
-        elif key not in types and (key not in _AS_WE_DO or value != _AS_WE_DO[key]):
+        elif key in _AS_WE_DO and value != _AS_WE_DO[key]:
+            yield f"{key} = {json.dumps(value, default=str)} is not supported. Remove it."
+        elif key not in types | _AS_WE_DO:
             yield f"{key} is not supported. Remove it."
+        elif key in _RENAMED and type(value) in _NUMBER and not 0 <= value <= _MOST.get(key, 1):
+            yield f"{key} should be from 0 to {_MOST.get(key, 1):,}, but is {value}."
     if isinstance(sides := table.get("resolution"), list) and sides != sides[:1] * 2:
         yield f"resolution = {sides} is not supported. Give the side of a square of that area."
     if table.get("alpha_mask") and "conditioning_data_dir" in table:
@@ -141,7 +147,7 @@ def _folder(file: Path, table: Table, key: str) -> Path:
 def _keys_of_other_families(subset: Subset, kind: type[Source], family: str) -> Iterator[str]:
     theirs = {ours: key for key, (ours, _) in _RENAMED.items()}
     theirs |= {"upscale": "bucket_no_upscale", "mask": "a mask"}
-    for key in subset.keys.keys() - kind.model_fields.keys() - {"repeats", "holdout"}:
+    for key in sorted(subset.keys.keys() - kind.model_fields.keys() - {"repeats", "holdout"}):
         yield f"{theirs.get(key, key)} does not apply to {family}. Remove it."
 
 

@@ -3,6 +3,7 @@
 The run's stored recipe holds those sources, and so states how the data was read.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -109,24 +110,29 @@ def _mixed(
     named = Path(whole.path).expanduser().absolute()
     if "repeats" in whole.model_fields_set and [each.path for each in subsets] == [named]:
         repeats = [whole.repeats]  # in place of the number in its own name
-    taken = [size * each for size, each in zip(sizes, repeats, strict=True)]
+    counts = [size * each for size, each in zip(sizes, repeats, strict=True)]
+    for dataset in {each.dataset for each in subsets if each.is_reg}:
+        own = [n for n, each in enumerate(subsets) if each.dataset == dataset]
+        reg = [n for n in own if subsets[n].is_reg]
+        if total := sum(counts[n] for n in own if n not in reg):
+            for n, count in zip(reg, _apportioned(total, [counts[n] for n in reg]), strict=True):
+                counts[n], repeats[n] = count, count / sizes[n]
+    whole_weight = (whole.weight or 1.0) / sum(counts)
+    return [
+        {
+            "repeats": repeats[n],
+            "weight": whole_weight * counts[n] if is_weighted else None,
+            "holdout": holdouts[n],
+            "loss_weight": whole.loss_weight * (whole.prior_loss_weight if subset.is_reg else 1),
+        }
+        for n, subset in enumerate(subsets)
+    ]
 
-    def total(dataset: int, is_reg: bool) -> float:
-        pairs = zip(subsets, taken, strict=True)
-        return sum(n for each, n in pairs if (each.dataset, each.is_reg) == (dataset, is_reg))
 
-    mixed = []
-    for subset, own, holdout in zip(subsets, repeats, holdouts, strict=True):
-        keys = {"repeats": own, "holdout": holdout, "loss_weight": whole.loss_weight}
-        if subset.is_reg:
-            reg = total(subset.dataset, is_reg=True)
-            keys["repeats"] *= (total(subset.dataset, is_reg=False) or reg) / reg
-            keys["loss_weight"] *= whole.prior_loss_weight
-        mixed.append(keys)
-    shares = [size * keys["repeats"] for size, keys in zip(sizes, mixed, strict=True)]
-    for keys, share in zip(mixed, shares, strict=True) if is_weighted else ():
-        keys["weight"] = (whole.weight or 1.0) * share / sum(shares)
-    return mixed
+def _apportioned(total: float, shares: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to it, unless a share would get none."""
+    ends = [round(total * end / sum(shares)) for end in itertools.accumulate(shares, initial=0)]
+    return [max(stop - start, 1) for start, stop in itertools.pairwise(ends)]
 
 
 def _sizes_and_holdouts(sources: Sequence[Any]) -> tuple[list[int], list[float]]:

@@ -140,7 +140,7 @@ class BatchMaker:
         ]
         text = "" if caption is None else training_text(system_prompt, field, caption)
         tokens, stored, flips = self.tokenize(text), stored_tensors(sample), is_flipped(visit)
-        features = stored.get(text_name(tokens))
+        features = stored.get(text_name(tokens)) if stored else None
         if stored and features is None and not source.varies_captions:
             raise UserError(f"{visit.shard} was cached with another tokenizer. Make it again.")
         if stored and not source.random_crop:

@@ -78,9 +78,9 @@ def both_ways(path, out, **keys):
             {"x\\a.png": ["1", "i"]},
         ),
         (
-            {"10_red_fox/a.png": A, "birds/001.Albatross/b.png": B, "README.txt": "mine"},
+            {"0_red_fox/a.png": A, "birds/001.Albatross/b.png": B, "README.txt": "mine"},
             {},
-            {"10_red_fox/a.png": ["red fox"], "birds/001.Albatross/b.png": ["Albatross"]},
+            {"0_red_fox/a.png": ["red fox"], "birds/001.Albatross/b.png": ["Albatross"]},
         ),
         ({"a.png": A, "a.txt": "ignored"}, {"layout": "folders"}, {"a.png": ["my dog"]}),
     ],

@@ -20,7 +20,9 @@ def draw_examples(count, *overrides, **record):
     maker = BatchMaker(load_recipe("lumina/tiny", overrides), tokenize=str)
     files = {"bmp": PICTURE, "json": json.dumps(record or {"caption": "a"}).encode()}
     members = {"bmp": Member(0, 0, 8, 8), "json": Member(0, 0, 0, 0)}
-    return [maker.encode(Sample(Visit(None, 0, "", members, n, (n,)), files)) for n in range(count)]
+    (source,) = maker.recipe.data.sources
+    visits = (Visit(None, 0, "", members, n, (n,), settings=source) for n in range(count))
+    return [maker.encode(Sample(visit, files)) for visit in visits]
 
 
 @pytest.mark.parametrize(
