@@ -11,6 +11,7 @@ from benchmarks.counts.stand_ins import StandIns, scratch_folder
 from ds_train.distributed.layout.hardware import GIB
 
 GPU_GIB = {"lumina": 24, "nanovlm": 8, "llada2": 40, "bagel": 48, "llada_o": 48, "modus": 48}
+OTHER_RECIPES = {"lumina": ["lumina/subject"]}
 
 
 def report(name: str, plan: Plan) -> None:
@@ -34,8 +35,8 @@ def main() -> None:
     with scratch_folder() as folder, RememberedShapes():
         stand_ins = StandIns(folder)
         for family in families:
-            name = f"{family}/lora"
-            report(name, Plan.of(name, stand_ins.overrides(name), 1, GPU_GIB[family]))
+            for name in (f"{family}/lora", *OTHER_RECIPES.get(family, ())):
+                report(name, Plan.of(name, stand_ins.overrides(name), 1, GPU_GIB[family]))
 
 
 if __name__ == "__main__":

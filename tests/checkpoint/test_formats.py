@@ -9,10 +9,11 @@ import torch
 
 from ds_train.data.dataset import open_sources
 from ds_train.data.sources.builtin.sorting import sorting_table
+from ds_train.errors import UserError
 from ds_train.families import load_recipe
-from tests.helpers import ROOT, read_lines, sample, train, write_files
+from tests.helpers import ROOT, export, read_lines, sample, train, write_files
 
-V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
+V1, V2, V3 = (ROOT / f"tests/fixtures/v{version}" for version in (1, 2, 3))
 
 
 @pytest.mark.timeout(200)
@@ -107,3 +108,16 @@ def test_a_checkpoint_without_an_origin_outlives_damage_to_the_run_before_it(tmp
     (path / "manifest.json").write_text(json.dumps(manifest))
     sample(path, ["a picture"], None, tmp_path / "out", None, [])
     assert (tmp_path / "out/0000.png").exists()
+
+
+@pytest.mark.timeout(200)
+def test_a_version_3_checkpoint_continues_from_a_copy_of_its_base(tmp_path, hub):
+    """A DoRA on a commit that the Hub has lost. The losses are of four unbroken steps."""
+    path, copy = shutil.copytree(V3 / "run", tmp_path / "run"), tmp_path / "copy"
+    other = f"model.init_from={export(V1 / 'run', tmp_path / 'other', ema=True)}"
+    with pytest.raises(UserError, match=r"needs the frozen weights of me/lumina@.*other weights"):
+        export(path, tmp_path / "merged", other)
+    own = [f"model.init_from={export(V1 / 'run', copy, ema=False)}", "train.steps=4"]
+    run = hub.train(path, f"data.sources.0.path={V1 / 'shards'}", *own, recipe=path / "recipe.yaml")
+    expected = json.loads((V3 / "expected.json").read_text())
+    assert list(run.curve()) == pytest.approx(expected, rel=1e-4)

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.timeout(200)
 RUN = ROOT / "tests/fixtures/v1/run"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+FROZEN = ["optimizer={lr: 1e-12, part_lr: {text: 1e-12}}", "train.steps=1"]
 CONFIGS = {
     "plain": {"r": 2, "lora_alpha": 5, "target_modules": [*ATTENTION, "linear_1", "norm1.linear"]},
     "partial": {"r": 3, "target_modules": ["to_q", "to_v"], "use_rslora": True},
@@ -88,6 +89,11 @@ def applied_by_comfyui(weights, file):
             if f"{key}.dora_scale" in left:
                 new *= left.pop(f"{key}.dora_scale") / weight.norm(dim=1, keepdim=True)
             weights[f"{layer}.weight"] = new
+        for kind, ending in (("weight", "diff"), ("bias", "diff_b")):
+            if f"{key}.{ending}" in left:
+                weights[f"{layer}.{kind}"] = weights[f"{layer}.{kind}"] + left.pop(
+                    f"{key}.{ending}"
+                )
     assert not left
     return weights
 
@@ -154,6 +160,22 @@ def test_kohyas_file_at_any_strength(tmp_path, base, kohya):
     with safe_open(with_lora(base, tmp_path / "a.safetensors", file, adapter=True), "pt") as opened:
         metadata = opened.metadata()
     assert (metadata["modelspec.trigger_phrase"], metadata["base_model"]) == ("sks", str(base))
+
+
+def test_what_comfyui_trains_keeps_its_norms_and_biases_through_a_run(tmp_path, base, kohya):
+    tensors, plain, expected = kohya
+    changes = {"layers.0.ffn_norm1.diff": "weight", "x_embedder.diff_b": "bias"}
+    for key, kind in changes.items():
+        name = f"{key.rpartition('.')[0]}.{kind}"
+        tensors[f"diffusion_model.{key}"] = change = torch.randn_like(plain[name])
+        expected[name] = plain[name] + change
+    tensors["diffusion_model.norm_final.diff"] = torch.zeros_like(plain["norm_final.weight"])
+    save_file(tensors, file := tmp_path / "dog.safetensors")
+    own = [f"data.sources=[{RUN.parent / 'shards'}]", f"model.init_from={base}", *FROZEN]
+    run = train(tmp_path / "run", *own, f"lora.init_from={file}", recipe=RUN / "recipe.yaml")
+    converted = with_lora(base, tmp_path / "a.safetensors", file, adapter=True)
+    for out in (converted, export(run.path, tmp_path / "b.safetensors", adapter=True)):
+        assert_same(applied_by_comfyui(plain, out), expected)
 
 
 def test_a_doras_strength_can_be_folded_into_its_file(tmp_path, base):
@@ -236,9 +258,9 @@ def test_a_run_goes_on_from_an_adapter_and_resumes_without_its_file(tmp_path, ba
     shards = f"data.sources=[{{path: {RUN.parent / 'shards'}, trigger: sks}}]"
     own = [shards, f"model.init_from={base}", "lora={rank: 2, alpha: 7, rslora: true}"]
     own += ["export={format: comfyui, adapter: true, ema: false}", "optimizer.weight_decay=0"]
-    start = [f"lora.init_from={tmp_path / 'peft'}", "optimizer={lr: 1e-12, part_lr: {text: 1e-12}}"]
+    own.append(f"lora.init_from={tmp_path / 'peft'}")
     path, recipe = tmp_path / "dog", RUN / "recipe.yaml"
-    first = train(path, *own, *start, "train.steps=1", ranks=2, recipe=recipe)
+    first = train(path, *own, *FROZEN, ranks=2, recipe=recipe)
     assert first.checkpoint.lora.ranks["layers.*.attention.qkv"] == 4
     file = path / "exports/dog-step-00000001.safetensors"
     for adapter in (file, path):
@@ -248,6 +270,6 @@ def test_a_run_goes_on_from_an_adapter_and_resumes_without_its_file(tmp_path, ba
 
     shutil.rmtree(tmp_path / "peft")
     before = first.tensors()
-    later = train(path, *own, start[0], "train.steps=2", recipe=recipe).tensors()
+    later = train(path, *own, "train.steps=2", recipe=recipe).tensors()
     changed = {name for name, value in before.items() if not value.equal(later[name])}
     assert {name.split(".")[-2] for name in changed} == {"lora_A", "lora_B", "lora_growth"}

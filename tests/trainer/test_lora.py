@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from ds_train.checkpoint.lora import is_adapter
 from ds_train.data.loader import load_steps
@@ -270,3 +270,20 @@ def test_checkpoints_leave_a_pinned_base_on_the_hub(tmp_path, hub, small, base):
     more = [*own, "train.steps=1", f"model.init_from={path}"]
     continued = hub.train(tmp_path / "continued", *more, recipe="lumina/tiny")
     assert not list(continued.checkpoint.path.glob("base-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["nanovlm", "llada2", "bagel", "llada_o", "modus"])
+def test_every_family_resumes_from_a_base_on_the_hub(tmp_path, hub, shards, family):
+    own, recipe = [*settings_of(family, tmp_path, shards), "train.steps=1"], f"{family}/tiny"
+    published = export(train(tmp_path / "base", *own, recipe=recipe).path, tmp_path / "published")
+    for file in published.glob("ema.safetensors"):  # a release may leave its fixed tables out
+        save_file({n: t for n, t in load_file(file).items() if ".pos_embed" not in n}, file)
+    hub.push("me/model", published)
+    own += [*LORA, "model.init_from=me/model"]
+    kept = ["train.steps=2", "checkpoint.keep_base=true"]
+    whole = hub.train(tmp_path / "whole", *own, *kept, recipe=recipe)
+    hub.train(tmp_path / "run", *own, recipe=recipe)
+    run = hub.train(tmp_path / "run", *own, "train.steps=2", recipe=recipe)
+    assert not run.checkpoint.manifest.base
+    assert_same_state(run, whole, kinds=["exp_avg"])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
+from ds_train.checkpoint.format import MANIFEST
 from ds_train.checkpoint.pretrained import fetch, fetch_file, find_files, read_json
 from ds_train.checkpoint.weights import Weights, open_weight_file
 from ds_train.errors import UserError
@@ -21,6 +22,7 @@ CONFIG_KEY = "lora_adapter_metadata"
 TRIGGER_KEY = "modelspec.trigger_phrase"
 GAINS_KEY = "dora_scale_divides_by"
 _USUAL_FILES = (PEFT_FILE, DIFFUSERS_FILE, "adapter_model.bin", "pytorch_lora_weights.bin")
+_OF_MODELS = (MANIFEST, "config.json", "llm_config.json", "model_index.json", "model_args.json")
 _OF_AN_ADAPTER = re.compile(r"\.(lora[._](A|B|down|up)|lokr_w1|hada_w1_a)\b")
 
 
@@ -50,17 +52,17 @@ def open_adapter_file(key: str, location: str) -> AdapterFile:
 
 
 def holds_adapters(location: str) -> bool:
-    """And no model. It downloads no weights."""
+    """And no model. It downloads no model's weights."""
     with suppress(UserError):  # whoever opens it as a model reports that
         if (path := Path(location)).is_file():
             is_readable = path.suffix == ".safetensors" or path.name in _USUAL_FILES
             return is_readable and any(map(_OF_AN_ADAPTER.search, open_weight_file(path)))
-        configs = find_files("", location, "*.json")
-        if path.is_dir() and not configs:
-            files = list(path.glob("*.safetensors"))
-            return bool(files) and all(holds_adapters(str(file)) for file in files)
-        if not {"config.json", "llm_config.json", "model_index.json"} & set(configs):
-            return PEFT_CONFIG in configs or bool(find_files("", location, DIFFUSERS_FILE))
+        if find_files("", location, *_OF_MODELS):
+            return False
+        files = list(path.glob("*.safetensors"))
+        if files and all(holds_adapters(str(file)) for file in files):
+            return True
+        return bool(find_files("", location, PEFT_CONFIG, DIFFUSERS_FILE))
     return False
 
 

@@ -18,6 +18,7 @@ _PART = re.compile(
     r"(?P<layer>.+)\.(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up)|(?P<alpha>alpha)"
     r"|(?P<lengths>dora_scale|lora_magnitude_vector|magnitude))(?:\.default)?(?:\.weight)?"
 )
+_DIFFERENCE = re.compile(r"\.diff(_b)?$")  # what ComfyUI adds to a norm's weight, or to a bias
 _PREFIX = re.compile(r"(model\.)?diffusion_model\.|transformer\.|lora_(unet|transformer)_|lycoris_")
 # With any of these, peft computes something else, or has changed the model under the adapters.
 _OTHER_METHODS = ("fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "use_qalora")
@@ -35,7 +36,7 @@ def read_adapters(
         if not any(fnmatchcase(key, pattern) for pattern in unused):
             if part := _PART.fullmatch(key):
                 layers[part["layer"]][str(part.lastgroup)] = tensor
-            else:
+            elif not _DIFFERENCE.search(key) or tensor.read().any():
                 others[key] = tensor
 
     def unplaced(key_map: KeyMap) -> list[str]:
@@ -51,9 +52,11 @@ def read_adapters(
         if found := names.layer(layer):
             _check_shapes(parts, names.weights[f"{found}.weight"].shape, f"{name}: {layer}")
             theirs[found] = _adapter(found, parts, file.config)
-    whole = {str(names.own(key)): tensor for key, tensor in others.items()}
-    if unfit := [key for key, tensor in whole.items() if tensor.shape != base[key].shape]:
-        raise UserError(f"{name}: its {unfit[0]} has another shape than the model's.")
+    whole = {}
+    for key, tensor in others.items():
+        if tensor.shape != base[own := str(names.own(key))].shape:
+            raise UserError(f"{name}: its {key} has another shape than the model's.")
+        whole[own] = _sum(base[own], tensor) if _DIFFERENCE.search(key) else tensor
     ours = key_map.own_adapters(theirs, base, missing_gain=math.nan)
 
     def read(layer: str) -> Adapter:
@@ -74,7 +77,8 @@ class _Names:
     """Finds a file's names in one layout. kohya writes underscores for its dots."""
 
     def __init__(self, key_map: KeyMap, base: Weights) -> None:
-        self.weights, self._ours = key_map.weights(base), key_map.own_names(base)
+        self.weights = key_map.weights(base)
+        self._ours = {name.replace(".", "_"): own for name, own in key_map.own_names(base).items()}
         self._layers = {
             name.removesuffix(".weight").replace(".", "_"): name.removesuffix(".weight")
             for name, tensor in self.weights.items()
@@ -87,7 +91,8 @@ class _Names:
 
     def own(self, name: str) -> str | None:
         """A whole tensor, as the model calls it."""
-        return _first(self._ours, _without_prefixes(name))
+        name = _DIFFERENCE.sub(lambda end: ".bias" if end[1] else ".weight", name)
+        return _first(self._ours, (each.replace(".", "_") for each in _without_prefixes(name)))
 
 
 def _without_prefixes(name: str) -> list[str]:
@@ -97,6 +102,10 @@ def _without_prefixes(name: str) -> list[str]:
 
 def _first(table: Mapping[str, str], keys: Iterable[str]) -> str | None:
     return next((table[key] for key in keys if key in table), None)
+
+
+def _sum(first: LazyTensor, second: LazyTensor) -> LazyTensor:
+    return LazyTensor.of(first.shape, lambda: first.read() + second.read())
 
 
 def _is_idle(parts: Parts) -> bool:

@@ -19,7 +19,7 @@ class LayoutAdapters:
     adapters: dict[str, Adapter]
     whole: Weights
     base: Weights
-    """Only DoRA reads them."""
+    """They are read only for DoRA, and for the differences of `whole`."""
 
     @property
     def is_dora(self) -> bool:
@@ -38,6 +38,12 @@ class LayoutAdapters:
         for layer, adapter in self.adapters.items() if self.is_dora else ():
             scale = _gained(row_lengths(self._weight(layer)), adapter)
             tensors[f"{prefix}{layer}.dora_scale"] = _lazy(scale[:, None])
+        for name, tensor in self.whole.items():
+            module, _, kind = name.rpartition(".")
+            difference = tensor.read() - self.base[name].read()
+            tensors[f"{prefix}{module}.{'diff_b' if kind == 'bias' else 'diff'}"] = _lazy(
+                difference
+            )
         return tensors
 
     def peft_config(self, base: str) -> dict[str, Any]:

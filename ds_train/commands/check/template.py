@@ -179,8 +179,8 @@ In training order, as the model will see them.
 </p>
 {% set common = cards | map(attribute='common') | sum(start=[]) | unique | list %}
 {% for piece in common %}
-<p class="soft">{{ piece.note }}{{ ' ' ~ loop.index if common | length > 1 }}, before the captions:
-<code>{{ piece.content }}</code></p>
+<p class="soft legend">{{ piece.note }}{{ ' ' ~ loop.index if common | length > 1 }},
+before the captions: <code>{{ piece.content }}</code></p>
 {% endfor %}
 <div class="grid cards {{ 'wide' if pieces | length > 2 * cards | length }}">
 {% for card in cards %}

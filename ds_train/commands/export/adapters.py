@@ -30,8 +30,10 @@ def write_adapters(exporter: Exporter[Any], trained: Trained, ema: bool, out: Ex
         weights = trained.base_weights(ema, exporter.published_weights)
         adapters = trained.given_adapters(weights)
         base = str(trained.path.resolve() if trained.checkpoint else trained.origin.location)
-        if adapters.whole and not exporter.parts_in_adapters:
-            raise UserError(f"adapter files cannot hold {min(adapters.whole)} whole. {MERGE}")
+        if adapters.whole and not (exporter.parts_in_adapters or exporter.format == COMFYUI):
+            raise UserError(
+                f"{exporter.format}'s adapters cannot hold {min(adapters.whole)} whole. {MERGE}"
+            )
     else:
         source = trained.checkpoint
         settings = source.lora if source else None
@@ -41,8 +43,14 @@ def write_adapters(exporter: Exporter[Any], trained: Trained, ema: bool, out: Ex
             source = trained.with_base(source)
         weights = source.model_weights(ema)
         adapters = AdapterSet.of_run(weights, settings, source.manifest.trained)
+        differing = _differing(exporter, source, trained.origin) if trained.has_sound_base else None
+        are_vectors = differing and all(len(each.shape) == 1 for each in differing.values())
+        if differing and are_vectors and exporter.format == COMFYUI:
+            # Norms and biases, as ComfyUI's own adapters change them. Its files hold those too.
+            adapters = replace(adapters, whole={name: weights[name] for name in differing})
+            weights, differing = weights | differing, {}
         adapters = adapters.scaled(trained.lora.strength, weights)
-        base = _name_the_base(exporter, trained, source, ema, out)
+        base = _name_the_base(exporter, trained, differing == {}, ema, out)
     out = out.with_metadata({"base_model": base})
     if exporter.format == COMFYUI:
         out = with_title(out, trained, base, adapters.trigger)
@@ -66,16 +74,17 @@ def with_title(out: ExportFolder, trained: Trained, base: str | None, trigger: s
 
 
 def _name_the_base(
-    exporter: Exporter[Any], trained: Trained, source: Checkpoint, ema: bool, out: ExportFolder
+    exporter: Exporter[Any], trained: Trained, is_in_place: bool, ema: bool, out: ExportFolder
 ) -> str:
     """If no other place holds it, it is exported too."""
-    origin = trained.origin
+    origin, source = trained.origin, trained.checkpoint
+    assert source
     if not trained.has_sound_base:
         out.notes.append(
             f"They were trained on {_described(origin)}, which has since changed or gone. The "
             "checkpoint's own copy is damaged."
         )
-    elif _still_holds_the_base(exporter, source, origin):
+    elif is_in_place:
         out.notes.append(f"Load them onto {_how_to_get(origin, exporter.format)}")
     elif out.is_one_file:
         out.notes.append(
@@ -95,26 +104,29 @@ def _name_the_base(
     return str(origin.location)
 
 
-def _still_holds_the_base(exporter: Exporter[Any], source: Checkpoint, origin: Origin) -> bool:
+def _differing(
+    exporter: Exporter[Any], source: Checkpoint, origin: Origin
+) -> dict[str, LazyTensor] | None:
+    """The origin's tensors that are not the frozen ones. None if it is gone, or another model."""
     location = str(origin.location)
     if origin.is_complete and HubName.of(location):
-        return True  # a commit cannot change
+        return {}  # a commit cannot change
     with suppress(UserError):
         if found := Checkpoint.find(Path(location)):
             there = with_published_base(found).merged_weights(origin.ema)
         else:
             there = dict(exporter.published_weights(location, origin.ema))
-        frozen = source.read("weights")
-        return holds_published_base(there, source) and all(
-            n in there and _is_equal(there[n], frozen[n]) for n in source.manifest.base
-        )
-    return False
+        frozen, names = source.read("weights"), source.manifest.base
+        fits = all(name in there and there[name].shape == frozen[name].shape for name in names)
+        if fits and holds_published_base(there, source):
+            return {name: there[name] for name in names if not _is_equal(there[name], frozen[name])}
+    return None
 
 
 def _is_equal(given: LazyTensor, frozen: LazyTensor) -> bool:
     """A run rounds frozen weights to the precision in which it computes."""
-    if given.shape != frozen.shape or not frozen.chunks:
-        return given.shape == frozen.shape
+    if not frozen.chunks:
+        return True
     dtype = frozen.chunks[0].load().dtype
     return given.read().to(dtype).equal(frozen.read().to(dtype))
 

@@ -68,7 +68,8 @@ def read_toml(source: Source, recipe: Recipe, is_training: bool) -> list[Subset]
         problems += refused
     if is_training:
         problems += _other_batch_sizes([table for _, table in tables], recipe)
-    problems += _other_resolutions(subsets, recipe)
+    if "resolution" in type(source).model_fields:
+        problems += _other_resolutions([table for _, table in tables], recipe)
     if problems:
         listing = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
         raise UserError(f"{file} cannot be used as it is:{listing}")
@@ -129,9 +130,15 @@ def _subset(file: Path, table: Table, dataset: int) -> Subset:
         keys["mask"] = ALPHA
     if "conditioning_data_dir" in table:
         keys["mask"] = str(_folder(file, table, "conditioning_data_dir"))
-    if size := table.get("resolution"):
-        keys["resolution"] = size[0] if isinstance(size, list) else size
+    if size := _resolution(table):
+        keys["resolution"] = size
     return Subset(_folder(file, table, "image_dir"), keys, table.get("is_reg", False), dataset)
+
+
+def _resolution(table: Table) -> int | None:
+    stated = table.get("resolution")
+    side = stated[0] if stated and isinstance(stated, list) else stated
+    return side if isinstance(side, int) else None
 
 
 def _folder(file: Path, table: Table, key: str) -> Path:
@@ -160,10 +167,9 @@ def _other_batch_sizes(tables: list[Table], recipe: Recipe) -> Iterator[str]:
         yield f"batch_size = {size} is not the recipe's. Set train.batch_size={size}, or remove it."
 
 
-def _other_resolutions(subsets: list[Subset], recipe: Recipe) -> Iterator[str]:
-    sizes = {subset.keys["resolution"] for subset in subsets if "resolution" in subset.keys}
-    own = getattr(recipe.data, "resolutions", None)
-    if own and (missing := sizes - {each.size for each in own}):
+def _other_resolutions(tables: list[Table], recipe: Recipe) -> Iterator[str]:
+    sizes = set(filter(None, map(_resolution, tables)))
+    if missing := sizes - {each["size"] for each in recipe.data.model_dump()["resolutions"]}:
         yield (
             f"resolution = {min(missing)} is not among the recipe's. Set "
             f"'data.resolutions={sorted(sizes)}', or remove it."

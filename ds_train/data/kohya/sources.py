@@ -31,7 +31,10 @@ def with_kohya_subsets(recipe: Recipe, detects: bool) -> Recipe:
     """Unless it `detects`, a folder must state `layout: kohya`."""
     for name in ("data", "validation"):
         section = getattr(recipe, name)
-        sources = [each for one in section.sources for each in subsets_of(one, recipe, detects)]
+        try:
+            sources = [each for one in section.sources for each in subsets_of(one, recipe, detects)]
+        except SourceError as error:
+            raise SourceError(error.problem, f"{name}.sources") from None
         section = section.model_copy(update={"sources": tuple(sources)})
         recipe = recipe.model_copy(update={name: section})
     return recipe

@@ -87,9 +87,6 @@ def _keys_of_initial_adapters(family: Family[Any], settings: LoraSection) -> dic
                 f"{_KEY}: it adapts {layer}. Give '{part}' a learning rate in optimizer.part_lr, "
                 "and leave it out of lora.full_parts."
             )
-    for name in adapters.whole:
-        if (part := family.part_of(name)) not in settings.full_parts:
-            raise UserError(f"{_KEY}: it holds {name} whole. Add '{part}' to lora.full_parts.")
     patterns = _as_patterns(adapters.ranks, layers)
     ranks = {pattern: rank for pattern, rank in patterns.items() if rank != settings.rank}
     return {"targets": [*patterns], "ranks": ranks, "dora": adapters.is_dora}

@@ -116,11 +116,15 @@ class StartingPoint:
             if untrained and not settings.allow_random_base:
                 raise self._random_base(untrained)
             self.origin.is_complete &= all(_has(source, name, shapes) for name in frozen)
-            if (names := self.published_tensors(shapes, frozen)) and may_download_weights():
-                digest = sampled_digest(weights.weights, names)
-                self._published_base = PublishedBase(tensors=names, digest=digest)
+            plain = weights.weights
             if settings.init_from:
                 weights = _with_adapters(weights, family, settings)
+            # An adapter file may also change tensors that stay frozen here.
+            kept = [name for name in frozen if weights.weights[name] is plain[name]]
+            self.origin.is_complete &= len(kept) == len(frozen)
+            if (names := self.published_tensors(shapes, kept)) and may_download_weights():
+                digest = sampled_digest(plain, names)
+                self._published_base = PublishedBase(tensors=names, digest=digest)
         del self._source, self._given, self._backbones  # or their files would stay mapped
         return weights
 

@@ -53,12 +53,14 @@ def with_published_base(checkpoint: Checkpoint, copy: str | None = None) -> Chec
     recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path))
     files, problems = checkpoint.files_for(recipe.family), []
     family = partial(load_family, recipe, files, is_training=False)
+    # Without files of its own a family needs its encoders to load, and its exporter does not.
+    kind = exporter_type(recipe.family)
+    opener = family() if files else kind(recipe, "upstream", family, None, None, False)
     for location in (
         [copy, origin.location] if copy and _is_local_model(copy) else [origin.location]
     ):
-        exporter = exporter_type(recipe.family)(recipe, "upstream", family, files, location, False)
         try:
-            weights = exporter.published_weights(location, origin.ema)
+            weights = opener.published_weights(location, origin.ema)
         except UserError as error:
             problems.append(str(error).removeprefix("model.init_from: "))
             continue
