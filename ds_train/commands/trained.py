@@ -97,6 +97,8 @@ class Trained:
             raise UserError(f"--strength should be a number, but is {choice.strength}.")
         if choice.location:
             check_location("--lora", choice.location, may_be_file=True)
+            if run := Checkpoint.find(Path(choice.location)):  # which may go on, and save another
+                choice = choice._replace(location=str(run.path))
         elif choice.strength != 1 and not own:
             raise UserError(f"--strength: {self.path} has no adapters. Name some with --lora.")
         elif choice.strength != 1 and own and own.full_parts:

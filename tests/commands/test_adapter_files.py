@@ -243,13 +243,17 @@ def test_sampling_with_an_adapter_is_sampling_from_the_merged_model(tmp_path, ba
 def test_a_vision_language_adapter_with_a_whole_projector(tmp_path):
     base = export(ROOT / "tests/fixtures/v1/text/nanovlm", tmp_path / "a", format="transformers")
     config = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["modality_projection"]}
-    model = adapted(AutoModelForImageTextToText.from_pretrained(base), r=2, **config)
+    config |= {"r": 2, "use_dora": True}
+    model = adapted(AutoModelForImageTextToText.from_pretrained(base), **config)
     model.save_pretrained(tmp_path / "peft")
     run = ROOT / "tests/fixtures/v1/text/nanovlm"
     ours = with_lora(run, tmp_path / "b", tmp_path / "peft", format="upstream", adapter=True)
     out = with_lora(run, tmp_path / "c", ours, format="transformers")
     found = AutoModelForImageTextToText.from_pretrained(out).state_dict()
     assert_same(found, merged_by_peft(model))
+    back = with_lora(run, tmp_path / "d", ours, format="transformers", adapter=True)
+    stock = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), back)
+    assert_same(merged_by_peft(stock), merged_by_peft(model))
 
 
 def test_a_run_goes_on_from_an_adapter_and_resumes_without_its_file(tmp_path, base):

@@ -225,6 +225,14 @@ def test_a_push_is_private_and_a_refused_one_keeps_the_export(tmp_path, uploads)
     assert weight_files(out)
 
 
+def test_a_single_file_is_pushed_under_its_name(tmp_path, uploads):
+    export(RUNS["lumina"], tmp_path / "mine.safetensors", push="me/mine")
+    lines = map(json.loads, uploads["/api/models/me/mine/commit/main"].splitlines())
+    assert [line["value"]["path"] for line in lines if line["key"] == "file"] == [
+        "mine.safetensors"
+    ]
+
+
 def test_a_public_repository_is_pushed_to_only_on_purpose(tmp_path, uploads):
     uploads["repository"]["private"] = False
     with pytest.raises(UserError, match="is public"):

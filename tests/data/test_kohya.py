@@ -8,6 +8,7 @@ import pytest
 
 from ds_train.commands.shards.command import pack
 from ds_train.commands.train.preflight import preflight
+from ds_train.data.dataset import open_sources
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from tests.helpers import build_planner, image_bytes, write_files
@@ -120,6 +121,26 @@ def test_a_subset_too_small_to_spare_an_image_holds_none_out(tmp_path):
     write_files(tmp_path, images({"img/9_a": 1, "img/5_b": 30, "reg/1_c": 30}))
     sources = resolved(tmp_path, holdout=0.2).data.sources
     assert {s.default_caption: s.holdout for s in sources} == {"a": 0, "b": 0.2, "c": 0}
+
+
+def test_patterns_to_ignore_start_at_the_root(tmp_path):
+    write_files(tmp_path, images({"img/2_a": 3, "img/5_b": 2, "img/9_c": 1}))
+    recipe = resolved(tmp_path, ignore=["img/2_a/0.png", "*/9_c/*", "*1.png"])
+    assert by_caption(recipe) == {"a": 2, "b": 5}
+
+
+def test_masks_are_found_by_their_subsets_and_may_move(tmp_path):
+    write_files(tmp_path, images({"k/2_a": 1, "k/5_b": 1, "m/2_a": 1, "m/5_b": 1, "flat": 1}))
+
+    def sources(masks):
+        family = load_family(recipe := resolved(tmp_path / "k", mask=str(masks)))
+        return [
+            (each.fingerprint, each.content) for each in open_sources(recipe.data, measurer=family)
+        ]
+
+    assert sources(tmp_path / "m") == sources((tmp_path / "m").rename(tmp_path / "moved"))
+    with pytest.raises(UserError, match="would get the same mask"):
+        sources(tmp_path / "flat")
 
 
 def test_the_stored_recipe_reads_the_same(tmp_path):

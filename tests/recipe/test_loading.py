@@ -166,8 +166,8 @@ def test_bad_overrides_are_named(override, message):
 
 
 def test_a_key_of_the_same_name_in_an_unrelated_section_is_no_near_miss():
-    with pytest.raises(UserError, match=r"unknown key 'lora.dropout'. Choose from: rank, alpha"):
-        load_recipe("lumina/tiny", ["lora.dropout=0.1"])
+    with pytest.raises(UserError, match=r"unknown key 'lora.timesteps'. Choose from: rank, alpha"):
+        load_recipe("lumina/tiny", ["lora.timesteps=uniform"])
 
 
 def test_one_mistake_gives_one_line():

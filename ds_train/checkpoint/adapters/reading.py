@@ -46,12 +46,12 @@ def read_adapters(
     key_map = min(key_maps, key=lambda each: len(unplaced(each)))
     left = [each for each in unplaced(key_map) if each in others or not _is_idle(layers[each])]
     names, theirs = _Names(key_map, base), dict[str, Adapter]()
-    if left or not any(map(names.layer, layers)):
-        raise _no_place(name, left or [*layers], len(layers) + len(others))
     for layer, parts in layers.items():
         if found := names.layer(layer):
             _check_shapes(parts, names.weights[f"{found}.weight"].shape, f"{name}: {layer}")
             theirs[found] = _adapter(found, parts, file.config)
+    if left or not theirs:  # after the shapes, which tell better that it is for another model
+        raise _no_place(name, left or [*layers], len(layers) + len(others))
     whole = {}
     for key, tensor in others.items():
         if tensor.shape != base[own := str(names.own(key))].shape:

@@ -1,9 +1,11 @@
 """Folders named `N_words`, and whether N is a count of repeats or the index of a class."""
 
+import glob
 import logging
 import os
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +45,8 @@ def read_folders(source: Source, detects: bool) -> list[Subset]:
         if not is_stated and folder.layout("auto") in ("metadata", "pairs"):
             return []
         own, unused = _subsets_in(folder)
+        if source.ignore:
+            own = _without_ignored(own, folder, source.ignore)
         subsets, others = subsets + own, others + unused
     if not is_stated and not (subsets and _are_repeats(source, roots, subsets, others)):
         return []
@@ -81,6 +85,18 @@ def _subsets_in(folder: Folder) -> tuple[list[Subset], list[Path]]:
         elif not _OF_RESULTS.fullmatch(top):
             others.append(root / place)
     return sorted(subsets.values(), key=lambda each: (each.is_reg, each.path)), others
+
+
+def _without_ignored(subsets: list[Subset], kept: Folder, ignore: tuple[str, ...]) -> list[Subset]:
+    """Patterns start at the root, which a subset no longer knows."""
+    ignored = [kept.path / name for name in sorted({*Folder(kept.path).names} - {*kept.names})]
+
+    def patterns(subset: Subset) -> tuple[str, ...]:
+        names = (path.name for path in ignored if path.parent == subset.path)
+        left = (name for name in names if not any(fnmatchcase(name, each) for each in ignore))
+        return (*ignore, *map(glob.escape, left))
+
+    return [each._replace(keys=each.keys | {"ignore": patterns(each)}) for each in subsets]
 
 
 def _subset(path: Path, is_reg: bool) -> Subset:

@@ -58,6 +58,7 @@ def subsets_of(source: SourceT, recipe: Recipe, detects: bool = True) -> list[So
         raise SourceError(f"{source.path} has no images to train on, but for regularisation.")
     subsets = [each for each in subsets if is_training or not each.is_reg]
     sources = [_source_of(subset, source) for subset in subsets]
+    _refuse_shared_masks(sources)
     if not isinstance(source, TrainingSource):
         return sources
     is_weighted = any(each.weight for each in recipe.data.sources)
@@ -68,6 +69,8 @@ def subsets_of(source: SourceT, recipe: Recipe, detects: bool = True) -> list[So
 def _source_of(subset: Subset, whole: SourceT) -> SourceT:
     """What the recipe states outranks what the subset does."""
     kind, stated = type(whole), whole.model_dump(exclude_unset=True, exclude=_OF_THE_WHOLE)
+    if "ignore" in subset.keys:  # they hold the stated ones
+        del stated["ignore"]
     if subset.is_reg:
         stated = {key: value for key, value in stated.items() if key not in _OF_THE_SUBJECT}
     elif isinstance(whole, ImageSource) and whole.mask_folder:
@@ -84,6 +87,19 @@ def _masks_of(subset: Path, masks: Path) -> Path:
     """They may be sorted into folders as their images are."""
     places = (masks / subset.parent.name / subset.name, masks / subset.name)
     return next(filter(Path.is_dir, places), masks)
+
+
+def _refuse_shared_masks(sources: Sequence[Source]) -> None:
+    owners: dict[tuple[str, str], str] = {}
+    for source in sources:
+        if not (masks := isinstance(source, ImageSource) and source.mask_folder):
+            continue
+        for name in Folder.of_source(Path(source.path), source).images:
+            if (other := owners.setdefault((masks, Path(name).stem), source.path)) != source.path:
+                raise SourceError(
+                    f"mask: {name} in {source.path} and its namesake in {other} would get the same "
+                    f"mask. Sort {masks} into folders that are named as theirs."
+                )
 
 
 def _has_words_in_common(source: ImageSource) -> bool:

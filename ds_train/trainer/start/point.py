@@ -35,15 +35,16 @@ from ds_train.trainer.start.weights import (
 
 def resolve_alike(recipe: Recipe, resumed: Checkpoint | None, watchdog: Watchdog) -> Resolved:
     """One rank asks, or a push or a checkpoint at this moment could give the ranks two models."""
-    location, revisions = recipe.model.init_from, None
+    checkpoints, revisions = dict[str, str](), None
     if watchdog.ranks.is_first:
         revisions = resolve(recipe, resumed).revisions
-        if location and not resumed and (source := Checkpoint.find(Path(location))):
-            location = str(source.path.resolve())
-    location, revisions = watchdog.gather([location, revisions])[0]
-    if location != recipe.model.init_from:
-        model = recipe.model.model_copy(update={"init_from": location})
-        recipe = recipe.model_copy(update={"model": model})
+        for name, section in () if resumed else (("model", recipe.model), ("lora", recipe.lora)):
+            if section and section.init_from and (run := Checkpoint.find(Path(section.init_from))):
+                checkpoints[name] = str(run.path.resolve())
+    checkpoints, revisions = watchdog.gather([checkpoints, revisions])[0]
+    for name, location in checkpoints.items():
+        pinned = getattr(recipe, name).model_copy(update={"init_from": location})
+        recipe = recipe.model_copy(update={name: pinned})
     return resolve(recipe, resumed, revisions)
 
 

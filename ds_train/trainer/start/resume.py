@@ -129,7 +129,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any], step: int) -> list
 def _is_same(key: str, before: object, now: object) -> bool:
     if before == now or not (isinstance(before, str) and isinstance(now, str)):
         return before == now
-    if key == "model.init_from":  # a run is stored as the checkpoint that it stood for
+    if key.endswith(".init_from"):  # a run is stored as the checkpoint that it stood for
         run = Path(now).parent if Path(now).name == "best" else Path(now)
         if Path(before).is_relative_to(run.resolve()):
             return True

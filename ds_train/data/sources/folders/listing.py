@@ -71,10 +71,12 @@ class FolderReader(TableReader):
         paths = {field: self.normalizer.root / path for field, path in stored["pictures"].items()}
         held = {field: base64.b64decode(text) for field, text in stored.get("held", {}).items()}
         texts = {f: text.encode(errors="surrogateescape") for f, text in stored["texts"].items()}
-        return {**paths, **held, **texts}
+        masks = {field: Path(path) for field, path in stored.get("masks", {}).items()}
+        return {**paths, **masks, **held, **texts}
 
     def _content_of(self, stored: dict[str, Any]) -> bytes:
-        return super()._content_of(as_first_listed(stored))
+        """The masks' folder may move. Their checksums still count."""
+        return super()._content_of(as_first_listed({k: stored[k] for k in stored if k != "masks"}))
 
     def _split_of(self, stored: dict[str, Any]) -> str:
         return splits.of_record(json.loads(stored.get("texts", {}).get("json", "{}")))
@@ -135,14 +137,12 @@ def _is_multiline(entry: Entry, row: dict[str, Any]) -> bool:
 
 
 def _row(entry: Entry, root: Path, options: CaptionOptions, with_sizes: bool) -> dict[str, Any]:
-    """The digest hashes it, so it names nothing that a copy of the folder would change."""
+    """The digest hashes all but its masks, so the rest is the same in a copy of the folder."""
     try:
         texts = text_files(entry, options, needs_caption=False)
     except SkipSample as reason:
         return {"problem": str(reason)}
     paths = {field: path for field, path in entry.images.items() if isinstance(path, Path)}
-    if entry.mask:
-        paths[field_of(entry.mask, f"{MASK}.")] = entry.mask
     sizes = []
     for path in paths.values() if with_sizes else ():
         with suppress(OSError):  # indexing names it
@@ -150,8 +150,9 @@ def _row(entry: Entry, root: Path, options: CaptionOptions, with_sizes: bool) ->
     held = {
         f: base64.b64encode(i).decode() for f, i in entry.images.items() if isinstance(i, bytes)
     }
+    masks = {field_of(entry.mask, f"{MASK}."): str(entry.mask)} if entry.mask else {}
     return {
         "texts": {field: text.decode(errors="surrogateescape") for field, text in texts.items()},
         "pictures": {f: str(path).removeprefix(f"{root}{os.sep}") for f, path in paths.items()},
         "sizes": sizes,
-    } | ({"held": held} if held else {})
+    } | {key: value for key, value in (("held", held), ("masks", masks)) if value}
