@@ -57,15 +57,15 @@ def new_folder(path: Path) -> Iterator[Path]:
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a scratch folder. The one file in it with the suffix of `path` then becomes `path`."""
     path = path.absolute()
-    check_new_file(path)
+    _check_new_file(path)
     with _scratch_folder(path, path.parent) as (scratch, _):
         yield scratch
         (file,) = scratch.glob(f"*{path.suffix.lower()}")
-        check_new_file(path)
+        _check_new_file(path)
         file.replace(path)
 
 
-def check_new_file(path: Path) -> None:
+def _check_new_file(path: Path) -> None:
     if path.exists():
         raise UserError(f"{path} exists. Name a new file.")
 

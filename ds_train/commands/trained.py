@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from ds_train.checkpoint.revisions import commit_of, resolve
 from ds_train.checkpoint.weights import Weights
 from ds_train.data.sources.kind import check_location, may_be_on_hub
 from ds_train.errors import UserError
-from ds_train.families import FAMILIES, exporter_type, load_family, recipe_type, restore_recipe
+from ds_train.families import FAMILIES, load_exporter, recipe_type, restore_recipe
 from ds_train.family import Family
 from ds_train.recipe.loading import values_of_overrides
 from ds_train.recipe.names import HubName
@@ -109,9 +108,8 @@ class Trained:
         return replace(self, lora=choice)
 
     def exporter(self, format: ExportFormat = "upstream") -> Exporter[Any]:
-        family = partial(load_family, self.recipe, self.files, is_training=False)
-        kind, base = exporter_type(self.recipe.family), self.origin.published
-        return kind(self.recipe, format, family, self.files, base, self.checkpoint is None)
+        is_published = self.checkpoint is None
+        return load_exporter(self.recipe, self.files, self.origin.published, format, is_published)
 
     def weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
         """With all adapters merged. `published` opens a model that is no checkpoint."""

@@ -2,12 +2,14 @@
 
 import pkgutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ds_train.errors import UserError, suggest
 from ds_train.processes import look_in_working_folder
 from ds_train.recipe.loading import Draft
+from ds_train.recipe.option_schema import ExportFormat
 from ds_train.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -45,10 +47,19 @@ def recipe_type(name: str) -> type[Recipe]:
     return _own_family(name).recipe_type
 
 
-def exporter_type(name: str) -> "type[Exporter[Any]]":
+def load_exporter(
+    recipe: Recipe,
+    files: Path | None,
+    base: str | None = None,
+    format: ExportFormat = "upstream",
+    is_published: bool = False,
+) -> "Exporter[Any]":
+    """It loads the family only when it needs it. The arguments are the exporter's fields."""
     from ds_train.checkpoint.export.exporter import Exporter
 
-    return _bundled(FAMILIES[name].exporter) if name in FAMILIES else Exporter
+    name, family = recipe.family, partial(load_family, recipe, files, is_training=False)
+    kind = _bundled(FAMILIES[name].exporter) if name in FAMILIES else Exporter
+    return kind(recipe, format, family, files, base, is_published)
 
 
 def load_recipe(

@@ -4,7 +4,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_train.checkpoint.adapters.files import TRIGGER_KEY
 from ds_train.checkpoint.adapters.writing import LayoutAdapters
@@ -12,7 +12,7 @@ from ds_train.checkpoint.export.exporter import Exporter
 from ds_train.checkpoint.export.folder import ExportFolder
 from ds_train.checkpoint.format import Checkpoint, Origin
 from ds_train.checkpoint.lora import AdapterSet, without_adapters
-from ds_train.checkpoint.weights import LazyTensor
+from ds_train.checkpoint.weights import LazyTensor, Weights
 from ds_train.commands.trained import Trained
 from ds_train.errors import UserError
 from ds_train.recipe.names import HubName
@@ -25,32 +25,19 @@ _BASE = "base"
 MERGE = "Export without the adapter option, which merges them."
 
 
+class _Found(NamedTuple):
+    adapters: AdapterSet
+    weights: Weights
+    """Those that they change."""
+    base: str
+    """Where others find those."""
+
+
 def write_adapters(exporter: Exporter[Any], trained: Trained, ema: bool, out: ExportFolder) -> None:
     if trained.lora.location:
-        weights = trained.base_weights(ema, exporter.published_weights)
-        adapters = trained.given_adapters(weights)
-        base = str(trained.path.resolve() if trained.checkpoint else trained.origin.location)
-        if adapters.whole and not (exporter.parts_in_adapters or exporter.format == COMFYUI):
-            raise UserError(
-                f"{exporter.format}'s adapters cannot hold {min(adapters.whole)} whole. {MERGE}"
-            )
+        adapters, weights, base = _given(exporter, trained, ema)
     else:
-        source = trained.checkpoint
-        settings = source.lora if source else None
-        assert source and settings
-        if settings.dora:  # its lengths are those of the frozen rows, and more
-            check_weights(source)
-            source = trained.with_base(source)
-        weights = source.model_weights(ema)
-        adapters = AdapterSet.of_run(weights, settings, source.manifest.trained)
-        differing = _differing(exporter, source, trained.origin) if trained.has_sound_base else None
-        are_vectors = differing and all(len(each.shape) == 1 for each in differing.values())
-        if differing and are_vectors and exporter.format == COMFYUI:
-            # Norms and biases, as ComfyUI's own adapters change them. Its files hold those too.
-            adapters = replace(adapters, whole={name: weights[name] for name in differing})
-            weights, differing = weights | differing, {}
-        adapters = adapters.scaled(trained.lora.strength, weights)
-        base = _name_the_base(exporter, trained, differing == {}, ema, out)
+        adapters, weights, base = _of_the_run(exporter, trained, ema, out)
     out = out.with_metadata({"base_model": base})
     if exporter.format == COMFYUI:
         out = with_title(out, trained, base, adapters.trigger)
@@ -71,6 +58,40 @@ def with_title(out: ExportFolder, trained: Trained, base: str | None, trigger: s
     described = {"base_model": base, TRIGGER_KEY: trigger}
     described["modelspec.title"] = Path(out.location).name.removesuffix(".safetensors")
     return out.with_metadata({key: text for key, text in described.items() if text})
+
+
+def _given(exporter: Exporter[Any], trained: Trained, ema: bool) -> _Found:
+    weights = trained.base_weights(ema, exporter.published_weights)
+    adapters = trained.given_adapters(weights)
+    if adapters.whole and not (exporter.parts_in_adapters or exporter.format == COMFYUI):
+        raise UserError(
+            f"{exporter.format}'s adapters cannot hold {min(adapters.whole)} whole. {MERGE}"
+        )
+    base = trained.path.resolve() if trained.checkpoint else trained.origin.location
+    return _Found(adapters, weights, str(base))
+
+
+def _of_the_run(exporter: Exporter[Any], trained: Trained, ema: bool, out: ExportFolder) -> _Found:
+    source = trained.checkpoint
+    settings = source.lora if source else None
+    assert source and settings
+    if settings.dora:  # its lengths are those of the frozen rows, and more
+        check_weights(source)
+        source = trained.with_base(source)
+    weights = source.model_weights(ema)
+    adapters = AdapterSet.of_run(weights, settings, source.manifest.trained)
+    differing = _differing(exporter, source, trained.origin) if trained.has_sound_base else None
+    is_in_place = differing == {}
+    # Norms and biases, as ComfyUI's own adapters change them. Its files hold those too.
+    if (
+        differing
+        and exporter.format == COMFYUI
+        and all(len(t.shape) == 1 for t in differing.values())
+    ):
+        adapters = replace(adapters, whole={name: weights[name] for name in differing})
+        weights, is_in_place = weights | differing, True
+    base = _name_the_base(exporter, trained, is_in_place, ema, out)
+    return _Found(adapters.scaled(trained.lora.strength, weights), weights, base)
 
 
 def _name_the_base(

@@ -21,7 +21,7 @@ from ds_train.commands.export import hub
 from ds_train.commands.export.adapters import MERGE, with_title, write_adapters
 from ds_train.commands.trained import LoraChoice, Trained
 from ds_train.errors import UserError
-from ds_train.families import exporter_type, load_family
+from ds_train.families import load_exporter
 from ds_train.family import Family
 from ds_train.files import replacing, unused_path
 from ds_train.output import new_file, new_folder
@@ -51,9 +51,7 @@ def check_export(family: Family[Any], resumed: Checkpoint | None) -> None:
         with tempfile.TemporaryDirectory() as files:
             family.save_files(Path(files))
             recipe, origin = family.recipe, origin_of(family.recipe, resumed)
-            opened = partial(load_family, recipe, Path(files), is_training=False)
-            kind = exporter_type(recipe.family)
-            exporter = kind(recipe, settings.format, opened, Path(files), origin.published, False)
+            exporter = load_exporter(recipe, Path(files), origin.published, settings.format)
             _check(exporter, settings, origin, has_given_adapters=False)
 
 

@@ -18,7 +18,7 @@ from ds_train.checkpoint.pretrained import headers_only
 from ds_train.checkpoint.weights import LazyTensor, Weights, stored_tensors
 from ds_train.distributed.trainable import adaptable_layers
 from ds_train.errors import UserError
-from ds_train.families import exporter_type, load_family
+from ds_train.families import load_exporter, load_family
 from ds_train.family import Family
 from ds_train.recipe.option_schema import LoraSection, is_named
 from ds_train.recipe.schema import Recipe
@@ -42,7 +42,7 @@ def open_adapters(
 def initial_adapters(family: Family[Any], base: Weights) -> AdapterSet:
     recipe = family.recipe
     assert recipe.lora and recipe.lora.init_from
-    exporter = exporter_type(recipe.family)(recipe, "upstream", lambda: family, None, None, False)
+    exporter = replace(load_exporter(recipe, None), family=lambda: family)
     return open_adapters(_KEY, recipe.lora.init_from, exporter, base)
 
 

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from ds_train.checkpoint.format import Checkpoint
 from ds_train.checkpoint.pretrained import may_download_weights
 from ds_train.checkpoint.weights import Weights
 from ds_train.errors import UserError
-from ds_train.families import exporter_type, load_family, restore_recipe
+from ds_train.families import load_exporter, restore_recipe
 from ds_train.recipe.names import HubName
 
 _HASHED_VALUES = 256  # of each tensor
@@ -52,10 +51,9 @@ def with_published_base(checkpoint: Checkpoint, copy: str | None = None) -> Chec
     assert origin and origin.location
     recipe = restore_recipe(checkpoint.manifest.recipe, str(checkpoint.path))
     files, problems = checkpoint.files_for(recipe.family), []
-    family = partial(load_family, recipe, files, is_training=False)
     # Without files of its own a family needs its encoders to load, and its exporter does not.
-    kind = exporter_type(recipe.family)
-    opener = family() if files else kind(recipe, "upstream", family, None, None, False)
+    exporter = load_exporter(recipe, files)
+    opener = exporter.family() if files else exporter
     for location in (
         [copy, origin.location] if copy and _is_local_model(copy) else [origin.location]
     ):
