@@ -123,6 +123,8 @@ def kill_workers_at(rank, step):
         time.sleep(1)
         for worker in psutil.Process().children():
             worker.kill()
+            # Or a quick step could end before the worker has. The rank still reaps it.
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
 
     _during_steps(rank, [step], kill)
 
