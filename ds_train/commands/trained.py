@@ -50,6 +50,12 @@ class LoraChoice(NamedTuple):
     """Of that adapter, or else of a LoRA run's own."""
 
 
+class Merged(NamedTuple):
+    weights: Weights
+    trigger: str = ""
+    """That of the adapter of --lora."""
+
+
 @dataclass(frozen=True)
 class Trained:
     path: Path
@@ -111,13 +117,16 @@ class Trained:
         is_published = self.checkpoint is None
         return load_exporter(self.recipe, self.files, self.origin.published, format, is_published)
 
-    def weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
+    def merged(self, ema: bool, published: Callable[[str, bool], Weights]) -> Merged:
         """With all adapters merged. `published` opens a model that is no checkpoint."""
         base = self.base_weights(ema, published)
-        return self.given_adapters(base).merged_into(base) if self.lora.location else base
+        if not self.lora.location:
+            return Merged(base)
+        adapters = self.given_adapters(base)
+        return Merged(adapters.merged_into(base), adapters.trigger)
 
     def base_weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
-        """The same, but for the adapters of --lora."""
+        """Those weights, but for the adapters of --lora."""
         if self.checkpoint is None:
             return published(str(self.recipe.model.init_from), ema)
         strength = 1.0 if self.lora.location else self.lora.strength

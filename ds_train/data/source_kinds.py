@@ -11,7 +11,7 @@ from ds_train.data.sources.remote import limit_in_bytes
 from ds_train.data.sources.tables.kinds import HubDataset, RemoteParquet, SavedDataset, TableFiles
 from ds_train.data.sources.tar import TarShards
 from ds_train.errors import SourceError
-from ds_train.recipe.data_schema import ImageSource, Source
+from ds_train.recipe.data_schema import Source
 
 # The first that recognises a path reads it.
 KINDS: tuple[type[SourceKind], ...] = (
@@ -52,7 +52,7 @@ def check_source(source: Source, is_new: bool = True) -> None:
             )
     if source.root and not Path(source.root).is_dir():
         raise SourceError(f"root: {source.root} is not a folder.")
-    if isinstance(source, ImageSource) and (masks := source.mask_folder):
+    if masks := source.mask_folder:
         if not Path(masks).is_dir():
             raise SourceError(f"mask: {masks} is not a folder. Name one, or write alpha or file.")
         if not isinstance(kind, ImageFolder):

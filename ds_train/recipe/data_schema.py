@@ -77,6 +77,11 @@ class Source(HubSection):
     allow_damaged: bool = False
     """Use what a cut-off shard holds before the cut, and leave out an empty one."""
 
+    @property
+    def mask_folder(self) -> str | None:
+        """Only an `ImageSource` can have one."""
+        return None
+
 
 class ImageSource(Source):
     """For families that learn to generate a captioned image."""

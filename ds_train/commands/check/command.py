@@ -75,8 +75,8 @@ def check(
     choice, reasons = choose(estimator)
     need, meta_family = estimator.need(choice), estimator.meta_family
     advice = [] if need.fits else remedies(estimator, need)
-    weights = compare_weights(start, need.meta_model.model)
     disk = _disk_need(recipe, data, start, need.meta_model)
+    weights = compare_weights(start, need.meta_model.model)  # last, as it closes their files
     precision, encoders = estimator.precision, meta_family.encoders
     refusal = meta_family.refusal or weights.refusal
     try:

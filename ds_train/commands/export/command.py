@@ -6,7 +6,6 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -162,14 +161,12 @@ def _check(
 
 
 def _write_model(exporter: Exporter[Any], trained: Trained, ema: bool, out: ExportFolder) -> None:
-    read = partial(trained.weights, published=exporter.published_weights)
+    weights, trigger = trained.merged(ema, exporter.published_weights)
     if exporter.format == COMFYUI:
-        base = trained.base_weights(ema, exporter.published_weights)
-        given = trained.given_adapters(base).trigger if trained.lora.location else ""
-        out = with_title(out, trained, trained.origin.published, given)
+        out = with_title(out, trained, trained.origin.published, trigger)
     elif trained.has_ema and not ema:
-        exporter = replace(exporter, ema=read(True))
-    exporter.write_model(read(ema), out)
+        exporter = replace(exporter, ema=trained.merged(True, exporter.published_weights).weights)
+    exporter.write_model(weights, out)
 
 
 def _described(trained: Trained, is_adapter: bool, ema: bool) -> str:

@@ -66,7 +66,7 @@ class ModelSpec:
         return family
 
     def weights(self, family: Family[Any]) -> Weights:
-        return self.trained.weights(self.uses_ema, family.published_weights)
+        return self.trained.merged(self.uses_ema, family.published_weights).weights
 
 
 def short_names(specs: Sequence[ModelSpec]) -> list[str]:

@@ -15,7 +15,7 @@ from ds_train.data.kohya.dataset_toml import is_toml, read_toml
 from ds_train.data.kohya.folders import read_folders
 from ds_train.data.kohya.subset import Subset
 from ds_train.data.sources.folders.layouts import Folder
-from ds_train.data.sources.reader import identity_of
+from ds_train.data.sources.folders.listing import identity_by_name
 from ds_train.errors import SourceError, UserError
 from ds_train.files import read_text
 from ds_train.recipe.data_schema import ImageSource, Source, TrainingSource
@@ -73,7 +73,7 @@ def _source_of(subset: Subset, whole: SourceT) -> SourceT:
         del stated["ignore"]
     if subset.is_reg:
         stated = {key: value for key, value in stated.items() if key not in _OF_THE_SUBJECT}
-    elif isinstance(whole, ImageSource) and whole.mask_folder:
+    elif whole.mask_folder:
         stated["mask"] = str(_masks_of(subset.path, Path(whole.mask_folder)))
     keys = {key: value for key, value in subset.keys.items() if key in kind.model_fields}
     keys |= {"path": str(subset.path), "layout": "files", "recursive": False} | stated
@@ -92,7 +92,7 @@ def _masks_of(subset: Path, masks: Path) -> Path:
 def _refuse_shared_masks(sources: Sequence[Source]) -> None:
     owners: dict[tuple[str, str], str] = {}
     for source in sources:
-        if not (masks := isinstance(source, ImageSource) and source.mask_folder):
+        if not (masks := source.mask_folder):
             continue
         for name in Folder.of_source(Path(source.path), source).images:
             if (other := owners.setdefault((masks, Path(name).stem), source.path)) != source.path:
@@ -104,9 +104,10 @@ def _refuse_shared_masks(sources: Sequence[Source]) -> None:
 
 def _has_words_in_common(source: ImageSource) -> bool:
     """Whether all captions have the folder's words, which an export can then name."""
-    words, folder = source.default_caption, Folder.of_source(Path(source.path), source)
+    words = source.default_caption
     if source.trigger or not words or not re.search(r"\w", words):
         return False
+    folder = Folder.of_source(Path(source.path), source)
     for text, record in map(folder.caption_files, folder.captioned):
         with suppress(UserError):  # reading the sample reports it
             lines = read_text(folder.path / text, source.encoding).strip() if text else ""
@@ -160,8 +161,7 @@ def _sizes_and_holdouts(sources: Sequence[Any]) -> tuple[list[int], list[float]]
     for source in sources:
         if not (names := Folder.of_source(Path(source.path), source).images):
             raise SourceError(f"{source.path} holds no images of its own, only subfolders.")
-        identities = (identity_of(name.encode(errors="backslashreplace")) for name in names)
-        count = sum(identity < source.holdout for identity in identities)
+        count = sum(identity_by_name(name) < source.holdout for name in names)
         held_out.append(count if count < len(names) else 0)
         sizes.append(min(len(names) - held_out[-1], source.limit or len(names)))
     pairs = zip(sources, held_out, strict=True)

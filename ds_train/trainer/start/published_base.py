@@ -45,7 +45,7 @@ def holds_published_base(weights: Weights, checkpoint: Checkpoint) -> bool:
 
 def with_published_base(checkpoint: Checkpoint, copy: str | None = None) -> Checkpoint:
     """One that can read all its tensors. `copy` may be a local copy of the published ones."""
-    if checkpoint.manifest.published_base is None or checkpoint.published_weights:
+    if checkpoint.manifest.published_base is None:
         return checkpoint
     origin = checkpoint.manifest.origin
     assert origin and origin.location

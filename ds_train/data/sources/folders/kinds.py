@@ -93,8 +93,7 @@ class ImageFolder(Listed):
     ) -> Iterator[Listing]:
         folder = Folder.of_source(normalizer.root, source)
         layout, default = layout_of(folder, source), _default_caption(source)
-        named = isinstance(source, ImageSource) and source.mask_folder
-        masks = Folder(Path(named).absolute()) if named else None
+        masks = Folder(Path(source.mask_folder).absolute()) if source.mask_folder else None
 
         def find() -> list[Entry]:
             entries = in_folder(folder, layout, normalizer, source.encoding, default)

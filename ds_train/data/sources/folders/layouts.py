@@ -22,7 +22,7 @@ from ds_train.data.records.pairs import (
 )
 from ds_train.data.sources import splits
 from ds_train.errors import UserError
-from ds_train.recipe.data_schema import FolderLayout, ImageSource, Source
+from ds_train.recipe.data_schema import FolderLayout, Source
 
 TEXTS = (".txt", ".caption")
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.json", "metadata.tsv")
@@ -71,7 +71,7 @@ class Folder:
     @classmethod
     def of_source(cls, path: Path, source: Source) -> Self:
         """Without its masks, if they lie inside it."""
-        ignore, masks = source.ignore, isinstance(source, ImageSource) and source.mask_folder
+        ignore, masks = source.ignore, source.mask_folder
         if masks and (inner := Path(masks).resolve()).is_relative_to(path.resolve()):
             ignore += (f"{glob.escape(inner.relative_to(path.resolve()).as_posix())}/*",)
         return cls(path, ignore, source.split, source.caption_extension, source.recursive)

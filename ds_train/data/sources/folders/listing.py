@@ -82,8 +82,7 @@ class FolderReader(TableReader):
         return splits.of_record(json.loads(stored.get("texts", {}).get("json", "{}")))
 
     def _identity_of(self, key: str, content: bytes) -> float:
-        """By its name, so that fixing a caption never moves a validation image into training."""
-        return identity_of(key.encode())
+        return identity_by_name(key)
 
     def _is_watched(self, held: ImageRef) -> bool:
         """A folder is listed again when one of its own images changes."""
@@ -117,19 +116,26 @@ def list_once(
             "strays": [(entry.name, entry.problem) for entry in found if entry.is_stray],
             "multiline": [entry.name for entry, row in pairs if _is_multiline(entry, row)],
         }
-        stored = (Row(_printable(entry).decode(), json.dumps(row).encode()) for entry, row in pairs)
+        stored = (
+            Row(_printable(entry.name).decode(), json.dumps(row).encode()) for entry, row in pairs
+        )
         write_rows(file, stored, SCHEMA.with_metadata({k: json.dumps(facts[k]) for k in facts}))
 
     file = cache_file("listings-v2", f"{layout}\n{state}\n{normalizer}\n{options}", ".arrow")
     return Listing(name, file.name, written_once(file, write), 0, normalizer, layout)
 
 
-def _printable(entry: Entry) -> bytes:
-    return entry.name.encode(errors="backslashreplace")
+def identity_by_name(name: str) -> float:
+    """So that fixing a caption never moves a validation image into training."""
+    return identity_of(_printable(name))
+
+
+def _printable(name: str) -> bytes:
+    return name.encode(errors="backslashreplace")
 
 
 def _rank(entry: Entry) -> bytes:
-    return hashlib.sha256(_printable(entry)).digest()
+    return hashlib.sha256(_printable(entry.name)).digest()
 
 
 def _is_multiline(entry: Entry, row: dict[str, Any]) -> bool:
