@@ -18,7 +18,8 @@ _FREE = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "resize_", "set_"),
 }
-_MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_", "_grouped_mm"}
+_MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
+_GROUPED = {"grouped_linear", "grouped_weight_gradient"}
 _READING_NOTHING = {
     *("fill_", "zero_", "zeros_like", "ones_like", "full_like"),
     *("new_zeros", "new_ones", "new_full"),
@@ -33,7 +34,7 @@ _LAUNCHES = {
     "_varlen_attn_backward": 3,  # the rows' dot products, the gradients, and the queries' cast
     "_scaled_dot_product_flash_attention_backward": 3,
     "_scaled_dot_product_efficient_attention_backward": 3,
-    "_grouped_mm": 2,  # one lays out the groups
+    **dict.fromkeys(_GROUPED, 2),  # one lays out the groups
     "constant_pad_nd": 2,  # a fill and a copy, as are the next two
     "select_backward": 2,
     "slice_backward": 2,
@@ -73,6 +74,8 @@ def cost_of(operator: OpOverload, args: Sequence[Any], kwargs: Any, result: Any)
         return Counts(calls=1)
     if name in _MATMULS:
         return _matmul(name, tensors_in(args), outputs[0])
+    if name in _GROUPED or name == "quantized_linear":
+        return _own_matmul(name, tensors_in(args), outputs[0])
     if "attention" in name or "_attn" in name:
         return _attention(name, tensors_in(args))
     inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key != "out"})
@@ -115,6 +118,15 @@ def _matmul(name: str, inputs: list[Tensor], output: Tensor) -> Counts:
     if min(sides) >= SKINNY:
         return Counts(1, launches, other_bytes=other, large_flops=flops)
     return Counts(1, launches, other_bytes=other + _bytes(left, right, output), skinny_flops=flops)
+
+
+def _own_matmul(name: str, inputs: list[Tensor], output: Tensor) -> Counts:
+    flops = 2 * inputs[0].numel() * output.shape[-1]
+    if name in _GROUPED:
+        return Counts(1, _LAUNCHES[name], large_flops=flops)
+    x, codes, scales, *ends = inputs
+    weight = math.prod(codes.shape[:-2]) * x.shape[1] * output.shape[1] * x.itemsize
+    return Counts(1, 2 + len(ends), other_bytes=_bytes(codes, scales) + weight, large_flops=flops)
 
 
 def _attention(name: str, inputs: list[Tensor]) -> Counts:

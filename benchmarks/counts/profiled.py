@@ -69,7 +69,7 @@ def compare(name: str, overrides: Sequence[str], device: str) -> tuple[Figures, 
 def _real_trainer(plan: Plan, batch: Any, device: torch.device) -> Callable[[], None]:
     family = load_family(plan.estimator.recipe, None)
     family.load_encoders(device, plan.dtype)
-    model = build_trainable(family, family.recipe.lora)[0].to(device)
+    model = build_trainable(family, family.recipe.lora).to(device)
     for parameter in model.parameters():
         parameter.data = 0.02 * torch.randn_like(parameter, dtype=plan.dtype)
     with torch.no_grad():

@@ -37,6 +37,10 @@ class Entry(NamedTuple):
     values: Iterable[Tensor]
     """In row-major order, in pieces of any size and type."""
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        return cls(tensor.dtype, tuple(tensor.shape), [tensor])
+
 
 def safetensors_bytes(
     entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None

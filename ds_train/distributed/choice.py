@@ -46,10 +46,17 @@ class Choice:
     keeps_gathered: bool = False
     """Whether ZeRO-3 keeps all weights gathered from a step's first micro-batch to its last."""
     caches_encoders: bool = False
+    experts: int = 1
+    """The ranks that share a layer's routed experts."""
+
+    @property
+    def compiles_whole_blocks(self) -> bool:
+        """An exchange between experts breaks a block's graph, so recomputing stays outside."""
+        return self.compile and self.experts == 1
 
     def kernels(self, train: TrainSection, device: torch.device, precision: Precision) -> Kernels:
         # Selective recomputation cannot see into a kernel that is compiled apart from it.
-        allows_flex = self.compile or not self.recompute.selective
+        allows_flex = self.compiles_whole_blocks or not self.recompute.selective
         return Kernels.choose(train.attention, device, devices.DTYPES[precision], allows_flex)
 
 

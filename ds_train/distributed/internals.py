@@ -13,10 +13,14 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.module_inject import auto_ep_layer
 from deepspeed.runtime import bf16_optimizer, compiler
-from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator, stage3
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import groups
 from torch import Tensor, nn
+
+from ds_train.distributed import coalescing
 
 Engine = Any  # a DeepSpeedEngine, which has no type annotations
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -113,6 +117,42 @@ def _in_buckets(parameters: Sequence[Any], size: int) -> Iterator[list[Any]]:
             yield bucket
 
 
+def coalesce_without_slicing() -> None:
+    """Stage 3's host time then no longer grows with the number of ranks."""
+    stage3.reduce_scatter_coalesced = _reduce_scatter
+    partition_parameters.AllGatherCoalescedHandle.wait = _finish_gather
+
+
+@torch.no_grad()
+def _reduce_scatter(gradients: list[Tensor], group: Any) -> list[Tensor]:
+    rank, ranks = group.rank(), group.size()
+    buffer = coalescing.interleave(gradients, ranks).div_(ranks)
+    deepspeed.comm.reduce_scatter_fn(buffer[rank], buffer.view(-1), group=group)
+    return coalescing.own_partitions(
+        buffer[rank], [each.numel() for each in gradients], rank, ranks
+    )
+
+
+def _finish_gather(handle: Any, handle_dependency: bool = True) -> None:
+    if handle.complete:
+        return
+    handle.allgather_handle.wait()
+    parameters, own = handle.params, handle.partitions[0]  # the first row of the buffer
+    buffer = own.as_strided((handle.world_size, len(own)), (len(own), 1))
+    copies = parameters[0].ds_secondary_tensor_num_of_groups if handle.use_secondary_tensor else 1
+    partitions = [each.ds_tensor.ds_numel * copies for each in parameters]
+    flats = coalescing.deinterleave(buffer, partitions, [each.ds_numel for each in parameters])
+    for parameter, flat in zip(parameters, flats, strict=True):
+        parameter.data = flat.view(parameter.ds_shape).to(parameter.ds_tensor.dtype)
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+    handle.complete = True
+    if not get_accelerator().is_synchronized_device():  # the buffer is another stream's
+        if handle_dependency:
+            buffer.record_stream(get_accelerator().current_stream())
+        else:
+            type(handle).data_buffer.append(buffer)
+
+
 def remember_walks(model: nn.Module) -> None:
     """Stage 3 walks the model's tree dozens of times in a step, though the tree never changes."""
     modules = list(model.modules())
@@ -123,18 +163,62 @@ def remember_walks(model: nn.Module) -> None:
     )
 
 
+def new_expert_group(size: int) -> tuple[str, Any]:
+    """Its name, and this rank's process group. Collective."""
+    groups._create_expert_and_data_parallel(size)
+    return (name := f"ep_size_{size}"), groups._get_expert_parallel_group(name)
+
+
+def place_as_expert(parameter: Any, group_name: str) -> None:
+    """ZeRO then partitions it, and sums its gradients, among ranks with the same experts."""
+    parameter.allreduce, parameter.ds_zero_placement_family = False, "autoep_expert"
+    parameter.group_name = parameter.ds_zero_partition_group_name = group_name
+    parameter.ds_zero_partition_process_group = groups._get_expert_data_parallel_group(group_name)
+
+
+def expert_group_of(parameter: Tensor) -> str | None:
+    return getattr(parameter, "group_name", None)
+
+
+def announce_trained_experts(model: nn.Module) -> None:
+    """Stage 2 heeds the optimizer's groups of experts only in a model that has an AutoEP layer."""
+
+    class Marker(auto_ep_layer.AutoEPMoELayer):
+        def __init__(self) -> None:
+            nn.Module.__init__(self)
+            self.num_experts = 0
+
+        def set_deepspeed_parallelism(self, *_: Any, **__: Any) -> None:
+            pass
+
+    model.add_module("autoep_marker", Marker())
+
+
+def exchange_counts(counts: Tensor, group: Any) -> tuple[list[int], list[int], Tensor]:
+    size = group.size()
+    return auto_ep_layer._split_plan_from_expert_counts(counts, size, len(counts) // size, group)
+
+
+def exchange_rows(rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    return auto_ep_layer._AllToAllV.apply(group, rows, sent, received)
+
+
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def weight_type(engine: Engine) -> torch.dtype:
+    return engine.get_data_types()[0]
 
 
 def is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_tensor")
 
 
-def partition(parameter: Any, rank: int) -> tuple[Tensor, int]:
+def partition(parameter: Any) -> tuple[Tensor, int]:
     """At stage 3: this rank's elements in the model's precision, and where they start."""
     size = parameter.ds_tensor.numel()
-    start = min(rank * size, parameter.ds_numel)
+    start = min(parameter.ds_zero_partition_rank * size, parameter.ds_numel)
     return parameter.ds_tensor.data[: parameter.ds_numel - start], start  # without padding
 
 
@@ -143,7 +227,7 @@ def fragment(engine: Engine, parameter: Any) -> Fragment | None:
     if is_partitioned(parameter):
         zero = engine.optimizer
         group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-        values, start = partition(parameter, engine.global_rank)
+        values, start = partition(parameter)
         master = zero.fp32_partitioned_groups_flat[group]
         return Fragment(master, slice(offset, offset + len(values)), start)
     if (mapping := parameter._hp_mapping) is None:
@@ -159,8 +243,8 @@ def masters(engine: Engine) -> list[tuple[Tensor, int]]:
         zero = engine.optimizer
         flats = zero.fp32_partitioned_groups_flat
         return [(flat, zero.sub_group_to_group_id[number]) for number, flat in enumerate(flats)]
-    groups = engine.basic_optimizer.param_groups
-    return [(group["params"][0], number) for number, group in enumerate(groups)]
+    numbered = enumerate(engine.basic_optimizer.param_groups)
+    return [(group["params"][0], number) for number, group in numbered]
 
 
 @torch.no_grad()

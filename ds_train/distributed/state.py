@@ -13,24 +13,27 @@ import torch
 from torch import Tensor
 
 from ds_train.checkpoint.format import Checkpoint, Kind, Slice
-from ds_train.checkpoint.weights import Weights, stored_parameters, stored_tensors
+from ds_train.checkpoint.tensor_file import Entry
+from ds_train.checkpoint.weights import Weights
 from ds_train.distributed import internals
 from ds_train.distributed.internals import Engine
+from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.ranks import Ranks
 from ds_train.nn.execution.transfer import copy_stream
 
 ADAM_STATE: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
+_PIECE = 2**24  # elements
 
 
 class ShardedState:
     def __init__(self, engine: Engine, ranks: Ranks, ema_decay: float | None) -> None:
         self._engine = engine
         self._ranks = ranks
-        self._tensors = stored_tensors(engine.module)
-        self.shapes = {name: internals.full_shape(value) for name, value in self._tensors.items()}
-        self.trained = [name for name, value in self._tensors.items() if value.requires_grad]
-        self.parameters = list(stored_parameters(engine.module))
-        self.frozen = set(self.parameters) - set(self.trained)
+        self._dtype = internals.weight_type(engine)
+        self._inventory = inventory = Inventory(engine.module, internals.full_shape)
+        self._tensors, self.quantized = inventory.tensors, inventory.quantized
+        self.shapes, self.parameters = inventory.shapes, inventory.parameters
+        self.trained, self.frozen = inventory.trained, inventory.frozen
 
         optimizer = engine.basic_optimizer
         self._parts = {
@@ -63,6 +66,10 @@ class ShardedState:
             if name in source:
                 source[name].read_into(own.values, own.start)
         if kind == "weights":
+            for name, weight in self.quantized.items():
+                held = [_held(weight.codes), _held(weight.scales)]
+                first = self._inventory.first_element(name)
+                weight.load(source[name], self._dtype, self._ranks.device, held, first)
             internals.publish_masters(self._engine)
             for master, average in self._ema.items():
                 average.copy_(master.data)
@@ -77,24 +84,39 @@ class ShardedState:
     def slice_table(self) -> dict[str, list[tuple[int, int, int]]]:
         """For each tensor, the rank, start and length of its slices to save. Collective."""
         mine = {n: (p.start, len(p.values)) for n, p in self.slices_to_save("weights").items()}
+        mine |= {name: self._even_share(name) for name in self.quantized}
         slices: dict[str, list[tuple[int, int, int]]] = {}
         for rank, of_rank in enumerate(self._ranks.gather(mine)):
             for name, (start, length) in of_rank.items():
-                slices.setdefault(name, []).append((rank, start, length))
-        return slices
+                slices.setdefault(name, []).extend([(rank, start, length)] if length else [])
+        # Under expert parallelism, the order of the ranks is not that of their slices.
+        return {name: sorted(own, key=lambda each: each[1]) for name, own in slices.items()}
 
     def slices_to_save(self, kind: Kind) -> dict[str, Slice]:
-        """Over all ranks, these cover each element once."""
+        """Over all ranks, these cover each element once, but for the quantized tensors."""
         slices = {}
         for name, own in self._slices(kind):
             tensor = self._tensors[name]
-            if not (tensor.requires_grad or internals.is_partitioned(tensor)):  # all ranks hold it
-                share = math.ceil(len(own.values) / self._ranks.count)
-                start = self._ranks.rank * share
-                own = Slice(own.values[start : start + share], start)
+            if not (tensor.requires_grad or internals.is_partitioned(tensor)):  # others hold it too
+                start, length = self._even_share(name)
+                own = Slice(own.values[start - own.start :][:length], start)
             if len(own.values):
                 slices[name] = own
         return slices
+
+    def originals_to_save(self, source: Weights) -> dict[str, Entry]:
+        """This rank's slices of the quantized tensors, unquantized, from what it has loaded."""
+
+        def pieces(name: str, start: int, length: int) -> Iterator[Tensor]:
+            for at in range(0, length, _PIECE):
+                yield source[name].flat_part(start + at, min(_PIECE, length - at)).read()
+
+        shares = {name: self._even_share(name) for name in self.quantized}
+        return {
+            name: Entry(self._dtype, (length,), pieces(name, start, length))
+            for name, (start, length) in shares.items()
+            if length
+        }
 
     def adam_steps(self) -> dict[str, int]:
         return {part: int(self._adam[master]["step"]) for master, part in self._parts.items()}
@@ -133,7 +155,7 @@ class ShardedState:
         with self.updates.updating():
             for master, average in self._ema.items():
                 # In slices, so that the swap never needs a third copy of the partition.
-                slices = master.data.split(2**24), average.split(2**24)
+                slices = master.data.split(_PIECE), average.split(_PIECE)
                 for first, second in zip(*slices, strict=True):
                     held = first.clone()
                     first.copy_(second)
@@ -143,19 +165,33 @@ class ShardedState:
 
     def _slices(self, kind: Kind) -> Iterator[tuple[str, Slice]]:
         for name, tensor in self._tensors.items():
+            first = self._inventory.first_element(name)
             if tensor.requires_grad:
                 if fragment := internals.fragment(self._engine, tensor):
                     values = self._buffer(kind, fragment.master)[fragment.in_master]
-                    yield name, Slice(values, fragment.start)
-            elif kind == "weights" and internals.is_partitioned(tensor):
-                yield name, Slice(*internals.partition(tensor, self._ranks.rank))
+                    yield name, Slice(values, first + fragment.start)
             elif kind == "weights":
-                yield name, Slice(tensor.data.view(-1), 0)
+                values, start = _held(tensor)
+                yield name, Slice(values, first + start)
+
+    def _even_share(self, name: str) -> tuple[int, int]:
+        """The start and the length of this rank's part of a tensor, however it is held."""
+        size = self._inventory.group_size(name)
+        numel = self.numel([name]) // size
+        length = math.ceil(numel / (self._ranks.count // size))
+        start = min(self._ranks.rank // size * length, numel)
+        return self._inventory.first_element(name) + start, min(length, numel - start)
 
     def _buffer(self, kind: Kind, master: Tensor) -> Tensor:
         if kind in ADAM_STATE:
             return self._adam[master][kind]
         return self._ema[master] if (kind == "ema") != self._is_swapped else master.data
+
+
+def _held(frozen: Tensor) -> Slice:
+    if internals.is_partitioned(frozen):
+        return Slice(*internals.partition(frozen))
+    return Slice(frozen.data.view(-1), 0)
 
 
 class UpdateLock:

@@ -9,30 +9,27 @@ from ds_train.checkpoint import lora
 from ds_train.checkpoint.weights import stored_parameters
 from ds_train.errors import UserError, suggest
 from ds_train.family import Family
+from ds_train.nn.experts import routed_experts
 from ds_train.nn.lora import LoraLinear
 from ds_train.recipe.option_schema import LoraSection, is_named
 
 
-def build_trainable(
-    family: Family[Any], settings: LoraSection | None
-) -> tuple[nn.Module, dict[str, list[nn.Parameter]]]:
-    """The model, and its trained parameters by part."""
+def build_trainable(family: Family[Any], settings: LoraSection | None) -> nn.Module:
     recipe, model = family.recipe, family.build_model()
     if settings:
         add_adapters(model, family, settings)
-    trained: dict[str, list[nn.Parameter]] = {}
     for name, parameter in stored_parameters(model).items():
         part = part_of(family, name, settings)
         is_chosen = not settings or lora.is_adapter(name) or part in settings.full_parts
-        if parameter.requires_grad and is_chosen and recipe.optimizer.peak_lr(part):
-            trained.setdefault(part, []).append(parameter)
-        else:
+        if not (is_chosen and recipe.optimizer.peak_lr(part)):
             parameter.requires_grad_(False)
-    if not trained:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(
             "optimizer.part_lr freezes every parameter. Give one part a learning rate above 0."
         )
-    return model, trained
+    if recipe.optimizer.router_bias_lr and not routed_experts(model):
+        raise UserError("optimizer.router_bias_lr: the model has no routed experts. Set it to 0.")
+    return model
 
 
 def part_of(family: Family[Any], name: str, settings: LoraSection | None) -> str:

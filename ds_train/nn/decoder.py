@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ds_train.nn.attention.packed import packed_attention
 from ds_train.nn.attention.patterns import Segments, Visibility
 from ds_train.nn.cross_entropy import Head, Scores
-from ds_train.nn.experts import IMPLEMENTATION
+from ds_train.nn.experts import RoutedExperts
 from ds_train.nn.layers import run_layers
 from ds_train.nn.rows import Embedding
 
@@ -55,9 +55,6 @@ class DecoderShape:
     def __init__(self, config: Config) -> None:
         self.config = config
         config._attn_implementation = "ds_train"
-        # A grouped matmul needs rows that are whole multiples of 16 bytes.
-        is_aligned = not (config.hidden_size % 8 or getattr(config, "moe_intermediate_size", 0) % 8)
-        config._experts_implementation = IMPLEMENTATION if is_aligned else "eager"
         heads = config.num_attention_heads
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         rope = config.rope_parameters
@@ -99,6 +96,9 @@ class Decoder(nn.Module):
         # No padding index: the end token often doubles as one, and its row must learn too.
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(layer(config, n) for n in range(config.num_hidden_layers))
+        for module in list(self.layers.modules()):
+            if hasattr(module, "experts"):
+                module.experts = RoutedExperts(module.experts)
         self.norm = norm(config.hidden_size, eps=config.rms_norm_eps)
         self.lm_head = Head(config.hidden_size, config.vocab_size)
         if config.tie_word_embeddings:

@@ -1,94 +1,118 @@
-"""A layer's routed experts, in a few launches on any GPU.
+"""A layer's routed experts, whose weights are stacked. They may be quantized, or split by rank."""
 
-PyTorch's grouped matmul has a kernel only for bf16 on Hopper and on data-centre Blackwell.
-Elsewhere it reads the experts' loads back, and launches a matmul for each of hundreds of experts.
-"""
-
-import logging
-from functools import cache
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
+from torch import Tensor, nn
 
-from ds_train.errors import first_line
+from ds_train.nn.grouped import grouped_linear
+from ds_train.nn.quantization import QuantizedWeight
 from ds_train.nn.rows import Permutation
 
-IMPLEMENTATION = "ds_train"
-logger = logging.getLogger(__name__)
+STACKED = ("gate_up_proj", "down_proj")
 
 
-def _experts(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """What the layers call: [tokens, width], and two of [tokens, experts for each token]."""
-    if hidden.is_cuda and hidden.dtype.itemsize == 2:
-        major, _ = torch.cuda.get_device_capability(hidden.device)
-        if major >= 8 and not (major in (9, 10) and hidden.dtype == torch.bfloat16):
-            return with_own_kernels(module, hidden, chosen, shares)
-    if hidden.is_meta and hidden.dtype != torch.bfloat16:  # PyTorch gives shapes for bf16 alone
-        return with_own_kernels(module, hidden, chosen, shares)
-    return grouped_mm_experts_forward(module, hidden, chosen, shares)
+class Splits(NamedTuple):
+    sent: list[int]
+    received: list[int]
+    """Rows, by rank of the group."""
+    by_sender: Tensor  # [ranks, own experts]
 
 
-def with_own_kernels(module: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    experts, order = chosen.flatten().sort(stable=True)
-    numbers = torch.arange(module.num_experts, device=hidden.device)
-    ends = torch.searchsorted(experts, numbers, right=True).int()  # [experts]
-    by_expert = Permutation(order, order.argsort())
-    rows = by_expert.apply(hidden[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1))
-    gate, up = grouped_linear(rows, module.gate_up_proj, ends).chunk(2, dim=1)
-    outputs = by_expert.undo(grouped_linear(module.act_fn(gate) * up, module.down_proj, ends))
-    return (outputs.unflatten(0, chosen.shape) * shares[:, :, None]).sum(1).to(hidden.dtype)
+class Exchange(ABC):
+    """Takes rows to the ranks that hold their experts, and brings the results back."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    @abstractmethod
+    def splits(self, counts: Tensor, num_rows: int) -> Splits:
+        """From this rank's rows for each of the layer's experts."""
+
+    @abstractmethod
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
+
+    @torch.compiler.disable  # the sizes are read from the device, and are new at every call
+    def around(
+        self, compute: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor
+    ) -> Tensor:
+        sent, received, by_sender = self.splits(counts, len(rows))
+        rows = self.all_to_all(rows, sent, received)
+        # They arrive sorted by sender, and then by expert.
+        experts = torch.arange(by_sender.shape[1], device=rows.device).repeat(self.size)
+        experts = experts.repeat_interleave(by_sender.flatten(), output_size=len(rows))
+        by_expert = Permutation.sorting(experts)
+        rows = by_expert.apply(rows)
+        rows = by_expert.undo(compute(rows, by_sender.sum(0)))
+        return self.all_to_all(rows, received, sent)
 
 
-@torch.library.custom_op("ds_train::grouped_linear", mutates_args=())
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """[rows, width], [groups, columns, width], and where each group's rows end."""
-    if kernels := _triton_kernels(x.device, x.dtype):
-        return kernels.linear(x, weight, ends)
-    return torch._grouped_mm(x.contiguous(), weight.mT, ends).contiguous()
+class RoutedExperts(nn.Module):
+    """Takes the place of transformers' module, under the same names."""
+
+    gate_up_proj: nn.Parameter | QuantizedWeight  # [experts, 2 * hidden, width]
+    down_proj: nn.Parameter | QuantizedWeight  # [experts, width, hidden]
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.num_experts, self.act_fn = stock.num_experts, stock.act_fn
+        self.gate_up_proj, self.down_proj = stock.gate_up_proj, stock.down_proj
+        self.exchange: Exchange | None = None
+        self.load: Tensor | None = None
+        """[experts]. If it is set, each backward pass adds the experts' rows to its gradient."""
+
+    def keep_own_share(self, exchange: Exchange) -> None:
+        """While the weights are shapes alone. Each rank of the group holds a run of the experts."""
+        self.exchange = exchange
+        for name in STACKED:
+            whole = getattr(self, name)
+            share = whole.new_empty(self.num_experts // exchange.size, *whole.shape[1:])
+            setattr(self, name, nn.Parameter(share, whole.requires_grad))
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """[tokens, width], and two of [tokens, experts for each token]."""
+        by_expert = Permutation.sorting(chosen.flatten())
+        # Unlike `bincount`, this reads nothing back from the device.
+        numbers = torch.arange(self.num_experts + 1, device=hidden.device)
+        counts = torch.searchsorted(chosen.flatten()[by_expert.order], numbers).diff()
+        # A lone row is the one that stands in for an empty pack.
+        if self.load is not None and shares.requires_grad and len(hidden) > 1:
+            shares = _Counted.apply(shares, self.load, counts)
+        rows = by_expert.apply(hidden[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1))
+        if self.exchange:
+            rows = self.exchange.around(self._compute, rows, counts)
+        else:
+            rows = self._compute(rows, counts)
+        rows = by_expert.undo(rows).unflatten(0, chosen.shape)
+        return (rows * shares[:, :, None]).sum(1).to(hidden.dtype)
+
+    def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
+        gate, up = _project(rows, self.gate_up_proj, ends).chunk(2, dim=1)
+        return _project(self.act_fn(gate) * up, self.down_proj, ends)
 
 
-@torch.library.custom_op("ds_train::grouped_weight_gradient", mutates_args=())
-def _weight_gradient(of_out: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    if kernels := _triton_kernels(x.device, x.dtype):
-        return kernels.weight_gradient(of_out, x, ends)
-    return torch._grouped_mm(of_out.contiguous().T, x.contiguous(), ends).contiguous()
+def routed_experts(model: nn.Module) -> dict[str, RoutedExperts]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, RoutedExperts)}
 
 
-@cache
-def _triton_kernels(device: torch.device, dtype: torch.dtype) -> Any:
-    """None unless they build here, which takes a C compiler, and compute a known case."""
-    try:
-        from ds_train.nn import grouped_kernels
-
-        x = (torch.arange(80 * 16, device=device) % 3).view(80, 16).to(dtype)
-        weight = (torch.arange(2 * 32 * 16, device=device) % 5).view(2, 32, 16).to(dtype)
-        ends = torch.tensor([10, 80], dtype=torch.int32, device=device)
-        out = grouped_kernels.linear(x, weight, ends)
-        torch.testing.assert_close(out[10:], x[10:] @ weight[1].T)
-        of_weight = grouped_kernels.weight_gradient(x, x, ends)
-        torch.testing.assert_close(of_weight[1], x[10:].T @ x[10:])
-    except Exception as error:  # Triton's errors share no base class
-        logger.warning(f"Triton failed, so the experts run one by one: {first_line(error)}")
-        return None
-    return grouped_kernels
+def _project(rows: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return weight(rows, ends)
+    return grouped_linear(rows, weight, ends)
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    x, weight, ends = inputs
-    ctx.save_for_backward(x if weight.requires_grad else None, weight, ends)
+class _Counted(torch.autograd.Function):
+    """A forward pass may be recomputed, or be for validation. Each row of training passes backward
+    exactly once, and a gradient needs no side effect inside a compiled block."""
 
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, _load: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return shares.clone()
 
-def _backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, ends = ctx.saved_tensors
-    of_weight = None if x is None else _weight_gradient(of_out, x, ends)
-    return grouped_linear(of_out, weight.mT, ends), of_weight, None
-
-
-grouped_linear.register_autograd(_backward, setup_context=_keep)
-grouped_linear.register_fake(lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[1]))
-_weight_gradient.register_fake(
-    lambda of_out, x, ends: x.new_empty(ends.shape[0], of_out.shape[1], x.shape[1])
-)
-ExpertsInterface.register(IMPLEMENTATION, _experts)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradients[0], ctx.saved_tensors[0].float(), None

@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_train.checkpoint.lora import SHORTEST_ROW, row_lengths
+from ds_train.nn.quantization import QuantizedWeight
 
 
 class LoraLinear(nn.Module):
+    weight: Tensor | QuantizedWeight
+
     def __init__(self, layer: nn.Linear, rank: int, scale: float, dora: bool = False) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
@@ -25,7 +28,10 @@ class LoraLinear(nn.Module):
         down, up, rows = self.lora_A.weight, self.lora_B.weight, x.reshape(-1, self.in_features)
         bias = None if self.lora_growth else self.bias
         dropout = self.dropout if len(rows) else None  # an idle expert is called too
-        if torch.compiler.is_compiling():  # it fuses the sum into whatever reads it
+        if isinstance(self.weight, QuantizedWeight):
+            output = self.weight(rows) if bias is None else self.weight(rows) + bias
+            output = output.addmm(_scaled(F.linear(rows, down), self.scale, dropout), up.T)
+        elif torch.compiler.is_compiling():  # it fuses the sum into whatever reads it
             low = _scaled(F.linear(rows, down), self.scale, dropout)
             output = F.linear(rows, self.weight, bias) + F.linear(low, up)
         else:
@@ -42,8 +48,10 @@ class LoraLinear(nn.Module):
         matmuls, without the adapted weight being formed.
         """
         down, up = self.lora_A.weight.detach(), self.lora_B.weight.detach().float() * self.scale
-        frozen = row_lengths(self.weight)
-        across = 2 * F.linear(self.weight, down).float() + up @ (down.float() @ down.float().T)
+        weight = self.weight
+        weight = weight.dequantized(down.dtype) if isinstance(weight, QuantizedWeight) else weight
+        frozen = row_lengths(weight)
+        across = 2 * F.linear(weight, down).float() + up @ (down.float() @ down.float().T)
         adapted = (frozen.square() + (up * across).sum(dim=1)).clamp(min=SHORTEST_ROW**2).sqrt()
         return ((frozen - adapted + growth) / adapted).to(growth.dtype)
 

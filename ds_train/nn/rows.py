@@ -41,6 +41,11 @@ class Permutation(NamedTuple):
     def of(cls, order: np.ndarray) -> "Permutation":
         return cls(torch.from_numpy(order), torch.from_numpy(order.argsort()))
 
+    @classmethod
+    def sorting(cls, keys: Tensor) -> "Permutation":
+        order = keys.argsort(stable=True)
+        return cls(order, order.argsort())
+
     def apply(self, rows: Tensor) -> Tensor:
         return _Permuted.apply(rows, self.order, self.inverse)
 

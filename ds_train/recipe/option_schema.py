@@ -24,6 +24,7 @@ from ds_train.recipe.validation import (
 
 ExportFormat = Literal["upstream", "diffusers", "transformers", "comfyui"]
 COMFYUI = "comfyui"  # the format that is one file
+Quantization = Literal["int8", "nf4"]
 ExportType = Literal["fp32", "bf16", "fp16"]
 PLACEHOLDERS = ("checkpoint", "step", "results", "run")
 PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")  # ${name} is left to the command
@@ -53,6 +54,8 @@ class LoraSection(HubSection):
     """DoRA: also learn the length of each row of an adapted weight."""
     rslora: bool = False
     """rsLoRA: scale by `alpha` over the root of the rank."""
+    quantize: Quantization | None = None
+    """Hold the frozen weights of the blocks in 8 bits, or in 4 as QLoRA does."""
     init_from: Location | None = None
     """An adapter to go on training: a file or folder of peft, diffusers, kohya or ComfyUI, a Hub
     name, or a run. Its layers keep their ranks, and take the place of the default `targets`."""

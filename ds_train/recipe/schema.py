@@ -16,7 +16,13 @@ from ds_train.recipe.option_schema import (
     ProfileSection,
     WandbSection,
 )
-from ds_train.recipe.train_schema import EmaSection, OptimizerSection, ScheduleSection, TrainSection
+from ds_train.recipe.train_schema import (
+    EmaSection,
+    OptimizerSection,
+    ParallelSection,
+    ScheduleSection,
+    TrainSection,
+)
 from ds_train.recipe.validation import (
     Count,
     HubSection,
@@ -187,6 +193,8 @@ class Recipe(Section):
     """Other families whose runs it can start from."""
     weighs_samples: ClassVar[bool] = False
     """Whether the family's `Losses.per_sample` keeps its gradient, as `loss_weight` needs."""
+    may_route: ClassVar[bool] = False
+    """Whether the family's model can have routed experts. Internal."""
 
     family: Name
     """A bundled family's name, or `module:attribute` for your own."""
@@ -197,6 +205,7 @@ class Recipe(Section):
     model: ModelSection = ModelSection()
     data: DataSection
     train: TrainSection
+    parallel: ParallelSection = ParallelSection()
     optimizer: OptimizerSection = OptimizerSection()
     schedule: ScheduleSection = ScheduleSection()
     ema: EmaSection = EmaSection()
@@ -258,6 +267,17 @@ class Recipe(Section):
                 f"a loss weight needs each sample's loss, and the recipe of {self.family} does not "
                 "set weighs_samples. Remove the weight."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _expert_settings_apply(self) -> Self:
+        if self.parallel.experts not in (1, "auto") and not self.may_route:
+            raise ValueError(f"parallel.experts: {self.family} has no routed experts. Set it to 1.")
+        if self.optimizer.router_bias_lr and (self.lora or not self.may_route):
+            why = (
+                "LoRA freezes the routers" if self.lora else f"{self.family} has no routed experts"
+            )
+            raise ValueError(f"optimizer.router_bias_lr: {why}. Set it to 0.")
         return self
 
     @model_validator(mode="after")

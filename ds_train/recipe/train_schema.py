@@ -77,6 +77,12 @@ class TrainSection(Section):
         return self
 
 
+class ParallelSection(Section):
+    experts: Annotated[Count | Literal["auto"], one_of("a count above 0, or auto")] = 1
+    """Expert parallelism: so many ranks share each layer's routed experts, and send each other
+    tokens instead of weights. `auto` is the number that is predicted to be the fastest."""
+
+
 class OptimizerSection(Section):
     lr: NonNegative = 1e-4
     """AdamW's peak learning rate."""
@@ -90,6 +96,9 @@ class OptimizerSection(Section):
     """Applies to every trained parameter."""
     clip: NonNegative = 1.0
     """The largest global gradient norm. Zero turns clipping off."""
+    router_bias_lr: NonNegative = 0.0
+    """Each update moves a routed expert's bias by this much toward an even load. It is for
+    training from scratch, where 0.001 is usual."""
 
     def peak_lr(self, part: str) -> float:
         return self.part_lr.get(part, self.lr)

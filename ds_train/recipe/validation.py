@@ -128,7 +128,24 @@ _SYNONYMS = {
     "lora_alpha": "lora.alpha",
     "micro_batch_size": "train.micro_batch_tokens",
     "gradient_accumulation_steps": "train.micro_batch_tokens",
+    "expert_parallel_size": "parallel.experts",
+    "ep_size": "parallel.experts",
+    "load_in_4bit": "lora.quantize",
+    "load_in_8bit": "lora.quantize",
 }
+_WHOLE_SAMPLES = (
+    "each sample stays on one GPU, where 32,768 tokens fit with train.activation_checkpointing"
+)
+OTHER_PARALLELISM = {
+    "tensor": "there is no tensor parallelism, as ZeRO-3 already splits every weight and gathers "
+    "one block at a time. For a mixture of experts, set parallel.experts",
+    "pipeline": "there is no pipeline parallelism, as DeepSpeed's pipeline engine works with "
+    "neither ZeRO-2 nor ZeRO-3, which already split the model",
+    "context": f"there is no context parallelism: {_WHOLE_SAMPLES}",
+    "sequence": f"there is no sequence parallelism: {_WHOLE_SAMPLES}",
+}
+_PARALLEL_ALIASES = {"tp": "tensor", "pp": "pipeline", "cp": "context"}
+_PARALLEL_ALIASES |= {"sp": "sequence", "ulysses": "sequence"}
 
 
 def validate(schema: type[SectionT], values: Any, origin: Callable[[KeyPath], str]) -> SectionT:
@@ -163,6 +180,8 @@ def _describe(schema: type[Section], path: KeyPath, detail: ErrorDetails) -> str
     if key.startswith("evaluation") and detail["type"] != "too_short":
         value = HIDDEN if "command" in path or path == ("evaluation",) else value
     match detail["type"]:
+        case "extra_forbidden" if reason := _other_parallelism(path):
+            return f"remove '{key}': {reason}."
         case "extra_forbidden":
             return f"unknown key '{key}'. {_suggest_key(schema, path)}"
         case "too_short" if not value:
@@ -177,6 +196,13 @@ def _describe(schema: type[Section], path: KeyPath, detail: ErrorDetails) -> str
             return f"{key} should be a list, such as [a, b], not {value!r}."
         case _:
             return f"{key}: {detail['msg'].removeprefix('Input ')}, but is {value!r}."
+
+
+def _other_parallelism(path: KeyPath) -> str | None:
+    """For `parallel.tensor`, and for other trainers' keys such as `tensor_parallel_size`."""
+    kind, _, rest = path[-1].partition("_")
+    is_meant = path[:-1] == ("parallel",) or "parallel" in rest or rest == "size"
+    return OTHER_PARALLELISM.get(_PARALLEL_ALIASES.get(kind, kind)) if is_meant else None
 
 
 def _suggest_key(schema: type[Section], path: KeyPath) -> str:

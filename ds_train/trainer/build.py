@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ds_train.checkpoint.weights import Weights
 from ds_train.data.loader import Step
 from ds_train.distributed import devices
 from ds_train.distributed.choice import Choice
@@ -24,7 +25,13 @@ from ds_train.trainer.data import encoder_use
 from ds_train.trainer.disk import DiskEstimate
 from ds_train.trainer.run import Run
 from ds_train.trainer.run_folder import RunFolder
-from ds_train.trainer.summary import describe_choice, describe_training, labelled, log_lines
+from ds_train.trainer.summary import (
+    describe_choice,
+    describe_savings,
+    describe_training,
+    labelled,
+    log_lines,
+)
 from ds_train.trainer.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -42,13 +49,20 @@ def build_trainer(run: Run, watchdog: Watchdog, recipe_path: Path | None = None)
         batches = _start_loading(run, watchdog, tuner.choice, use)
         engine, state = _build_model(run, watchdog, tuner.choice)
         has_room_for_timed = _check_disk(run, watchdog, state)
-        _load_weights(run, watchdog, state)
+        weights = _load_weights(run, watchdog, state)
 
     folder = RunFolder(recipe, run.start, run.lease, recipe_path) if run.lease else None
     if folder and run.start.progress.step >= run.last_step:
         folder.record_settings()
     watchdog.gather(None)  # a logger may take long to connect
     checkpointer = Checkpointer(run, state, watchdog, has_room_for_timed)
+    if state.quantized and run.start.progress.step < run.last_step:
+        watchdog.enter("saving the unquantized weights", is_timed=False)
+        checkpointer.keep_originals(weights)
+        watchdog.gather(None)
+    del weights  # and with them their files
+    if watchdog.ranks.device.type == "cpu":  # only now, so that what building took is given back
+        devices.reuse_freed_memory()
     return Trainer(run, watchdog, tuner, batches, engine, state, checkpointer, folder)
 
 
@@ -81,6 +95,7 @@ def _build_model(run: Run, watchdog: Watchdog, choice: Choice) -> tuple[Engine, 
     state = ShardedState(engine, ranks, recipe.ema.decay)
     hardware = f"{ranks.count} x {devices.device_name(ranks.device)}, {run.precision}"
     layout = f"ZeRO-{zero.stage_on(ranks.count)} ({zero.path.name}) on {hardware}"
+    layout += describe_savings(recipe, choice.experts)
     sizes = state.numel(state.trained), state.numel(state.shapes)
     log_lines(describe_training(recipe, *sizes, layout, run.last_step))
     return engine, state
@@ -102,17 +117,15 @@ def _check_disk(run: Run, watchdog: Watchdog, state: ShardedState) -> bool:
     return has_timed
 
 
-def _load_weights(run: Run, watchdog: Watchdog, state: ShardedState) -> None:
+def _load_weights(run: Run, watchdog: Watchdog, state: ShardedState) -> Weights:
     start = run.start
     watchdog.enter("reading the weights", is_timed=False)
     if start.checkpoint:
         start.check_shapes(state.shapes)
         log_lines(start.describe_resuming())
-        state.restore(start.whole_checkpoint())
-    else:
-        weights, notes = start.initial_weights(state.shapes, state.parameters, state.frozen)
-        log_lines(notes)
-        state.load("weights", weights)
-        del weights  # and with them their files
-    if watchdog.ranks.device.type == "cpu":  # only now, so that what building took is given back
-        devices.reuse_freed_memory()
+        state.restore(checkpoint := start.whole_checkpoint())
+        return checkpoint.read("weights")
+    weights, notes = start.initial_weights(state.shapes, state.parameters, state.frozen)
+    log_lines(notes)
+    state.load("weights", weights)
+    return weights

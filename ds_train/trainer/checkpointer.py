@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ds_train.checkpoint.format import Manifest, checkpoint_path
+from ds_train.checkpoint.tensor_file import Entry
+from ds_train.checkpoint.weights import Weights
 from ds_train.distributed.state import ShardedState
 from ds_train.distributed.watchdog import Watchdog
 from ds_train.trainer.run import Run
@@ -54,6 +56,14 @@ class Checkpointer:
     def path(self) -> Path:
         """Of the current step's checkpoint."""
         return checkpoint_path(self.folder, self._progress.step)
+
+    def keep_originals(self, source: Weights) -> None:
+        """Checkpoints hold a quantized base unquantized, and `source` may not outlast the start."""
+        if self._manifest.base:
+            held = self._state.slices_to_save("weights")
+            entries = {name: Entry.of(each.values) for name, each in held.items()}
+            entries |= self._state.originals_to_save(source)
+            self.writer.stage_base({n: entries[n] for n in self._manifest.base if n in entries})
 
     def save(self, fields: Mapping[str, Any]) -> bool:
         """Once the one before is finished. Returns whether training may go on meanwhile."""

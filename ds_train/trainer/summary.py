@@ -89,6 +89,13 @@ def describe_choice(reasons: Sequence[str]) -> Iterator[str]:
         yield labelled("" if number else "Chosen", reason)
 
 
+def describe_savings(recipe: Recipe, expert_group: int) -> str:
+    """To follow the description of a layout."""
+    text = f", experts over {expert_group} ranks" if expert_group > 1 else ""
+    kind = recipe.lora and recipe.lora.quantize
+    return f"{text}, frozen blocks in {kind}" if kind else text
+
+
 def describe_training(
     recipe: Recipe, trained: int, total: int, hardware: str, last_step: int
 ) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ds_train.checkpoint.format import step_of
 from ds_train.data.loader import Step
 from ds_train.data.samples import Use, generator_for
 from ds_train.distributed.devices import DTYPES
+from ds_train.distributed.expert_load import ExpertLoad
 from ds_train.distributed.internals import Engine
 from ds_train.distributed.layout.tuner import Tuner
 from ds_train.distributed.state import ShardedState
@@ -62,6 +63,8 @@ class Trainer:
         self.clock = StageClock(self.ranks.device)
         rate = self.recipe.lora.dropout if self.recipe.lora else 0.0
         self._dropout = LoraDropout(self.engine.module, rate, DTYPES[self.run.precision])
+        bias_lr = self.recipe.optimizer.router_bias_lr
+        self.expert_load = ExpertLoad(self.engine.module, self.ranks, bias_lr)
         self.callbacks: list[Callback] = []
         self.cleanups = ExitStack()
         """Unwound when `fit` ends, however it ends."""
@@ -74,6 +77,7 @@ class Trainer:
     def fit(self, callbacks: Sequence[type[Callback]]) -> None:
         """A failure saves the last step that was taken."""
         with self.cleanups:
+            self.cleanups.callback(self.checkpointer.writer.drop_staged_base)
             self.callbacks = [callback(self) for callback in callbacks]
             self.watchdog.on_rescue = self._rescue
             try:
@@ -149,8 +153,10 @@ class Trainer:
                     engine.backward(loss, scale_wrt_gas=False)
 
         with stage("optimizer"):
+            self.expert_load.after_backward()
             engine.step()
         if was_applied := engine.was_step_applied():  # not after NaN or Inf
+            self.expert_load.balance()
             with stage("ema"):
                 self.state.update_ema()
         return StepResult(step, totals, results, factor, was_applied)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
+from safetensors import safe_open
 from torch import Tensor
 
 from ds_train.checkpoint.format import (
@@ -45,7 +46,23 @@ class CheckpointWriter:
         self._save_files = save_files
         self._pending: tuple[Path, threading.Thread] | None = None
         self._base: tuple[Path, str] | None = None  # the latest such file, and its checksum
+        self._staged_base: Path | None = None
         self.error: BaseException | None = None
+
+    def stage_base(self, entries: Mapping[str, Entry]) -> None:
+        """Writes this rank's base file ahead of the checkpoints, which all take it from there."""
+        scratch = hidden(self._folder / "step-base")  # which the next start would clear away
+        file = scratch / file_name("base", self._ranks.rank)
+        with _writing(scratch, self._ranks.rank):
+            scratch.mkdir(parents=True, exist_ok=True)
+            self._base = file, save_file(entries, file, self._watchdog.mark_write)
+        self._staged_base = file
+
+    def drop_staged_base(self) -> None:
+        if self._staged_base:
+            with suppress(OSError):  # the last rank finds the folder empty
+                self._staged_base.unlink()
+                self._staged_base.parent.rmdir()
 
     def start(
         self,
@@ -113,7 +130,7 @@ class CheckpointWriter:
                     file = scratch / file_name(kind, rank)
                     linked = self._link_base(file) if kind == "base" else None
                     sums[file.name] = linked or self._write_tensors(tensors.pop(kind), file)
-                    if kind == "base":
+                    if kind == "base" and not self._staged_base:
                         self._base = path / file.name, sums[file.name]
                 with replacing(_receipt(scratch, rank)) as receipt:
                     receipt.write_text(json.dumps(sums))
@@ -123,7 +140,7 @@ class CheckpointWriter:
             self.error = error
 
     def _write_tensors(self, tensors: dict[str, Tensor], file: Path) -> str:
-        entries = {name: Entry(t.dtype, tuple(t.shape), [t]) for name, t in tensors.items()}
+        entries = {name: Entry.of(tensor) for name, tensor in tensors.items()}
         return save_file(entries, file, self._watchdog.mark_write)
 
     def _link_base(self, file: Path) -> str | None:
@@ -132,6 +149,9 @@ class CheckpointWriter:
             with suppress(OSError):  # the earlier one has gone, or the file system has no links
                 file.hardlink_to(self._base[0])
                 return self._base[1]
+        if self._staged_base:
+            with safe_open(self._staged_base, framework="pt") as staged:
+                return self._write_tensors({n: staged.get_tensor(n) for n in staged.keys()}, file)  # noqa: SIM118
         return None
 
     def _commit(self, scratch: Path, path: Path) -> None:

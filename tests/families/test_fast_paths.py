@@ -84,7 +84,7 @@ def test_the_host_never_waits_for_the_device(tmp_path, shards, name):
 def models(family, **settings):
     """A random model, and a copy of it whose blocks have those settings."""
     torch.manual_seed(0)
-    plain, _ = build_trainable(family, family.recipe.lora)
+    plain = build_trainable(family, family.recipe.lora)
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
     fast = copy.deepcopy(plain)

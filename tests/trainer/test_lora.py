@@ -195,7 +195,7 @@ def test_a_sample_has_its_own_dropout_and_loss_weight_in_any_micro_batch(
     own += ["optimizer.part_lr.vision=1e-3"] * (name == "nanovlm")
     family = build_family(*own, recipe=f"{name}/tiny")
     family.load_encoders(CPU, torch.float32)
-    model, _ = build_trainable(family, family.recipe.lora)
+    model = build_trainable(family, family.recipe.lora)
     for parameter in model.parameters():
         parameter.data.normal_(std=0.3)
     planner, up = build_planner(family), [p for n, p in model.named_parameters() if "lora_B" in n]

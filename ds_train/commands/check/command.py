@@ -1,5 +1,6 @@
 """Gathers the report, prints it, and writes the page."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,6 @@ from pathlib import Path
 from ds_train.checkpoint.format import Checkpoint, Damaged, oldest_first
 from ds_train.checkpoint.pretrained import headers_only
 from ds_train.checkpoint.revisions import resolve
-from ds_train.checkpoint.weights import stored_parameters
 from ds_train.commands.check.data import Data
 from ds_train.commands.check.page import check_page_path, write_page
 from ds_train.commands.check.report import Report, compare_weights
@@ -76,7 +76,7 @@ def check(
     need, meta_family = estimator.need(choice), estimator.meta_family
     advice = [] if need.fits else remedies(estimator, need)
     disk = _disk_need(recipe, data, start, need.meta_model)
-    weights = compare_weights(start, need.meta_model.model)  # last, as it closes their files
+    weights = compare_weights(start, need.meta_model.inventory)  # last, as it closes their files
     precision, encoders = estimator.precision, meta_family.encoders
     refusal = meta_family.refusal or weights.refusal
     try:
@@ -129,13 +129,10 @@ def _disk_need(
     progress = start.progress
     has_steps = data.planner.has_steps_left(*progress.place)
     last_step = max(data.length().count, progress.step + 1) if has_steps else progress.step
-    parameters = stored_parameters(meta_model.model)
-    frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
+    shapes, frozen = meta_model.inventory.shapes, meta_model.inventory.frozen
     with suppress(UserError), headers_only():  # the report says why weights cannot be compared
-        shapes = {name: tuple(each.shape) for name, each in frozen.items()}
-        for name in start.published_tensors(shapes, shapes):
-            del frozen[name]
-    stored = sum(each.nbytes for each in frozen.values())
+        frozen = frozen - set(start.published_tensors(shapes, frozen))
+    stored = sum(math.prod(shapes[name]) for name in frozen) * meta_model.dtype.itemsize
     return DiskEstimate.of(
         recipe, meta_model.count(True), stored, data.planner, progress, last_step
     )

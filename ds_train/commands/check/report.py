@@ -7,13 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 import yaml
-from torch import nn
 
 from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
-from ds_train.checkpoint.weights import stored_parameters, stored_tensors
 from ds_train.commands.check.data import Data, Steps
 from ds_train.commands.check.samples import by_reason
 from ds_train.data.samples import Skipped
+from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.layout.advice import Remedy
 from ds_train.distributed.layout.hardware import USABLE, host_memory, in_bytes
 from ds_train.distributed.layout.memory import MemoryEstimate
@@ -29,11 +28,8 @@ class Comparison(NamedTuple):
     """With which training would end."""
 
 
-def compare_weights(start: StartingPoint, model: nn.Module) -> Comparison:
-    """`model` may be on the meta device."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
-    parameters = stored_parameters(model)
-    frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+def compare_weights(start: StartingPoint, inventory: Inventory) -> Comparison:
+    shapes, parameters, frozen = inventory.shapes, inventory.parameters, inventory.frozen
     try:
         if start.checkpoint:
             start.check_shapes(shapes)

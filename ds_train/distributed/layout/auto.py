@@ -25,7 +25,9 @@ class Chosen(NamedTuple):
 def choose(estimator: Estimator) -> Chosen:
     train = estimator.recipe.train
     tokens = CAREFUL_TOKENS if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    choice, reasons = Choice(tokens, Recompute.stated(train), train.compile is True), []
+    experts = estimator.recipe.parallel.experts
+    choice = Choice(tokens, Recompute.stated(train), train.compile is True)
+    choice, reasons = replace(choice, experts=1 if experts == "auto" else experts), []
     for decide in (_compiling, fit_to_memory, _caching, _running_alone):
         try:
             choice, own = decide(estimator, choice)

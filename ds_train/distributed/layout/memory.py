@@ -81,7 +81,7 @@ class _Memo:
     """Shared by a recipe and its variations."""
 
     meta_family: MetaFamily | None = None
-    meta_models: dict[str, MetaModel] = field(default_factory=dict)
+    meta_models: dict[object, MetaModel] = field(default_factory=dict)
     batch: tuple[object, Any] = (None, None)
     """Only the latest, as they can be large."""
     passes: dict[object, tuple[int, int]] = field(default_factory=dict)
@@ -130,11 +130,13 @@ class Estimator:
 
     @property
     def meta_model(self) -> MetaModel:
-        if (adapters := str(self.recipe.lora)) not in self.memo.meta_models:
-            dtype = devices.DTYPES[self.precision]
-            model = MetaModel.of(self.meta_family.family, self.recipe.lora, dtype)
-            self.memo.meta_models[adapters] = model
-        return self.memo.meta_models[adapters]
+        return self.meta_model_for(1)
+
+    def meta_model_for(self, experts: int) -> MetaModel:
+        if (key := (str(self.recipe.lora), experts)) not in self.memo.meta_models:
+            family, dtype = self.meta_family.family, devices.DTYPES[self.precision]
+            self.memo.meta_models[key] = MetaModel.of(family, self.recipe.lora, dtype, experts)
+        return self.memo.meta_models[key]
 
     def batch(self, samples: Sequence[Planned]) -> Any:
         if (key := _identity(samples)) != self.memo.batch[0]:
@@ -154,12 +156,15 @@ class Estimator:
         config = zero.for_deepspeed(
             self.precision, gpus.count, gpus.per_host, choice.keeps_gathered
         )
-        state = ZeroState(self.meta_model.weights, config, gpus.count)
+        meta_model = self.meta_model_for(choice.experts)
+        state = ZeroState(meta_model.weights, config, gpus.count)
         size, has_ema = devices.encoder_dtype(self.precision).itemsize, recipe.ema.decay is not None
         lasting = state.held(has_ema)
         lasting += [Item(name, numel * size) for name, numel in self.meta_family.encoders.items()]
         if buffers := state.buffers():
             lasting.append(Item("ZeRO's buffers", buffers))
+        if meta_model.dequantized_bytes:
+            lasting.append(Item("one weight, dequantized", meta_model.dequantized_bytes))
 
         peak, loaded, gaps = 0, 0, []
         if self.meta_family.gap:
@@ -187,18 +192,14 @@ class Estimator:
             Item("encoder cache, at most", int(cache)),
         ]
         return MemoryEstimate(
-            zero, gpus, choice, self.meta_model, largest, lasting, passing, beside, gaps
+            zero, gpus, choice, meta_model, largest, lasting, passing, beside, gaps
         )
 
     def _pass(self, samples: Sequence[Planned], choice: Choice) -> tuple[int, int]:
         """The bytes of a micro-batch's activations, and of the micro-batch itself."""
-        key = id(self.meta_model), choice.recompute, _identity(samples)
-        if key not in self.memo.passes:
-            family, model, batch = (
-                self.meta_family.family,
-                self.meta_model.model,
-                self.batch(samples),
-            )
+        model = self.meta_model_for(choice.experts).model
+        if (key := (id(model), choice.recompute, _identity(samples))) not in self.memo.passes:
+            family, batch = self.meta_family.family, self.batch(samples)
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
             peak = peak_bytes(family, model, batch, choice.recompute)
             self.memo.passes[key] = peak, size

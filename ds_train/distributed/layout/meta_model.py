@@ -1,58 +1,111 @@
 """The model and its encoders as shapes alone, on the meta device."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import stored_parameters
-from ds_train.distributed.trainable import build_trainable, part_of
+from ds_train.distributed.deferred import build_shapes
+from ds_train.distributed.inventory import Inventory
+from ds_train.distributed.trainable import part_of
 from ds_train.errors import UserError
 from ds_train.family import EncoderUse, Family
+from ds_train.nn.experts import Exchange, Splits
 from ds_train.recipe.option_schema import LoraSection
 
 META = torch.device("meta")
+BUSIEST = 2
+"""The rows that a rank must have room for under expert parallelism, over its even share. With the
+published router on eight ranks, none can get more."""
 
 
 class Weight(NamedTuple):
+    """A parameter of one rank's model, before ZeRO partitions it."""
+
     numel: int
+    itemsize: int
     part: str
     is_trained: bool
     unit: str
     """What ZeRO-3 gathers it with: its block, or else its layer."""
+    expert_group: int = 1
+    """Above 1, it is a rank's own experts, of which only one rank in so many has a part."""
+
+    @property
+    def num_bytes(self) -> int:
+        return self.numel * self.itemsize
+
+
+class BusiestExchange(Exchange):
+    """Shapes alone, for the rank of a group that receives the most rows."""
+
+    def splits(self, counts: Tensor, num_rows: int) -> Splits:
+        shares = [(num_rows + rank) // self.size for rank in range(self.size)]
+        return Splits(shares, [BUSIEST * each for each in shares], counts.view(self.size, -1))
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return _Resized.apply(rows, sum(received))
+
+
+class _Resized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, count: int) -> Tensor:
+        ctx.shape = rows.shape
+        return rows.new_empty(count, rows.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0].new_empty(ctx.shape), None
 
 
 @dataclass(frozen=True)
 class MetaModel:
     model: nn.Module
     weights: list[Weight]
+    inventory: Inventory
+    parts: dict[str, str]
+    """Of the inventory's parameters."""
+    dtype: torch.dtype
 
     @classmethod
-    def of(cls, family: Family[Any], lora: LoraSection | None, dtype: torch.dtype) -> "MetaModel":
+    def of(
+        cls, family: Family[Any], lora: LoraSection | None, dtype: torch.dtype, experts: int = 1
+    ) -> "MetaModel":
         with META:
-            model, _ = build_trainable(family, lora)
+            model = build_shapes(family, lora, BusiestExchange(0, experts) if experts > 1 else None)
         units: dict[nn.Parameter, str] = {}
         for name, module in model.named_modules():  # a block comes before its layers
             for parameter in module.parameters(recurse=isinstance(module, family.blocks)):
                 units.setdefault(parameter, name)
-        weights = [
-            Weight(each.numel(), part_of(family, name, lora), each.requires_grad, units[each])
-            for name, each in stored_parameters(model).items()
-        ]
-        for parameter in model.parameters():  # DeepSpeed leaves the buffers as they are
-            parameter.data = parameter.data.to(dtype)
-        return cls(model, weights)
+        inventory, weights = Inventory(model), []
+        parts = {name: part_of(family, name, lora) for name in inventory.parameters}
+        for name, each in stored_parameters(model).items():
+            if each.is_floating_point():  # DeepSpeed leaves the buffers as they are
+                each.data = each.data.to(dtype)
+            whole = name if name in parts else name.rpartition(".")[0]
+            placed = parts[whole], each.requires_grad, units[each], inventory.group_size(whole)
+            weights.append(Weight(each.numel(), each.itemsize, *placed))
+        return cls(model, weights, inventory, parts, dtype)
 
     @property
     def num_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.model.parameters())
+        return sum(each.num_bytes for each in self.weights)
+
+    @property
+    def dequantized_bytes(self) -> int:
+        """Of the largest quantized weight, which lives for one matmul."""
+        sizes = (math.prod(each.shape) for each in self.inventory.quantized.values())
+        return max(sizes, default=0) * self.dtype.itemsize
 
     def count(self, is_trained: bool, part: str | None = None) -> int:
+        """The whole model's parameters."""
         return sum(
-            each.numel
-            for each in self.weights
-            if each.is_trained == is_trained and part in (None, each.part)
+            math.prod(self.inventory.shapes[name])
+            for name, own in self.parts.items()
+            if (name not in self.inventory.frozen) == is_trained and part in (None, own)
         )
 
 

@@ -148,6 +148,7 @@ class DiffusionSection(Section):
 
 class Llada2Recipe(Recipe):
     weighs_samples: ClassVar[bool] = True
+    may_route: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = (
         "embeddings",
         "attention",

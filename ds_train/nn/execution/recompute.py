@@ -42,6 +42,8 @@ def _policy(_context: Any, operation: Any, *args: Any, **_: Any) -> CheckpointPo
     if operation in _MATMULS:
         inputs, outputs = args[-1].shape
         is_kept = outputs <= inputs
+    elif "quantized_linear" in str(operation):
+        is_kept = args[1].shape[-2] <= args[0].shape[1] and args[1].ndim == 2
     else:
         is_kept = "attention" in str(operation) or "varlen_attn" in str(operation)
     return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE

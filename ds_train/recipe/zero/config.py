@@ -71,6 +71,16 @@ class ZeroConfig:
         is_open = _PERSISTENCE not in self.values["zero_optimization"]
         return is_open and self.stage_on(num_ranks) == 3 and not is_offloaded(self.values, "param")
 
+    def against_experts(self) -> str | None:
+        """What in it expert parallelism cannot work with."""
+        zero = self.values["zero_optimization"]
+        if self.hybrid_per_host or zero.get("zero_hpz_partition_size", 1) > 1:
+            return "hybrid sharding"
+        if self.stage == 1:
+            return "stage 1"
+        off = [key for key in ("reduce_scatter", "contiguous_gradients") if zero.get(key) is False]
+        return f"stage 2 without {off[0]}" if off and self.stage == 2 else None
+
     def named(self, name: str) -> "ZeroConfig":
         """The config that `deepspeed: auto` has chosen, or else this one."""
         return _load(ZERO_CONFIGS.files()[name], self.recipe, self.recipe_name) if name else self
@@ -84,6 +94,11 @@ class ZeroConfig:
         compiles: bool = False,
     ) -> dict[str, Any]:
         self.check_against_recipe(precision)
+        if (size := self.recipe.parallel.experts) != "auto" and num_ranks % size:
+            raise UserError(
+                f"parallel.experts ({size}) must divide the {num_ranks} rank(s). Set it to "
+                f"{math.gcd(size, num_ranks)}, or to auto."
+            )
         config = copy.deepcopy(self.values)
         for key in ("optimizer", "scheduler", "train_batch_size"):
             config.pop(key, None)
@@ -145,6 +160,11 @@ def _load(path: Path, recipe: Recipe, recipe_name: str) -> ZeroConfig:
     ):
         raise UserError(f"{path}: offload_param and zero_hpz_partition_size need stage 3.")
     config = ZeroConfig(path, values, per_host, _following(checked, recipe), recipe_name)
+    if recipe.parallel.experts not in (1, "auto") and (setting := config.against_experts()):
+        raise UserError(
+            f"{path}: parallel.experts does not work with {setting}. Set deepspeed to zero2 or "
+            "zero3, or parallel.experts to 1."
+        )
     is_open = config.precision("bf16") != config.precision("fp32")
     config.check_against_recipe(None if is_open else config.precision("fp32"))
     return config

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.errors import UserError
+from ds_train.recipe.validation import OTHER_PARALLELISM
 from ds_train.recipe.zero.schema import ZeroOptimization
 
 _ZERO = "zero_optimization"
@@ -44,9 +45,11 @@ _REFUSED = {
     "ds_train writes its own logs to the run folder; see log.wandb in the recipe": (
         *("tensorboard", "csv_monitor", "wandb", "comet"),
     ),
-    "ds_train is data-parallel only": (
-        *("pipeline", "tensor_parallel", "expert_parallel", "sequence_parallel_size"),
-    ),
+    "set parallel.experts in the recipe": ("expert_parallel",),
+    OTHER_PARALLELISM["tensor"]: ("tensor_parallel",),
+    OTHER_PARALLELISM["pipeline"]: ("pipeline",),
+    OTHER_PARALLELISM["context"]: ("context_parallel_size",),
+    OTHER_PARALLELISM["sequence"]: ("sequence_parallel_size",),
     "offloading to NVMe is not supported": ("aio",),
     "the recipe decides the batch and the data": (
         *("autotuning", "elasticity", "data_efficiency", "curriculum_learning"),

@@ -135,7 +135,7 @@ class Metrics(Callback):
         if scaler := trainer.state.loss_scaler():
             line["loss_scale"] = scaler["cur_scale"]
         throughput, skipped = self._throughput()
-        line |= losses | throughput
+        line |= losses | throughput | trainer.expert_load.collect()
         self._unlogged, self._window = None, _Window()
         trainer.clock.restart()
         if trainer.folder:

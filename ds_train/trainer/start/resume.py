@@ -24,7 +24,7 @@ _OF_THE_START = ("model.init_", "lora.init_", "lora.allow_random_base")  # for a
 _OF_THE_LENGTH = ("train.steps", "train.epochs")
 # With other values of these, the same steps give the same weights. What lies at a path is compared.
 _OPERATIONAL = re.compile(
-    r"(deepspeed|checkpoint|log|export|evaluation)\b.*|run\.(?!seed).*"
+    r"(deepspeed|parallel|checkpoint|log|export|evaluation)\b.*|run\.(?!seed).*"
     r"|data\.(workers|encoder_cache_gib|max_skipped|on_change|sources\.\d+\.(path|root|name))"
     r"|train\.(micro_batch_.*|activation_.*|compile|memory_gib|attention|max_bad_steps"
     r"|detect_anomaly|deterministic)|encoders\.\w+\.path|alignment\.teacher"
