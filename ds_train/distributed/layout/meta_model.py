@@ -38,6 +38,13 @@ class Weight(NamedTuple):
     def num_bytes(self) -> int:
         return self.numel * self.itemsize
 
+    def holders(self, ranks: int) -> int:
+        """How many of so many ranks ZeRO partitions it over."""
+        return max(ranks // self.expert_group, 1)
+
+    def partition(self, ranks: int) -> int:
+        return math.ceil(self.numel / self.holders(ranks))
+
 
 class BusiestExchange(Exchange):
     """Shapes alone, for the rank of a group that receives the most rows."""

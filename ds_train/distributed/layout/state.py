@@ -43,10 +43,10 @@ class ZeroState:
     def held(self, has_ema: bool) -> list[Item]:
         """What stays from one micro-batch to the next."""
         master = _FP32 * self._share(self._trained, self._ranks)
-        weights = self._share(self._weights, self._ranks if self._stage == 3 else 1)
-        items = [Item("weights", self._weight_size * weights, self._offloads_weights)]
+        weights = self._bytes(self._weights, self._ranks if self._stage == 3 else 1)
+        items = [Item("weights", weights, self._offloads_weights)]
         if (per_host := self._zero.get("zero_hpz_partition_size", 1)) > 1:
-            copy = self._weight_size * self._share(self._weights, per_host)
+            copy = self._bytes(self._weights, per_host)
             items.append(Item("weights' hybrid copy", copy, self._offloads_weights))
         items += self._gradients(master)
         offloads = self._offloads_weights or self._offloads_optimizer
@@ -74,7 +74,7 @@ class ZeroState:
         """The optimizer takes a flat fp32 copy of the gradients, for one group at a time."""
         if self._offloads_optimizer or self._has_flat_gradients:
             return 0
-        group = math.ceil(_largest(self._trained, "part") / self._ranks)
+        group = max(self._parts())
         if self._stage == 3:
             group = min(group, self._zero["sub_group_size"])
         return group * (_FP32 + self._gradient_size % _FP32)
@@ -86,10 +86,10 @@ class ZeroState:
     def pinning_waste(self) -> int:
         """PyTorch rounds each pinned buffer up to a power of two, and keeps freed ones."""
         in_use, freed = list[int](), list[int]()
-        parts = [math.ceil(size / self._ranks) for size in _totals(self._trained, "part").values()]
+        parts = self._parts()
         if self._offloads_weights and self._zero["offload_param"].get("pin_memory"):
             for each in self._weights:  # trained ones then move into one buffer for each part
-                size = self._weight_size * math.ceil(each.numel / self._ranks)
+                size = self._bytes([each], self._ranks)
                 (freed if each.is_trained else in_use).append(size)
             in_use += [self._weight_size * size for size in parts]
         if self._offloads_optimizer and self._zero["offload_optimizer"].get("pin_memory"):
@@ -110,7 +110,17 @@ class ZeroState:
 
     @staticmethod
     def _share(weights: Iterable[Weight], ranks: int) -> int:
-        return sum(math.ceil(each.numel / ranks) for each in weights)
+        return sum(each.partition(ranks) for each in weights)
+
+    @staticmethod
+    def _bytes(weights: Iterable[Weight], ranks: int) -> int:
+        return sum(each.partition(ranks) * each.itemsize for each in weights)
+
+    def _parts(self) -> list[int]:
+        """This rank's elements of each trained part."""
+        names = {each.part for each in self._trained}
+        parts = ([each for each in self._trained if each.part == name] for name in names)
+        return [self._share(part, self._ranks) for part in parts]
 
 
 def _totals(weights: Iterable[Weight], field: str) -> Counter[str]:

@@ -1,0 +1,1 @@
+"""The real engine's step for rank 0 of a cluster, on a process group that sends nothing."""
