@@ -1,14 +1,15 @@
 """The `ds-train` commands. Each imports what it needs, so that help and mistakes come at once."""
 
 import json
+import math
 import os
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument, CallbackParam, Option
 
 from ds_train.commands.shards.command import Lines, pack
 from ds_train.errors import UserError, without_traceback
@@ -94,6 +95,15 @@ def train(
         raise typer.Exit(run_ranks(nproc, [f"--recipe={recipe}", *overrides]))
 
 
+def _amount(help: str) -> Any:
+    def finite(option: CallbackParam, value: float | None) -> float | None:
+        if value is not None and not math.isfinite(value):
+            raise UserError(f"{option.opts[0]} takes a number, such as 24.")
+        return value
+
+    return Option(min=0.001, callback=finite, help=help)
+
+
 @app.command()
 def check(
     recipe: Annotated[str, Argument(help="A YAML file, or a name from 'ds-train list'.")],
@@ -103,8 +113,15 @@ def check(
         Option(min=1, max=4096, help="GPUs to plan for. By default this machine's, or 1."),
     ] = None,
     gpu_memory: Annotated[
-        float | None, Option(min=0.001, help="GiB of each. By default this machine's, or 80.")
+        float | None, _amount("GiB of each. By default this machine's, or 80.")
     ] = None,
+    gpus_per_host: Annotated[int, Option(min=1, max=4096, help="The most in one host.")] = 8,
+    host_memory: Annotated[
+        float | None, _amount("GiB of each host. By default this machine's.")
+    ] = None,
+    gpu_link: Annotated[float, _amount("GB/s from a GPU to the others of its host.")] = 450,
+    network: Annotated[float, _amount("GB/s from a host to the others, for each GPU.")] = 50,
+    pcie: Annotated[float, _amount("GB/s from a GPU to its host's memory.")] = 64,
     samples: Annotated[int, Option(min=0, max=500, help="How many the page shows.")] = 24,
     decode: Annotated[
         int, Option(min=0, help="How many samples to read in full, to find the broken ones.")
@@ -116,13 +133,16 @@ def check(
         bool, Option("--show-recipe", help="Also print the recipe, with every default.")
     ] = False,
 ) -> None:
-    """Report on a recipe's model, memory and data, without loading weights."""
+    """Report on a recipe's model, data, memory and speed, without loading weights."""
     from ds_train.commands.train.preflight import preflight
 
     checked_recipe, zero = preflight(recipe, overrides or [])
     from ds_train.commands.check.command import check as report
+    from ds_train.distributed.layout.hardware import Hardware, Links
 
-    report(checked_recipe, zero, gpus, gpu_memory, samples, decode, out, show_recipe)
+    hosts = {"slots": gpus_per_host, "host_gib": host_memory}
+    hardware = Hardware.described(gpus, gpu_memory, links=Links(gpu_link, network, pcie), **hosts)
+    report(checked_recipe, zero, hardware, samples, decode, out, show_recipe)
 
 
 @app.command()

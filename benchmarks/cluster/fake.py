@@ -1,13 +1,15 @@
 """Makes this process rank 0 of many. Its collectives return at once, and move nothing."""
 
 import os
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed._tools.fake_collectives  # their forms for the meta device
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.runtime.zero import linear, partitioned_param_coordinator, stage3
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -32,7 +34,18 @@ def join(count: int, per_host: int, device: torch.device) -> Ranks:
         accelerator.device_name = lambda *_: "meta"
         accelerator.current_device_name = accelerator.current_device = lambda: "meta"
         accelerator.on_accelerator = lambda tensor: tensor.is_meta
+        accelerator.available_memory = lambda *_: sys.maxsize
+        linear.get_accelerator = lambda: SimpleNamespace(device_name=lambda: "cpu")  # for autocast
+        stage3.defragment = _in_one_buffer
     return Ranks(0, count, per_host, device)
+
+
+def _in_one_buffer(tensors: list[Tensor]) -> Tensor:
+    """DeepSpeed would copy them through the host's memory."""
+    buffer = torch.cat(tensors)
+    for tensor, place in zip(tensors, buffer.split([len(each) for each in tensors]), strict=True):
+        tensor.data = place
+    return buffer
 
 
 def _busiest_splits(group: Any, counts: Tensor, num_rows: int) -> Splits:

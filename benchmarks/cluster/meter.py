@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import ProcessGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.counts.operators import cost_of, name_of, tensors_in
+from ds_train.distributed.layout.meta_model import META
 
 aten = torch.ops.aten
 _KINDS = {
@@ -39,15 +40,15 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         self.calls += 1
         if func is aten._local_scalar_dense.default and args[0].is_meta:
-            return False if args[0].dtype == torch.bool else 1.0  # no NaN, and some norm
-        if func is aten.copy_.default and args[0].is_cpu and args[1].is_meta:
-            return args[0]  # DeepSpeed moves partitions through the host as it starts
+            return torch.zeros((), dtype=args[0].dtype).item()  # so no overflow
         result = func(*args, **kwargs)
         if func.namespace == "c10d" and name_of(func) in _KINDS:
             self.sent[_KINDS[name_of(func)]] += _bytes_sent(name_of(func), args)
         elif "mm" in (name := name_of(func)) or name.endswith(("_linear", "weight_gradient")):
             counts = cost_of(func, args, kwargs, result)
             self.flops += counts.large_flops + counts.skinny_flops
+        if func is aten.zeros_like.default and kwargs.get("device") == META:
+            self._known.add(result.untyped_storage())  # how stage 2 keeps a weight's shape
         for tensor in tensors_in(result):
             self._hold(tensor)
         return result

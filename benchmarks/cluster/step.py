@@ -10,7 +10,6 @@ import torch
 from benchmarks.counts.kernels import operators_of
 from benchmarks.counts.plan import Plan
 from ds_train.distributed.engine import build_engine
-from ds_train.distributed.layout.meta_model import META
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.state import ShardedState
 from ds_train.family import Family
@@ -41,6 +40,7 @@ def stepper(
                 inputs = family.prepare(to_device(batch, ranks.device))
             engine.backward(sum(family.losses(engine, inputs).sums.values()), scale_wrt_gas=False)
         engine.step()
+        assert engine.was_step_applied()
         with state.updates.updating():
             state.update_ema()
 
@@ -63,5 +63,7 @@ def measure(plan: Plan, ranks: Ranks, micro_batches: int) -> Measured:
         started = time.process_time()
         step()
         seconds = time.process_time() - started
-    encoders = sum(item.num_bytes for item in need.items if item.name in estimator.meta_family.encoders)
+    encoders = sum(
+        item.num_bytes for item in need.items if item.name in estimator.meta_family.encoders
+    )
     return Measured(dict(meter.sent), meter.flops, meter.peak + encoders, meter.calls, seconds)

@@ -5,9 +5,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.counts.micro_batch import count
 from benchmarks.counts.plan import H100_GIB, Plan
-from benchmarks.counts.shapes import RememberedShapes
 from benchmarks.counts.stand_ins import StandIns, scratch_folder
 from benchmarks.counts.tally import META, Tally
+from ds_train.distributed.layout.shapes import RememberedShapes
 from ds_train.nn.execution.transfer import to_device
 
 # Each goes alone, so that the variants count the same images.

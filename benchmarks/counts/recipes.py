@@ -4,9 +4,10 @@ import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ds_train.distributed.layout.shapes import RememberedShapes
+
 from .micro_batch import count
 from .plan import H100_GIB, Plan
-from .shapes import RememberedShapes
 from .stand_ins import StandIns, scratch_folder
 from .tally import Tally
 

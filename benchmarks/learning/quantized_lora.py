@@ -15,10 +15,10 @@ import torch
 
 from benchmarks.commands import DS_TRAIN, new_folder, read_lines, timed
 from ds_train.commands.check.command import check
-from ds_train.commands.check.options import Options
 from ds_train.commands.train.preflight import preflight
 from ds_train.distributed.engine import build_engine
 from ds_train.distributed.launch import local_environments
+from ds_train.distributed.layout.hardware import Hardware
 from ds_train.distributed.ranks import Ranks
 
 RECIPE = "llada2/smollm2"
@@ -29,7 +29,7 @@ MARGINS, BYTES_MARGIN = {None: 0.0, "int8": 0.02, "nf4": 0.05}, 0.05
 def weight_bytes(overrides: list[str]) -> tuple[int, int]:
     """As `check` states them, and as the engine holds them."""
     with contextlib.redirect_stdout(None):
-        report = check(*preflight(RECIPE, overrides), Options(gpus=1, samples=0, decode=0))
+        report = check(*preflight(RECIPE, overrides), Hardware.described(1, None), 0, 0, None)
     need = report.need
     config = need.zero.for_deepspeed("fp32", 1, 1)
     engine = build_engine(report.data.family, config, need.choice)
@@ -64,8 +64,8 @@ def main() -> None:
         first, *_, last = read_lines(work / (kind or "plain") / "validation.jsonl")
         change, (expected, held) = last["loss"] / plain - 1, weight_bytes(overrides)
         print(
-            f"{kind or 'fp32':<5} loss {first['loss']:.4f} -> {last['loss']:.4f} ({change:+.2%}) in "
-            f"{seconds[kind]:.0f} s; weights {held:,} bytes, check expects {expected:,}"
+            f"{kind or 'fp32':<5} loss {first['loss']:.4f} -> {last['loss']:.4f} ({change:+.2%}) "
+            f"in {seconds[kind]:.0f} s; weights {held:,} bytes, check expects {expected:,}"
         )
         is_missed |= abs(change) > MARGINS[kind] or abs(expected / held - 1) > BYTES_MARGIN
     torch.distributed.destroy_process_group()

@@ -6,7 +6,6 @@ The models are built from their published sizes, as shapes alone, and the sample
 import argparse
 
 from benchmarks.counts.plan import Plan
-from benchmarks.counts.shapes import RememberedShapes
 from benchmarks.counts.stand_ins import StandIns, scratch_folder
 from ds_train.distributed.layout.hardware import GIB
 
@@ -32,7 +31,7 @@ def main() -> None:
     families = parser.parse_args().families or list(GPU_GIB)
     if unknown := [family for family in families if family not in GPU_GIB]:
         parser.error(f"{unknown[0]} has no LoRA recipe. These have: {', '.join(GPU_GIB)}.")
-    with scratch_folder() as folder, RememberedShapes():
+    with scratch_folder() as folder:
         stand_ins = StandIns(folder)
         for family in families:
             for name in (f"{family}/lora", *OTHER_RECIPES.get(family, ())):

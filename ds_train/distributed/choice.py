@@ -54,8 +54,11 @@ class Choice:
         """An exchange between experts breaks a block's graph, so recomputing stays outside."""
         return self.compile and self.experts == 1
 
+    def may_be_selective(self, train: TrainSection) -> bool:
+        """Selective recomputation cannot see into code that is compiled apart from it."""
+        return self.compiles_whole_blocks or not (self.compile or train.attention == "flex")
+
     def kernels(self, train: TrainSection, device: torch.device, precision: Precision) -> Kernels:
-        # Selective recomputation cannot see into a kernel that is compiled apart from it.
         allows_flex = self.compiles_whole_blocks or not self.recompute.selective
         return Kernels.choose(train.attention, device, devices.DTYPES[precision], allows_flex)
 

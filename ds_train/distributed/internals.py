@@ -4,6 +4,7 @@ tests/distributed/test_internals.py fails when a release moves one of them.
 """
 
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cache, partial
@@ -39,6 +40,8 @@ class Fragment(NamedTuple):
 def prepare(device: torch.device) -> None:
     """Before the ranks connect."""
     _import_muon_uncompiled()
+    # DeepSpeed still calls these by their older names, which a user can do nothing about.
+    warnings.filterwarnings("ignore", ".*(all_gather_into|reduce_scatter)_tensor", FutureWarning)
     # As it starts, this optimizer collects garbage and prints the memory in use, time after time.
     bf16_optimizer.see_memory_usage = lambda *_, **__: None
     if device.type == "cuda":

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import socket
-import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -56,10 +55,6 @@ class Ranks:
 
         from ds_train.distributed import internals
 
-        # DeepSpeed still calls these by their older names, which a user can do nothing about.
-        warnings.filterwarnings(
-            "ignore", ".*(all_gather_into|reduce_scatter)_tensor", FutureWarning
-        )
         if not has_chosen_threads():
             # Threads that compete for a core wait on each other at every small operation.
             torch.set_num_threads(max(self.cores - loader_workers, self.cores // 2, 1))

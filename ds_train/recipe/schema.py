@@ -1,7 +1,7 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -237,6 +237,14 @@ class Recipe(Section):
 
         `run` is the stored recipe of those weights, if they are a checkpoint's.
         """
+        return self
+
+    def presets(self) -> Mapping[str, Sequence[str]]:
+        """For `ds-train check`: by Hub name, overrides that give the same sizes without it."""
+        return {}
+
+    def sketched(self) -> Self:
+        """After those overrides, with sizes in place of what else it would fetch."""
         return self
 
     @property

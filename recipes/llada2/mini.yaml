@@ -1,6 +1,9 @@
 # The published fine-tune of LLaDA2.0-mini (16B) on GSM8K, by block diffusion.
 family: llada2
-deepspeed: auto  # offloads where the GPUs cannot hold it
+deepspeed: auto  # offloads where the GPUs cannot hold it, which eight of 80 GiB can
+
+parallel:
+  experts: auto  # at one sample for each GPU, sending tokens is cheaper than sending weights
 
 model:
   init_from: inclusionAI/LLaDA2.0-mini

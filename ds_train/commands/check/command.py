@@ -11,9 +11,11 @@ from pathlib import Path
 from ds_train.checkpoint.format import Checkpoint, Damaged, oldest_first
 from ds_train.checkpoint.pretrained import headers_only
 from ds_train.checkpoint.revisions import resolve
+from ds_train.commands.check.cluster import Cluster
 from ds_train.commands.check.data import Data
 from ds_train.commands.check.page import check_page_path, write_page
-from ds_train.commands.check.report import Report, compare_weights
+from ds_train.commands.check.presets import Presets
+from ds_train.commands.check.report import Comparison, Report, compare_weights
 from ds_train.commands.check.samples import first_cards
 from ds_train.commands.train.callbacks import CALLBACKS
 from ds_train.data.planner import Survey
@@ -27,6 +29,7 @@ from ds_train.distributed.layout.meta_model import MetaModel
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.nn.attention.packed import check_attention
+from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.zero.config import ZeroConfig
 from ds_train.terminal import echo, printable_line
@@ -41,8 +44,7 @@ from ds_train.trainer.start.weights import initial_files
 def check(
     recipe: Recipe,
     zero: ZeroConfig,
-    gpus: int | None,
-    gpu_memory: float | None,
+    hardware: Hardware,
     samples: int,
     decode: int,
     out: Path | None,
@@ -51,11 +53,12 @@ def check(
     """What training would refuse ends it with an error, after the report."""
     out = out.expanduser() if out else recipe.run.path / "check.html"
     check_page_path(out)
-    hardware = Hardware.described(gpus, gpu_memory)
     check_run_folder(recipe.run.path)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # indexing and reading fork
     resumed = _resumed(recipe)
-    recipe = resolve(recipe, resumed).recipe
+    resolved = resolve(recipe, resumed)
+    presets = Presets(resolved.recipe, []) if resumed else Presets.of(resolved, zero.recipe_name)
+    recipe = presets.recipe
     with headers_only():
         files = saved_files(recipe, resumed) if resumed else initial_files(recipe)
         recipe = with_initial_adapters(recipe, files, resumed)
@@ -74,9 +77,14 @@ def check(
     estimator = Estimator(family, spare_family, zero, data.workload, hardware)
     choice, reasons = choose(estimator)
     need, meta_family = estimator.need(choice), estimator.meta_family
-    advice = [] if need.fits else remedies(estimator, need)
-    disk = _disk_need(recipe, data, start, need.meta_model)
-    weights = compare_weights(start, need.meta_model.inventory)  # last, as it closes their files
+    is_too_large = not need.fits or (need.offloaded and not need.fits_host)
+    advice = remedies(estimator, need) if is_too_large else []
+    disk = _disk_need(recipe, data, start, need.meta_model, bool(presets.names))
+    stored = disk.total(recipe.checkpoint.keep), _download_bytes(resolved.recipe, need.meta_model)
+    cluster = None if need.gaps else Cluster.of(estimator, need, *stored)
+    weights = Comparison(["not compared with the model"])
+    if not presets.names:  # last, as it closes their files
+        weights = compare_weights(start, need.meta_model.inventory)
     precision, encoders = estimator.precision, meta_family.encoders
     refusal = meta_family.refusal or weights.refusal
     try:
@@ -97,6 +105,8 @@ def check(
         advice,
         weights.lines,
         disk.describe(),
+        cluster,
+        [presets.finding] if presets.names else [],
         is_refused=bool(refusal),
     )
     for line in report.lines():
@@ -124,7 +134,7 @@ def _resumed(recipe: Recipe) -> Checkpoint | None:
 
 
 def _disk_need(
-    recipe: Recipe, data: Data, start: StartingPoint, meta_model: MetaModel
+    recipe: Recipe, data: Data, start: StartingPoint, meta_model: MetaModel, is_preset: bool
 ) -> DiskEstimate:
     progress = start.progress
     has_steps = data.planner.has_steps_left(*progress.place)
@@ -132,10 +142,19 @@ def _disk_need(
     shapes, frozen = meta_model.inventory.shapes, meta_model.inventory.frozen
     with suppress(UserError), headers_only():  # the report says why weights cannot be compared
         frozen = frozen - set(start.published_tensors(shapes, frozen))
+    if is_preset and recipe.lora and not recipe.checkpoint.keep_base:
+        frozen = set()  # they will stay on the Hub
     stored = sum(math.prod(shapes[name]) for name in frozen) * meta_model.dtype.itemsize
     return DiskEstimate.of(
         recipe, meta_model.count(True), stored, data.planner, progress, last_step
     )
+
+
+def _download_bytes(recipe: Recipe, meta_model: MetaModel) -> int:
+    """Published weights are mostly in 16 bits."""
+    if not HubName.of(recipe.model.init_from or ""):
+        return 0
+    return 2 * (meta_model.count(False) + (0 if recipe.lora else meta_model.count(True)))
 
 
 def _refuse_too_many_skips(

@@ -33,7 +33,7 @@ class Steps:
 
 class Data:
     def __init__(self, family: Family[Any]) -> None:
-        self._family, recipe = family, family.recipe
+        self.family, recipe = family, family.recipe
         builders = Builders(usable_cores())
         is_resuming = any(recipe.run.path.glob("checkpoints/step-*"))
         self.sources, self.validation = open_data(family, builders, is_resuming)
@@ -44,7 +44,7 @@ class Data:
         """The first steps, each with the batch that follows any warm-up."""
 
     def steps_per_epoch(self) -> Steps:
-        train, size = self._family.recipe.train, self.planner.epoch_size
+        train, size = self.family.recipe.train, self.planner.epoch_size
         last = self.plans[-1]
         if train.batch_size and not last.mandatory_draws:
             return Steps(math.ceil(size / train.batch_size), not train.batch_warmup_steps)
@@ -52,7 +52,7 @@ class Data:
         return Steps(math.ceil(size * len(self.plans) / drawn), False)
 
     def length(self) -> Steps:
-        train, planner = self._family.recipe.train, self.planner
+        train, planner = self.family.recipe.train, self.planner
         is_even = train.batch_size and not self.plans[-1].mandatory_draws
         if not train.epochs or is_even or train.epochs * planner.epoch_size <= SURVEYED_SAMPLES:
             return Steps(planner.last_step(0, planner.start), True)
@@ -61,7 +61,7 @@ class Data:
 
     @cached_property
     def workload(self) -> Workload:
-        recipe = self._family.recipe
+        recipe = self.family.recipe
         use = encoder_use(recipe, [*self.sources, *self.validation])
         return Workload(self.planner, self.survey, recipe.train, self.length().count, use)
 
@@ -80,7 +80,7 @@ class Data:
         """How many samples were read, and those that could not be used."""
         first = itertools.islice(self.in_order(), limit)
         visits = list({(v.source, v.shard, v.key): v for _, v, _ in first}.values())
-        return len(visits), _unusable(self._family, visits)
+        return len(visits), _unusable(self.family, visits)
 
 
 def _unusable(family: Family[Any], visits: Sequence[Visit]) -> list[Skipped]:

@@ -9,17 +9,24 @@ from typing import NamedTuple
 import yaml
 
 from ds_train.checkpoint.pretrained import NeedsDownload, headers_only
+from ds_train.commands.check.cluster import Cluster
 from ds_train.commands.check.data import Data, Steps
 from ds_train.commands.check.samples import by_reason
 from ds_train.data.samples import Skipped
 from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.layout.advice import Remedy
-from ds_train.distributed.layout.hardware import USABLE, host_memory, in_bytes
+from ds_train.distributed.layout.hardware import USABLE, in_bytes
 from ds_train.distributed.layout.memory import MemoryEstimate
 from ds_train.errors import UserError
 from ds_train.redaction import redacted
 from ds_train.trainer.start.point import StartingPoint
-from ds_train.trainer.summary import describe_choice, describe_data, describe_validation, labelled
+from ds_train.trainer.summary import (
+    describe_choice,
+    describe_data,
+    describe_savings,
+    describe_validation,
+    labelled,
+)
 
 
 class Comparison(NamedTuple):
@@ -65,6 +72,9 @@ class Report:
     weights: list[str]
     """What the run would start from."""
     disk: str
+    cluster: Cluster | None
+    """None where the estimate has gaps."""
+    caveats: list[str]
     is_refused: bool
 
     @cached_property
@@ -93,7 +103,7 @@ class Report:
         return (
             f"ZeRO-{zero.stage_on(gpus.count)} ({zero.path.name}) on {gpus.count:,} GPU(s) of "
             f"{gpus.gib:.4g} GiB{hosts}, {self.precision}"
-        )
+        ) + describe_savings(zero.recipe, self.need.choice.experts)
 
     @property
     def verdict(self) -> str:
@@ -101,15 +111,19 @@ class Report:
         usable = f"the {in_bytes(need.gpus.room)} ({USABLE:.0%}) that a run can count on"
         if not need.fits:
             return f"It does not fit in {usable}."
+        if not need.fits_host:
+            return f"It fits a GPU's {usable.removeprefix('the ')}, but not the host's memory."
         return f"{'What is counted' if need.gaps else 'It'} fits in {usable}."
 
     @property
     def host_verdict(self) -> str:
-        need, own = self.need, host_memory()
+        need, own = self.need, self.need.gpus.host_room
         total = f"A host with {need.gpus.per_host} GPU(s) needs {in_bytes(need.on_host)} for these"
         if need.on_host <= own:
             return f"{total}."
-        return f"{total}, more than this machine's {in_bytes(own)}."
+        whose = "its" if need.gpus.host_gib else "this machine's"
+        way_out = " Checkpoints would be written without the copy, while training waits."
+        return f"{total}, more than {whose} {in_bytes(own)}.{way_out if need.fits_host else ''}"
 
     @property
     def advice_title(self) -> str:
@@ -166,13 +180,14 @@ class Report:
     @property
     def findings(self) -> list[str]:
         """What needs the user's attention, in a line each."""
-        need, found = self.need, []
+        need, found = self.need, [*self.caveats]
         if not need.fits:
             found.append(f"It needs about {in_bytes(need.on_gpu)} per GPU. {self.verdict}")
         if need.gaps:
             found.append("The memory estimate leaves parts out.")
-        if need.on_host > host_memory():
+        if need.on_host > need.gpus.host_room:
             found.append(self.host_verdict)
+        found += self.cluster.findings if self.cluster else ()
         if self.skipped:
             found.append(
                 f"{self.num_skipped:,} sample(s) would be skipped, such as {self.skipped[0][0]}"
@@ -199,6 +214,9 @@ class Report:
             yield from describe_choice(self.reasons)
             yield ""
         yield from self._memory_lines(width)
+        if self.cluster:
+            yield ""
+            yield from (labelled(*row) for row in self.cluster.rows)
 
     def _data_lines(self) -> Iterator[str]:
         data = self.data

@@ -123,7 +123,8 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 {% endfor %}
 </section>
 <section class="box"><h3>Memory per GPU, estimated</h3>
-<p class="{{ 'good' if need.fits else 'bad' }}">{{ report.verdict }}</p>
+<p class="{{ 'good' if need.fits and need.fits_host else 'bad' }}">{{ report.verdict }}</p>
+{% for caveat in report.caveats %}<p class="bad">{{ caveat | name }}</p>{% endfor %}
 {% set whole = [need.on_gpu, need.gpus.room] | max %}
 <div class="bar gauge">
 {% for item in need.items %}{% if not item.is_offloaded %}
@@ -152,6 +153,12 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 </table>
 <p>{{ report.host_verdict }}</p>
 <p>Disk: {{ report.disk }}.</p>
+{% for label, text in (report.cluster.rows if report.cluster else ()) %}
+{% if label %}</section>
+<section class="box"><h3>{{ label }}</h3>
+{% endif %}
+<p>{{ text | trim | name }}</p>
+{% endfor %}
 </section>
 {% if report.remedies %}
 <section class="box"><h3>{{ report.advice_title }}</h3>

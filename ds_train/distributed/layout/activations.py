@@ -1,6 +1,7 @@
 """The memory of one micro-batch, found by running it on the meta device, which computes nothing."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ds_train.distributed.choice import Recompute, blocks_of
 from ds_train.distributed.layout.meta_model import META
+from ds_train.distributed.layout.shapes import RememberedShapes
 from ds_train.family import Family
 from ds_train.nn.execution.recompute import Forward
 from ds_train.nn.execution.transfer import to_device
@@ -21,25 +23,37 @@ from ds_train.nn.execution.transfer import to_device
 aten = torch.ops.aten
 
 
-def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> int:
-    """Through the frozen encoders, the forward pass and the backward pass."""
-    with ExitStack() as changes, _FusedAttention(), _Tally() as tally:
+def peak_bytes(
+    family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute, widened_to: int = 0
+) -> int:
+    """Through the frozen encoders, the forward pass and the backward pass.
+
+    With `widened_to`, ZeRO copies each gradient to a type of so many bytes before it reduces it.
+    """
+    blocks = {each: block for block in blocks_of(model, family) for each in block.parameters()}
+    arrived: dict[object, list[Tensor]] = defaultdict(list)
+    while_reducing: dict[object, int] = {}
+
+    def take_gradient(parameter: Tensor) -> None:
+        """ZeRO takes a block's gradients together, once the last has arrived."""
+        unit, parameter.grad = blocks.get(parameter, parameter), None
+        (own := arrived[unit]).append(parameter)
+        copy = widened_to * max(each.numel() for each in own)
+        while_reducing[unit] = tally.live + sum(each.nbytes for each in own) + copy
+
+    with ExitStack() as changes, _FusedAttention(), RememberedShapes(), _Tally() as tally:
         for number, block in enumerate(blocks_of(model, family)):
             block.forward = recompute.wrapped(_fusing_attention(block.forward), number)
             changes.callback(delattr, block, "forward")
         for parameter in model.parameters():
-            if parameter.requires_grad:  # ZeRO takes each gradient away as it arrives
-                hook = parameter.register_post_accumulate_grad_hook(_drop_gradient)
+            if parameter.requires_grad:
+                hook = parameter.register_post_accumulate_grad_hook(take_gradient)
                 changes.callback(hook.remove)
         with torch.no_grad():
             inputs = family.prepare(to_device(batch, META))
         loss = sum(family.losses(model, inputs).sums.values(), torch.zeros((), device=META))
         loss.backward()
-    return tally.peak
-
-
-def _drop_gradient(parameter: Tensor) -> None:
-    parameter.grad = None
+    return max([tally.peak, *(while_reducing.values() if widened_to else ())])
 
 
 class _Tally(TorchDispatchMode):
@@ -47,7 +61,7 @@ class _Tally(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._live = 0
+        self.peak = self.live = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten._local_scalar_dense.default and args[0].is_meta:
@@ -58,13 +72,13 @@ class _Tally(TorchDispatchMode):
         given = _storages(tree_leaves((args, kwargs)))
         for key, storage in _storages(tree_leaves(result)).items():
             if key not in given:
-                self._live += storage.nbytes()
+                self.live += storage.nbytes()
                 weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak = max(self.peak, self._live)
+        self.peak = max(self.peak, self.live)
         return result
 
     def _release(self, num_bytes: int) -> None:
-        self._live -= num_bytes
+        self.live -= num_bytes
 
 
 def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:

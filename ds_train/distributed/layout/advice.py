@@ -1,18 +1,25 @@
-"""Overrides with which a run that is too large would fit."""
+"""Overrides with which a run that is too large would fit, or one that is slow would be faster."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ds_train.distributed.choice import Recompute, blocks_of
 from ds_train.distributed.layout.auto import choose
+from ds_train.distributed.layout.fitting import CLEAR_GAIN
 from ds_train.distributed.layout.hardware import GIB, USABLE, in_bytes
 from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
+from ds_train.distributed.layout.speed import Prediction, predict
 from ds_train.errors import UserError
 
 _OFFLOAD, _LORA = "deepspeed=zero3_offload", "lora.rank=16"
 _RECOMPUTE, _TOKENS = "train.activation_checkpointing=true", "train.micro_batch_tokens={}"
 _MOST_GPUS = 1024
+_OF_THE_LAYOUT = (
+    *("deepspeed", "parallel.experts"),
+    *("train.micro_batch_tokens", "train.activation_checkpointing"),
+)
 
 
 class Remedy(NamedTuple):
@@ -26,8 +33,39 @@ class Remedy(NamedTuple):
         return f"{in_bytes(need.on_gpu)} per {'rank' if need.gpus.is_cpu else 'GPU'}{host}"
 
 
+class Recommendation(NamedTuple):
+    remedy: Remedy
+    speed: Prediction
+
+
+def recommend(
+    estimator: Estimator, need: MemoryEstimate, speed: Prediction
+) -> Recommendation | None:
+    """The fastest layout that fits, unless the recipe's own is about as fast."""
+    recipe, is_sound = estimator.recipe, need.fits and need.fits_host
+    best = _tried(estimator, [f"{key}=auto" for key in _OF_THE_LAYOUT], None).need.choice
+    recomputes = {Recompute(): "false", Recompute(full=_num_blocks(estimator)): "true"}
+    values = best.deepspeed, best.experts, best.micro_batch_tokens
+    stated = zip(_OF_THE_LAYOUT, (*values, recomputes.get(best.recompute, "auto")), strict=True)
+    overrides = [f"{key}={value}" for key, value in stated]
+    if recipe.parallel.experts == best.experts == 1:
+        overrides.remove("parallel.experts=1")
+    remedy = _tried(estimator, overrides, None)
+    if not (remedy.need.fits and remedy.need.fits_host):
+        return None
+    faster = predict(estimator, remedy.need)
+    is_better = not is_sound or speed.seconds >= CLEAR_GAIN * faster.seconds
+    return Recommendation(remedy, faster) if is_better else None
+
+
+def _num_blocks(estimator: Estimator) -> int:
+    return len(blocks_of(estimator.meta_model.model, estimator.family))
+
+
 def remedies(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
     """Alternatives that each fit, or else the one that comes nearest."""
+    if need.fits:  # the GPUs, but not the host
+        return _on_more_gpus(estimator, need)
     found = [_squeezed(estimator, [])]
     if not found[0].need.fits:
         bases = [] if need.offloaded else [[_OFFLOAD]]
@@ -40,6 +78,8 @@ def remedies(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
             found.append(_squeezed(estimator, [_LORA, _OFFLOAD]))
         found += _on_more_gpus(estimator, need)
     fitting = [each for each in found if each.need.fits]
+    if estimator.gpus.host_gib:
+        fitting = [each for each in fitting if each.need.fits_host]
     return fitting or [min(found, key=lambda each: each.need.on_gpu)]
 
 
@@ -115,9 +155,11 @@ def _smaller_micro_batches(need: MemoryEstimate) -> Iterator[str]:
 def _on_more_gpus(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
     count = need.gpus.count
     while (count := 2 * count) <= _MOST_GPUS:
-        if (remedy := _squeezed(estimator, [], count)).need.fits:
+        remedy = _squeezed(estimator, [], count)
+        if remedy.need.fits and (remedy.need.fits_host or not remedy.need.offloaded):
             return [remedy]
-        if remedy.need.on_gpu > 0.95 * need.on_gpu and count > 2:
+        now, before = (each.on_gpu + each.offloaded for each in (remedy.need, need))
+        if now > 0.95 * before and count > 2:
             break  # what is left is not partitioned
         need = remedy.need
     return []

@@ -8,12 +8,13 @@ from ds_train.distributed import devices
 from ds_train.distributed.choice import Choice, Recompute, blocks_of
 from ds_train.distributed.layout.fitting import CAREFUL_TOKENS, fit_to_memory
 from ds_train.distributed.layout.memory import Estimator
+from ds_train.distributed.layout.speed import HOST_SECONDS_PER_BLOCK, UNKNOWN_TFLOPS
 from ds_train.distributed.layout.workload import tokens_of
 from ds_train.errors import UserError, first_line
 
 # Compiling takes about three minutes, and is expected to save about a third of each step.
 _MINUTES_TO_REPAY = 10
-_EAGER_MFU, _UNKNOWN_TFLOPS, _HOST_SECONDS_PER_BLOCK = 0.3, 150, 0.004
+_EAGER_MFU = 0.3
 _MOST_CACHED_SAMPLES, _FEWEST_VISITS = 10_000, 2
 
 
@@ -28,7 +29,7 @@ def choose(estimator: Estimator) -> Chosen:
     experts = estimator.recipe.parallel.experts
     choice = Choice(tokens, Recompute.stated(train), train.compile is True)
     choice, reasons = replace(choice, experts=1 if experts == "auto" else experts), []
-    for decide in (_compiling, fit_to_memory, _caching, _running_alone):
+    for decide in (_compiling, fit_to_memory, _around_experts, _caching, _running_alone):
         try:
             choice, own = decide(estimator, choice)
         except UserError:
@@ -60,9 +61,16 @@ def _eager_minutes(estimator: Estimator) -> float:
     workload, gpus, family = estimator.workload, estimator.gpus, estimator.meta_family.family
     samples = workload.costliest(workload.survey.longest)
     flops = family.flops(estimator.batch(samples)) / max(tokens_of(samples), 1)
-    rate = _EAGER_MFU * 1e12 * (devices.stated_tflops(gpus.name) or _UNKNOWN_TFLOPS) * gpus.count
-    launching = _HOST_SECONDS_PER_BLOCK * len(blocks_of(estimator.meta_model.model, family))
+    rate = _EAGER_MFU * 1e12 * (devices.stated_tflops(gpus.name) or UNKNOWN_TFLOPS) * gpus.count
+    launching = HOST_SECONDS_PER_BLOCK * len(blocks_of(estimator.meta_model.model, family))
     return workload.num_steps * max(flops * workload.tokens_per_step / rate, launching) / 60
+
+
+def _around_experts(estimator: Estimator, choice: Choice) -> Chosen:
+    if not choice.recompute.selective or choice.may_be_selective(estimator.recipe.train):
+        return Chosen(choice, [])
+    reason = "full activation checkpointing: compiled blocks that exchange tokens have no selective"
+    return Chosen(replace(choice, recompute=Recompute(full=sum(choice.recompute))), [reason])
 
 
 def _caching(estimator: Estimator, choice: Choice) -> Chosen:

@@ -1,12 +1,13 @@
 """Finds the fastest layout that fits a device's memory.
 
 Recomputing costs up to a third more work, so as little of it as fits comes first. The memory that
-is left goes to keeping the weights at hand, and then to the micro-batch.
+is left goes to keeping the weights at hand, and then to the micro-batch. Where GPUs would wait
+for their links, a model of the step's time chooses among the layouts that fit.
 """
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ds_train.distributed import devices
@@ -14,39 +15,87 @@ from ds_train.distributed.choice import Choice, Recompute, blocks_of
 from ds_train.distributed.layout.hardware import in_bytes
 from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
 from ds_train.distributed.layout.meta_model import MetaModel
+from ds_train.distributed.layout.speed import in_time, predict
+from ds_train.nn.experts import routed_experts
 from ds_train.recipe.zero.config import is_offloaded
 
 CAREFUL_TOKENS = 16_384  # without an estimate, and at most on a CPU
 _MOST_TOKENS = 65_536  # more gain nothing, as their matmuls dwarf the cost of launching them
 _LEVELS = 12  # of each kind of recomputation. Trying one takes seconds for a large model
 _NEGLIGIBLE = 0.01  # of a device's memory
+_NOTABLE = 0.25  # the time of ZeRO's traffic, over that of the kernels
+CLEAR_GAIN = 1.1
 
 
 def fit_to_memory(estimator: Estimator, careful: Choice) -> tuple[Choice, list[str]]:
     """Changes what is open of `careful`, and gives the reasons."""
     recipe, gpus = estimator.recipe, estimator.gpus
     train = recipe.train
-    if "auto" not in (train.micro_batch_tokens, train.activation_checkpointing, recipe.deepspeed):
+    keys = (train.micro_batch_tokens, train.activation_checkpointing, recipe.deepspeed)
+    groups = _expert_groups(estimator, careful)
+    if "auto" not in keys and len(groups) == 1:
         if not estimator.zero.may_keep_gathered(gpus.count):
             return careful, []
-        meta_model = MetaModel.of(
-            estimator.family, recipe.lora, devices.DTYPES[estimator.precision]
-        )
+        dtype = devices.DTYPES[estimator.precision]
+        meta_model = MetaModel.of(estimator.family, recipe.lora, dtype, careful.experts)
         if meta_model.num_bytes < _NEGLIGIBLE * gpus.room:  # which spares small models the estimate
             return replace(careful, keeps_gathered=True), [_gathering(True, meta_model)]
 
-    smallest = _smallest(estimator, careful)
-    if gaps := estimator.need(smallest).gaps:
+    if gaps := estimator.need(_smallest(estimator, careful)).gaps:
         return careful, [f"careful settings, as the memory estimate leaves out: {gaps[0]}"]
-    need = _with_largest_micro_batch(estimator, _with_least_recomputation(estimator, smallest))
+    plain, *others = (
+        need for size in groups for need in _layouts(estimator, replace(careful, experts=size))
+    )
+    need = _fastest(estimator, plain, others)
+    return need.choice, list(_reasons(estimator, need, plain))
+
+
+def _expert_groups(estimator: Estimator, careful: Choice) -> list[int]:
+    """Groups wider than a host send tokens over the network, so they are tried only up to two."""
+    gpus, is_open = estimator.gpus, estimator.recipe.parallel.experts == "auto"
+    if not is_open or gpus.is_cpu or gpus.count == 1 or estimator.zero.against_experts():
+        return [careful.experts]
+    counts = [each.num_experts for each in routed_experts(estimator.meta_model.model).values()]
+    sizes = (math.gcd(gpus.count, most, *counts) for most in (gpus.per_host, 2 * gpus.per_host))
+    return sorted({1, *sizes}) if counts else [1]
+
+
+def _layouts(estimator: Estimator, careful: Choice) -> Iterator[MemoryEstimate]:
+    """The one that computes the least, and then those that may send less, if that matters."""
+    smallest = _smallest(estimator, careful)
+    least = _with_largest_micro_batch(estimator, _with_least_recomputation(estimator, smallest))
     # They halve what a micro-batch sends, and so are worth at most twice as many micro-batches.
-    half = max(need.choice.micro_batch_tokens // 2, smallest.micro_batch_tokens)
-    for faster in _with_weights_at_hand(estimator, need.choice) if need.fits else ():
+    half, plain = max(least.choice.micro_batch_tokens // 2, smallest.micro_batch_tokens), least
+    for faster in _with_weights_at_hand(estimator, least.choice) if least.fits else ():
         halved = replace(faster, micro_batch_tokens=half)
         if estimator.need(faster).fits or estimator.need(halved).fits:
-            need = _with_largest_micro_batch(estimator, halved)
+            plain = _with_largest_micro_batch(estimator, halved)
             break
-    return need.choice, list(_reasons(estimator, need))
+    yield plain
+    if estimator.gpus.is_cpu or estimator.gpus.count == 1 or not plain.fits or plain.offloaded:
+        return
+    if (speed := predict(estimator, plain)).waiting < _NOTABLE * speed.working:
+        return
+    sizes = [smallest.micro_batch_tokens]
+    if estimator.recipe.train.micro_batch_tokens == "auto":
+        sizes.append(max(_most_useful_tokens(estimator), *sizes))
+    levels = _levels(estimator, smallest)
+    for layout in (smallest, *_sending_less(estimator, smallest)):
+        for tokens in dict.fromkeys(sizes):
+            wanted = [replace(layout, micro_batch_tokens=tokens, recompute=each) for each in levels]
+            found = _first_fitting(estimator, wanted) or replace(layout, recompute=levels[-1])
+            yield _with_largest_micro_batch(estimator, found)
+
+
+def _fastest(
+    estimator: Estimator, plain: MemoryEstimate, others: Sequence[MemoryEstimate]
+) -> MemoryEstimate:
+    """The time is only a model's, so another must be clearly faster than the plain one."""
+    if not (fitting := [each for each in others if each.fits]):
+        return plain if plain.fits else min([plain, *others], key=lambda each: each.on_gpu)
+    best = min(fitting, key=lambda each: predict(estimator, each).seconds)
+    gain = predict(estimator, plain).seconds / predict(estimator, best).seconds
+    return plain if plain.fits and gain < CLEAR_GAIN else best
 
 
 def _smallest(estimator: Estimator, choice: Choice) -> Choice:
@@ -62,8 +111,7 @@ def _smallest(estimator: Estimator, choice: Choice) -> Choice:
 def _with_least_recomputation(estimator: Estimator, smallest: Choice) -> Choice:
     """`deepspeed: auto` offloads only if no recomputation is enough. If nothing is, the leanest."""
     train = estimator.recipe.train
-    is_open = train.activation_checkpointing == "auto"
-    levels = _levels(estimator, smallest) if is_open else [smallest.recompute]
+    levels = _levels(estimator, smallest)
     may_offload = smallest.deepspeed and not estimator.gpus.is_cpu
     for name in ["zero3", "zero3_offload"] if may_offload else [smallest.deepspeed]:
         leanest = replace(smallest, deepspeed=name, recompute=levels[-1])
@@ -93,9 +141,12 @@ def _first_fitting(estimator: Estimator, ever_leaner: list[Choice]) -> Choice | 
 
 def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
     """From the quickest to the leanest."""
+    train = estimator.recipe.train
+    if train.activation_checkpointing != "auto":
+        return [choice.recompute]
     total = len(blocks_of(estimator.meta_model.model, estimator.family))
     counts = sorted({math.ceil(total * level / _LEVELS) for level in range(1, _LEVELS + 1)} - {0})
-    if estimator.recipe.train.attention == "flex" and not choice.compile:
+    if not choice.may_be_selective(train):
         return [Recompute(), *(Recompute(full=count) for count in counts)]
     selective = (Recompute(selective=count) for count in counts)
     return [Recompute(), *selective, *(Recompute(count, total - count) for count in counts)]
@@ -125,22 +176,41 @@ def _most_useful_tokens(estimator: Estimator) -> int:
 def _with_weights_at_hand(estimator: Estimator, choice: Choice) -> list[Choice]:
     """Layouts that gather no weights between micro-batches, the quickest first."""
     if choice.deepspeed == "zero3":
-        return [replace(choice, deepspeed=name) for name in ("zero1", "zero2")]
+        names = ("zero1", "zero2") if choice.experts == 1 else ("zero2",)
+        return [replace(choice, deepspeed=name) for name in names]
     if estimator.zero.named(choice.deepspeed).may_keep_gathered(estimator.gpus.count):
         return [replace(choice, keeps_gathered=True)]
     return []
 
 
-def _reasons(estimator: Estimator, need: MemoryEstimate) -> Iterator[str]:
+def _sending_less(estimator: Estimator, choice: Choice) -> list[Choice]:
+    layouts = _with_weights_at_hand(estimator, choice)
+    if choice.deepspeed == "zero3":
+        layouts.append(replace(choice, keeps_gathered=True))
+        if estimator.gpus.hosts > 1 and choice.experts == 1:
+            layouts.append(replace(choice, deepspeed="zero3_hybrid"))
+    return layouts
+
+
+def _reasons(estimator: Estimator, need: MemoryEstimate, plain: MemoryEstimate) -> Iterator[str]:
     recipe, choice = estimator.recipe, need.choice
+    if choice.experts != plain.choice.experts:
+        why = "the weights and their gradients take less room"
+        if plain.fits:
+            ours, theirs = (in_time(predict(estimator, each).seconds) for each in (need, plain))
+            why = f"a step is predicted to take {ours}, against {theirs}"
+        yield f"experts over {choice.experts} GPUs: {why}"
     if choice.deepspeed:
         why = "the GPUs cannot hold the state" if need.offloaded else "the fastest stage that fits"
         yield f"{choice.deepspeed}: {why}"
-    elif need.zero.may_keep_gathered(need.gpus.count):
+    is_open = choice.keeps_gathered or not choice.deepspeed
+    if is_open and need.zero.may_keep_gathered(need.gpus.count):
         yield _gathering(choice.keeps_gathered, need.meta_model)
     if recipe.train.activation_checkpointing == "auto":
         total = len(blocks_of(need.meta_model.model, estimator.family))
         why = "the least that fits" if any(choice.recompute) else "the activations fit"
+        if any(choice.recompute) and need is not plain:
+            why = "the least that leaves room to send less"
         if any(choice.recompute) and need.offloaded and recipe.train.micro_batch_tokens == "auto":
             why = "larger micro-batches fetch the offloaded state less often"
         yield f"{_recomputation(choice.recompute, total)}: {why if need.fits else 'the leanest'}"

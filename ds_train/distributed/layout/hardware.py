@@ -4,12 +4,12 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from ds_train.distributed import devices
-from ds_train.errors import UserError
 from ds_train.recipe.train_schema import Precision
 
 GIB = 2**30
@@ -18,6 +18,14 @@ _ASSUMED_GIB, _ASSUMED_PER_HOST, _ASSUMED_NAME = 80, 8, "H100"
 # CPU ranks share the host with their workers and libraries, and malloc leaves wide gaps.
 _SHARE_OF_THE_HOST = 0.5
 _CUDA_CONTEXT = GIB  # which `USABLE` allows for, and which is no longer free once one can ask
+
+
+class Links(NamedTuple):
+    """In GB/s, for each GPU and direction. The defaults are those of a host of eight H100s."""
+
+    gpu: float = 450
+    network: float = 50
+    pcie: float = 64
 
 
 @dataclass(frozen=True)
@@ -29,19 +37,22 @@ class Hardware:
     precision: Precision
     """What `train.precision: auto` means on them."""
     name: str
+    links: Links = Links()  # noqa: RUF009 (it is a tuple)
+    host_gib: float | None = None
+    """With None, a host has this machine's memory."""
+    slots: int = _ASSUMED_PER_HOST
+    """The most GPUs that a host has."""
 
     @classmethod
-    def described(cls, count: int | None, gib: float | None) -> "Hardware":
+    def described(cls, count: int | None, gib: float | None, **others: Any) -> "Hardware":
         """GPUs like this machine's, or like an H100."""
-        if gib is not None and not math.isfinite(gib):
-            raise UserError("--gpu-memory takes a number of GiB, such as 24.")
         own = cls(1, 1, _ASSUMED_GIB, "bf16", _ASSUMED_NAME)
         if torch.cuda.is_available():  # as they are when idle, which they need not be now
             device = torch.device("cuda", 0)
             memory = torch.cuda.get_device_properties(device).total_memory
             precision, name = devices.default_precision(device), devices.device_name(device)
             own = cls(torch.cuda.device_count(), 1, memory / GIB, precision, name)
-        return replace(own, gib=gib or own.gib).times(count or own.count)
+        return replace(own, gib=gib or own.gib, **others).times(count or own.count)
 
     @classmethod
     def found(cls, device: torch.device, count: int, per_host: int) -> "Hardware":
@@ -56,9 +67,16 @@ class Hardware:
         return cls(count, per_host, memory / GIB, precision, name)
 
     def times(self, count: int) -> "Hardware":
-        is_one_host = count <= _ASSUMED_PER_HOST
-        per_host = count if is_one_host else math.gcd(count, _ASSUMED_PER_HOST)
+        per_host = count if count <= self.slots else math.gcd(count, self.slots)
         return replace(self, count=count, per_host=per_host)
+
+    @property
+    def hosts(self) -> int:
+        return math.ceil(self.count / self.per_host)
+
+    @property
+    def host_room(self) -> float:
+        return self.host_gib * GIB if self.host_gib else host_memory()
 
     @property
     def is_cpu(self) -> bool:
@@ -84,6 +102,8 @@ def has_host_memory_for(num_bytes: int, ranks: int) -> bool:
 
 
 def in_bytes(count: float) -> str:
+    if count >= 2**40:
+        return f"{count / 2**40:,.1f} TiB"
     if count >= GIB:
         return f"{count / GIB:,.1f} GiB"
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,13 +14,23 @@ from ds_train.distributed.layout.activations import peak_bytes
 from ds_train.distributed.layout.hardware import GIB, Hardware
 from ds_train.distributed.layout.meta_model import MetaFamily, MetaModel
 from ds_train.distributed.layout.state import Item, ZeroState
-from ds_train.distributed.layout.workload import Planned, Workload, tokens_of
+from ds_train.distributed.layout.workload import Planned, Workload, tokens_of, work_of
 from ds_train.errors import SkipSample, UserError, first_line
 from ds_train.family import Family
 from ds_train.recipe.loading import Draft
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.train_schema import Precision
 from ds_train.recipe.zero.config import ZeroConfig, load_zero_config
+
+_COPY = "a checkpoint's copy"
+
+
+class _Pass(NamedTuple):
+    """Of a micro-batch, in bytes."""
+
+    activations: int = 0
+    loaded: int = 0
+    exchanged: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,10 @@ class MemoryEstimate:
     """What a rank holds on the host beside any offloaded state."""
     gaps: list[str]
     """What could not be counted."""
+    config: dict[str, Any]
+    """What DeepSpeed would be given."""
+    exchanged: int
+    """The bytes of that micro-batch's rows that pass through the experts' all-to-alls."""
 
     @property
     def items(self) -> list[Item]:
@@ -66,6 +80,12 @@ class MemoryEstimate:
         return sum(item.num_bytes for item in self.host_items)
 
     @property
+    def fits_host(self) -> bool:
+        """A checkpoint does without its copy, if there is no room for one."""
+        needed = sum(item.num_bytes for item in self.host_items if item.name != _COPY)
+        return needed <= self.gpus.host_room
+
+    @property
     def fits(self) -> bool:
         return self.on_gpu <= self.gpus.room
 
@@ -84,7 +104,8 @@ class _Memo:
     meta_models: dict[object, MetaModel] = field(default_factory=dict)
     batch: tuple[object, Any] = (None, None)
     """Only the latest, as they can be large."""
-    passes: dict[object, tuple[int, int]] = field(default_factory=dict)
+    passes: dict[object, _Pass] = field(default_factory=dict)
+    flops_per_work: float | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,15 @@ class Estimator:
             self.memo.batch = key, family.collate(encoded)
         return self.memo.batch[1]
 
+    @property
+    def flops_per_work(self) -> float:
+        """The planner's `Cost.work` is in any unit."""
+        if self.memo.flops_per_work is None:
+            samples = self.workload.costliest(self.workload.survey.longest)
+            flops = self.meta_family.family.flops(self.batch(samples))
+            self.memo.flops_per_work = flops / (work_of(samples) or 1)
+        return self.memo.flops_per_work
+
     def need(self, choice: Choice) -> MemoryEstimate:
         zero, gpus, recipe = self.zero.named(choice.deepspeed), self.gpus, self.recipe
         if recipe.train.micro_batch_tokens == "auto":
@@ -166,12 +196,12 @@ class Estimator:
         if meta_model.dequantized_bytes:
             lasting.append(Item("one weight, dequantized", meta_model.dequantized_bytes))
 
-        peak, loaded, gaps = 0, 0, []
+        (peak, loaded, exchanged), gaps = _Pass(), []
         if self.meta_family.gap:
             gaps.append(f"The frozen encoders and the activations: {self.meta_family.gap}")
         else:
             try:
-                peak, loaded = self._pass(largest, choice)
+                peak, loaded, exchanged = self._pass(largest, choice, state.widened_to)
             except UserError:
                 raise
             except Exception as error:  # a model's own code may need values in any way
@@ -185,24 +215,34 @@ class Estimator:
         cache = recipe.data.encoder_cache_gib * GIB if choice.caches_encoders else 0
         beside = [
             Item("pinned buffers' rounding", state.pinning_waste()),
-            Item(
-                "a checkpoint's copy", state.saved(has_ema) if recipe.checkpoint.background else 0
-            ),
+            Item(_COPY, state.saved(has_ema) if recipe.checkpoint.background else 0),
             Item("loaded steps", int(shares * loaded)),
             Item("encoder cache, at most", int(cache)),
         ]
         return MemoryEstimate(
-            zero, gpus, choice, meta_model, largest, lasting, passing, beside, gaps
+            zero,
+            gpus,
+            choice,
+            meta_model,
+            largest,
+            lasting,
+            passing,
+            beside,
+            gaps,
+            config,
+            exchanged,
         )
 
-    def _pass(self, samples: Sequence[Planned], choice: Choice) -> tuple[int, int]:
-        """The bytes of a micro-batch's activations, and of the micro-batch itself."""
-        model = self.meta_model_for(choice.experts).model
-        if (key := (id(model), choice.recompute, _identity(samples))) not in self.memo.passes:
+    def _pass(self, samples: Sequence[Planned], choice: Choice, widened_to: int) -> _Pass:
+        meta_model = self.meta_model_for(choice.experts)
+        model, exchange = meta_model.model, meta_model.exchange
+        key = id(model), choice.recompute, widened_to, _identity(samples)
+        if key not in self.memo.passes:
             family, batch = self.meta_family.family, self.batch(samples)
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
-            peak = peak_bytes(family, model, batch, choice.recompute)
-            self.memo.passes[key] = peak, size
+            exchange.own_bytes = 0
+            peak = peak_bytes(family, model, batch, choice.recompute, widened_to)
+            self.memo.passes[key] = _Pass(peak, size, exchange.own_bytes)
         return self.memo.passes[key]
 
 

@@ -49,23 +49,27 @@ class Weight(NamedTuple):
 class BusiestExchange(Exchange):
     """Shapes alone, for the rank of a group that receives the most rows."""
 
+    own_bytes = 0
+    """Of this rank's own rows, out and back, in all passes so far."""
+
     def splits(self, counts: Tensor, num_rows: int) -> Splits:
         shares = [(num_rows + rank) // self.size for rank in range(self.size)]
         return Splits(shares, [BUSIEST * each for each in shares], counts.view(self.size, -1))
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _Resized.apply(rows, sum(received))
+        return _Resized.apply(rows, sum(received), self)
 
 
 class _Resized(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, count: int) -> Tensor:
-        ctx.shape = rows.shape
+    def forward(ctx: Any, rows: Tensor, count: int, exchange: BusiestExchange) -> Tensor:
+        ctx.count, ctx.exchange = len(rows), exchange
+        exchange.own_bytes += min(count, len(rows)) * rows.shape[1] * rows.itemsize
         return rows.new_empty(count, rows.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0].new_empty(ctx.shape), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Resized.apply(gradients[0], ctx.count, ctx.exchange), None, None
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,15 @@ class MetaModel:
     parts: dict[str, str]
     """Of the inventory's parameters."""
     dtype: torch.dtype
+    exchange: BusiestExchange
 
     @classmethod
     def of(
         cls, family: Family[Any], lora: LoraSection | None, dtype: torch.dtype, experts: int = 1
     ) -> "MetaModel":
+        exchange = BusiestExchange(0, experts)
         with META:
-            model = build_shapes(family, lora, BusiestExchange(0, experts) if experts > 1 else None)
+            model = build_shapes(family, lora, exchange if experts > 1 else None)
         units: dict[nn.Parameter, str] = {}
         for name, module in model.named_modules():  # a block comes before its layers
             for parameter in module.parameters(recurse=isinstance(module, family.blocks)):
@@ -95,7 +101,7 @@ class MetaModel:
             whole = name if name in parts else name.rpartition(".")[0]
             placed = parts[whole], each.requires_grad, units[each], inventory.group_size(whole)
             weights.append(Weight(each.numel(), each.itemsize, *placed))
-        return cls(model, weights, inventory, parts, dtype)
+        return cls(model, weights, inventory, parts, dtype, exchange)
 
     @property
     def num_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,9 @@ class Tuner:
     ) -> None:
         """The first rank chooses, for the device that has the least memory. Collective."""
         self._watchdog, ranks = watchdog, watchdog.ranks
-        own = asdict(Hardware.found(ranks.device, ranks.count, ranks.per_host))
-        hardware = Hardware(**min(watchdog.gather(own), key=lambda each: each["gib"]))
+        own = Hardware.found(ranks.device, ranks.count, ranks.per_host)
+        gib, name = min(watchdog.gather([own.gib, own.name]))
+        hardware = replace(own, gib=gib, name=name)
         self._new_estimator = partial(Estimator, family, spare_family, zero, workload, hardware)
         chosen = choose(self._new_estimator()) if ranks.is_first else None
         values, self.reasons = watchdog.gather(chosen and [asdict(chosen.choice), chosen.reasons])[

@@ -32,6 +32,12 @@ class Packing:
     empty: float
     """The share of them that hold nothing."""
     largest: list[Planned]
+    idle_gpus: float
+    """Those without a sample in a step."""
+    work: float
+    """Of a step."""
+    critical_work: float
+    """Of it, that of the busiest GPU in each gradient accumulation step, for which all wait."""
 
 
 @dataclass(frozen=True)
@@ -65,18 +71,33 @@ class Workload:
         return min(seen, math.ceil((self.train.batch_size or 1) / gpus) * self.survey.longest)
 
     def packing(self, limit: int, gpus: int) -> Packing:
-        batches = [
-            [Planned(step, plan.visits[n], plan.costs[n]) for n in batch]
-            for step, plan in enumerate(self.plans, start=1)
-            for rank in bin_pack(plan.costs, gpus, limit, self.train.micro_batch_tiles)
-            for batch in rank
-        ]
+        if (limit, gpus) not in self._packings:
+            self._packings[limit, gpus] = self._packed(limit, gpus)
+        return self._packings[limit, gpus]
+
+    @cached_property
+    def _packings(self) -> dict[tuple[int, int], Packing]:
+        return {}
+
+    def _packed(self, limit: int, gpus: int) -> Packing:
+        batches, idle, critical = list[list[Planned]](), 0, 0.0
+        for step, plan in enumerate(self.plans, start=1):
+            ranks = [
+                [[Planned(step, plan.visits[n], plan.costs[n]) for n in batch] for batch in rank]
+                for rank in bin_pack(plan.costs, gpus, limit, self.train.micro_batch_tiles)
+            ]
+            batches += itertools.chain(*ranks)
+            idle += sum(not any(rank) for rank in ranks)
+            critical += sum(max(map(work_of, at_once)) for at_once in zip(*ranks, strict=True))
         tokens = list(map(tokens_of, batches))
         return Packing(
             micro_batches=len(batches) / gpus / len(self.plans),
             fill=sum(min(count, limit) for count in tokens) / limit / len(batches),
             empty=batches.count([]) / len(batches),
-            largest=max(batches, key=lambda batch: sum(each.cost.work for each in batch)),
+            largest=max(batches, key=work_of),
+            idle_gpus=idle / len(self.plans),
+            work=sum(map(work_of, batches)) / len(self.plans),
+            critical_work=critical / len(self.plans),
         )
 
     def costliest(self, limit: int) -> list[Planned]:
@@ -102,6 +123,10 @@ class Workload:
 
 def tokens_of(samples: Iterable[Planned]) -> int:
     return sum(each.cost.tokens for each in samples)
+
+
+def work_of(samples: Iterable[Planned]) -> float:
+    return sum(each.cost.work for each in samples)
 
 
 def first_steps(planner: Planner, train: TrainSection) -> Iterator[StepPlan]:

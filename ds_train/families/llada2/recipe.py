@@ -1,6 +1,6 @@
 """LLaDA2's recipe keys, and the sizes that follow from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -47,6 +47,7 @@ SIZES = {
         vocabulary=1,
     ),
 }
+_GSM8K, _GSM8K_ROWS = "openai/gsm8k", 7473
 
 
 class Llada2Model(ModelSection):
@@ -165,6 +166,19 @@ class Llada2Recipe(Recipe):
 
     def columns_read(self) -> Collection[str]:
         return columns.OF_CONVERSATIONS
+
+    def presets(self) -> Mapping[str, Sequence[str]]:
+        known = {
+            f"inclusionAI/LLaDA2.0-{size}": [f"model={{init_from: null, size: {size}}}"]
+            for size in ("mini", "flash")
+        }
+        # Padded to the full length, any samples cost what GSM8K's do.
+        if self.diffusion.fill == "full" and [s.path for s in self.data.sources] == [_GSM8K]:
+            rows = self.data.sources[0].limit or _GSM8K_ROWS
+            stand_in = f"data.sources=[{{path: 'builtin:sorting', limit: {rows}}}]"
+            unread = "validation.sources=[{path: 'builtin:sorting', limit: 1}]"
+            known[f"datasets/{_GSM8K}"] = [stand_in, *([unread] if self.validation.sources else [])]
+        return known
 
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:

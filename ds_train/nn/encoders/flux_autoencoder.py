@@ -1,12 +1,15 @@
 """Opens FLUX's own `ae.safetensors` as the diffusers model that computes the same function."""
 
 import itertools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ds_train.checkpoint.weights import LazyTensor, Weights, renamed
+from ds_train.files import cache_dir, replacing
 
 _SCALE, _SHIFT = 0.3611, 0.1159
 _TO_FLUX = {
@@ -21,6 +24,22 @@ _TO_FLUX = {
     r"conv_shortcut": "nin_shortcut",
     r"conv_norm_out": "norm_out",
 }
+
+
+def flux_config_folder() -> Path:
+    """One in the cache, with a config of the published sizes and no weights."""
+    config = {
+        "_class_name": "AutoencoderKL",
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "block_out_channels": [128, 256, 512, 512],
+        "layers_per_block": 2,
+        "latent_channels": 16,
+    }
+    (folder := cache_dir() / "flux-vae-sizes").mkdir(exist_ok=True)
+    with replacing(folder / "config.json") as scratch:
+        scratch.write_text(json.dumps(config))
+    return folder
 
 
 def load_flux_autoencoder(stored: Weights, dtype: torch.dtype) -> Any:

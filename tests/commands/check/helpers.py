@@ -6,14 +6,15 @@ import pytest
 
 from ds_train.commands.check.command import check
 from ds_train.commands.train.preflight import preflight
+from ds_train.distributed.layout.hardware import Hardware
 from ds_train.errors import UserError
 
 QUICK = ["data.workers=0", "train={steps: 2, batch_size: 4}"]
 
 
-def checked(folder, *overrides, recipe="lumina/tiny", gpus=1, gib=80, samples=0, decode=0):
+def checked(folder, *overrides, recipe="lumina/tiny", gpus=1, gib=80, samples=0, decode=0, **hosts):
     settings = preflight(str(recipe), [*overrides, f"run.dir={folder}"])
-    return check(*settings, gpus, gib, samples, decode, None)
+    return check(*settings, Hardware.described(gpus, gib, **hosts), samples, decode, None)
 
 
 def refused(folder, *overrides, recipe="lumina/tiny"):

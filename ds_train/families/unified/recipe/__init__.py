@@ -1,6 +1,6 @@
 """BAGEL's and LLaDA-o's recipe keys, beside those of the model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -289,6 +289,8 @@ class LladaOSample(UnifiedSample):
 
 
 class UnifiedRecipe(Recipe):
+    published: ClassVar[Mapping[str, str]] = {}
+    """Hub names whose sizes are the defaults, each with the key that holds it."""
     weighs_samples: ClassVar[bool] = True
     parts: ClassVar[tuple[str, ...]] = tuple(PARTS)
     kin: ClassVar[tuple[str, ...]] = ("bagel", "llada_o", "modus")
@@ -317,6 +319,19 @@ class UnifiedRecipe(Recipe):
         named = vae.model_copy(update={"path": stored.get("path") if run else FLUX})
         return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": named})})
 
+    def presets(self) -> Mapping[str, Sequence[str]]:
+        """The towers' default sizes are those of the published models."""
+        return {name: [f"{key}=null"] for name, key in self.published.items()}
+
+    def sketched(self) -> Self:
+        from ds_train.nn.encoders.flux_autoencoder import flux_config_folder
+
+        vae = self.encoders.vae
+        if vae is None or vae.path not in (None, FLUX):
+            return self
+        local = vae.model_copy(update={"path": str(flux_config_folder())})
+        return self.model_copy(update={"encoders": self.encoders.model_copy(update={"vae": local})})
+
     def columns_read(self) -> Collection[str]:
         own = (*IMAGE_COLUMNS, "instruction_list", *INSTRUCTIONS, "record", "plan")
         return (*columns.OF_CONVERSATIONS, *own)
@@ -335,12 +350,20 @@ class UnifiedRecipe(Recipe):
 
 
 class BagelRecipe(UnifiedRecipe):
+    published: ClassVar[Mapping[str, str]] = {
+        "ByteDance-Seed/BAGEL-7B-MoT": "model.init_from",
+        "Qwen/Qwen2.5-7B-Instruct": "model.language.path",
+        "HuggingFaceM4/siglip-so400m-14-980-flash-attn2-navit": "model.vision.path",
+    }
+
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:
         return config.get("llm_config", {}).get("model_type") == "qwen2"
 
 
 class LladaORecipe(UnifiedRecipe):
+    published: ClassVar[Mapping[str, str]] = {"GSAI-ML/LLaDA-o": "model.init_from"}
+
     model: LladaOModel = LladaOModel()
     text: MaskedTextSection = MaskedTextSection()  # type: ignore[assignment]
     alignment: AlignmentSection | None = None

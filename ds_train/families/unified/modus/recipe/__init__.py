@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -223,6 +223,10 @@ class ModusSample(UnifiedSample):
 
 
 class ModusRecipe(UnifiedRecipe):
+    published: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("ByteDance-Seed/BAGEL-7B-MoT", "EPFL-VILAB/MODUS"), "model.init_from"
+    )
+
     model: ModusModel = Field(default_factory=lambda: ModusModel.model_validate({}))
     data: ModusData
     tasks: TasksSection = TasksSection()

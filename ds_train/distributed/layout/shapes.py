@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .operators import is_free
+_ALIASING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}  # unmarked
 
 
 class RememberedShapes(TorchDispatchMode):
@@ -22,7 +22,7 @@ class RememberedShapes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_free(func) or func._schema.is_mutable:
+        if func.is_view or func._schema.is_mutable or func.overloadpacket.__name__ in _ALIASING:
             return func(*args, **kwargs)
         key = func, _described(args), _described(list(kwargs.items()))
         if (layout := self._layouts.get(key)) is not None:
