@@ -16,7 +16,7 @@ from .tally import Tally
 GPUS = {
     **{"lumina/lora": 1, "lumina/finetune": 8},
     **{"nanovlm/460m": 8, "nanovlm/230m": 8, "nanovlm/smolvlm": 1, "nanovlm/lora": 1},
-    **{"llada2/mini": 8, "llada2/flash": 16, "llada2/lora": 1},
+    **{"llada2/mini": 8, "llada2/flash": 64, "llada2/lora": 1},
     **{"bagel/lora": 1, "bagel/finetune": 8, "bagel/pretrain": 8},
     **{"llada_o/lora": 1, "llada_o/finetune": 8},
     **{"modus/lora": 1, "modus/stage1": 64, "modus/stage2": 64, "modus/stage3": 64},

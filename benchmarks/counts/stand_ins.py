@@ -89,7 +89,7 @@ class StandIns:
     def _unified_sources(self, name: str) -> list[dict[str, Any]]:
         """The recipe's own mix of tasks, where it has one."""
         is_modus = name.startswith("modus/")
-        if name.endswith("/lora"):
+        if name.endswith("lora"):
             return [self._modalities("depth") if is_modus else self._source("long edit")]
         sources = []
         for source in load_recipe(name, []).data.sources:

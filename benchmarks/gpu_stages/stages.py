@@ -48,6 +48,7 @@ def jobs_of(stage: str, host: Host, figures: Path) -> list[Job]:
         lora = [
             _first_steps("lumina/tiny", "lora={rank: 16, full_parts: [output]}", ON_RANDOM),
             _first_steps("bagel/tiny", "lora.rank=16", ON_RANDOM),
+            _first_steps("llada2/tiny", "lora={rank: 16, quantize: nf4}", ON_RANDOM),
         ]
         # With so many workers, xdist gives each compiling test its own.
         models = _tests("fast paths of models", _gpu_tests(MODELS), host.cores // 2)

@@ -9,8 +9,12 @@ from benchmarks.counts.plan import Plan
 from benchmarks.counts.stand_ins import StandIns, scratch_folder
 from ds_train.distributed.layout.hardware import GIB
 
-GPU_GIB = {"lumina": 24, "nanovlm": 8, "llada2": 40, "bagel": 48, "llada_o": 48, "modus": 48}
-OTHER_RECIPES = {"lumina": ["lumina/subject"]}
+GPU_GIB = {
+    "lumina": {"lora": 24, "subject": 24},
+    "nanovlm": {"lora": 8},
+    "llada2": {"lora": 40, "qlora": 24},
+    **{family: {"lora": 48, "qlora": 24} for family in ("bagel", "llada_o", "modus")},
+}
 
 
 def report(name: str, plan: Plan) -> None:
@@ -34,8 +38,9 @@ def main() -> None:
     with scratch_folder() as folder:
         stand_ins = StandIns(folder)
         for family in families:
-            for name in (f"{family}/lora", *OTHER_RECIPES.get(family, ())):
-                report(name, Plan.of(name, stand_ins.overrides(name), 1, GPU_GIB[family]))
+            for variant, gib in GPU_GIB[family].items():
+                name = f"{family}/{variant}"
+                report(name, Plan.of(name, stand_ins.overrides(name), 1, gib))
 
 
 if __name__ == "__main__":

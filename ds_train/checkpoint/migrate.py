@@ -14,7 +14,7 @@ from ds_train.recipe.data_schema import Source
 from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 
-DEFAULTS_VERSION = 4
+DEFAULTS_VERSION = 5
 KOHYA_FOLDERS_SINCE = 4
 """Before it, the number in `10_dog` meant nothing to `layout: auto`."""
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
@@ -67,7 +67,11 @@ _DEFAULTS_2 = {
     "llada_o/tiny": ["text.fill=16"],
     "nanovlm/smollm2": ["checkpoint.keep=1"],
 }
-_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2, 3: {}}
+_DEFAULTS_4 = {
+    "llada2/mini": ["parallel.experts=1"],
+    "llada2/flash": ["train.batch_size=16", "optimizer.lr=1e-5", "schedule.warmup_ratio=0.03"],
+}
+_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2, 3: {}, 4: _DEFAULTS_4}
 # Of sections that only some recipes have, up to version 2: (family or "", section, key).
 _SECTIONS_2 = {("", "export", "ema"): False, ("llada_o", "text", "fill"): 1}
 # Keys whose default is not what happened before they existed, in the same form.

@@ -24,7 +24,7 @@ from ds_train.families import FAMILIES, load_exporter, recipe_type, restore_reci
 from ds_train.family import Family
 from ds_train.recipe.loading import values_of_overrides
 from ds_train.recipe.names import HubName
-from ds_train.recipe.option_schema import ExportFormat
+from ds_train.recipe.option_schema import ExportFormat, LoraSection
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import dotted_keys
 from ds_train.trainer.start.adapters import open_adapters
@@ -124,6 +124,22 @@ class Trained:
             return Merged(base)
         adapters = self.given_adapters(base)
         return Merged(adapters.merged_into(base), adapters.trigger)
+
+    @property
+    def quantized_lora(self) -> LoraSection | None:
+        """That of a run on a quantized base, which may be all that its GPU can hold."""
+        settings = self.recipe.lora if self.checkpoint else None
+        is_alone = not (self.lora.location or self.averaged)
+        return settings if settings and settings.quantize and is_alone else None
+
+    def unmerged(self, ema: bool) -> Weights:
+        """A LoRA run's base, and its adapters at their strength."""
+        assert self.checkpoint and self.recipe.lora
+        weights, settings = self.with_base(self.checkpoint).model_weights(ema), self.recipe.lora
+        if self.lora.strength == 1:
+            return weights
+        adapters = AdapterSet.of_run(weights, settings).scaled(self.lora.strength, weights)
+        return weights | adapters.as_parameters(weights, settings)
 
     def base_weights(self, ema: bool, published: Callable[[str, bool], Weights]) -> Weights:
         """Those weights, but for the adapters of --lora."""

@@ -21,7 +21,8 @@ def build_shapes(
     family: Family[Any], settings: LoraSection | None, exchange: Exchange | None = None
 ) -> nn.Module:
     """Its parameters are on the meta device, as this rank will hold them. Its buffers are real."""
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+    hook: Any = _on_meta  # PyTorch uses what it returns, though its annotation says otherwise
+    with nn.modules.module.register_module_parameter_registration_hook(hook):
         model = build_trainable(family, settings)
     if exchange:
         _split_experts(model, exchange)

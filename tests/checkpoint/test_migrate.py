@@ -33,7 +33,10 @@ def as_it_was(name, version):
     assert values["checkpoint"].pop("keep_timed") is None
     assert not (values["lora"] or {}).pop("allow_random_base", False)
     assert not values["checkpoint"].pop("keep_base")
-    for key in ("ranks", "dropout", "dora", "rslora", "init_from", "revision"):
+    assert values.pop("parallel") == {"experts": 1} and not values["optimizer"].pop(
+        "router_bias_lr"
+    )
+    for key in ("ranks", "dropout", "dora", "rslora", "quantize", "init_from", "revision"):
         assert not (values["lora"] or {}).pop(key, None)
     for section in (recipe.data, recipe.validation):
         listed = values["data" if section is recipe.data else "validation"]["sources"]

@@ -27,3 +27,21 @@ def test_gpus_follow_the_cpu_through_a_resume(
     run = train(tmp_path, *overrides, "train.steps=8", ranks=ranks, gpu=True)
     assert "x CPU" not in run.output
     np.testing.assert_allclose(run.curve(), baseline.curve()[:8], rtol=tolerance)
+
+
+def test_experts_over_two_gpus_follow_one(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    own = ["train={steps: 6, precision: fp32, activation_checkpointing: true}", "log.every=1"]
+    alone, pair = (
+        train(
+            tmp_path / str(n),
+            *own,
+            f"parallel.experts={n}",
+            recipe="llada2/tiny",
+            ranks=n,
+            gpu=True,
+        )
+        for n in (1, 2)
+    )
+    np.testing.assert_allclose(pair.curve(), alone.curve(), rtol=1e-4)

@@ -17,9 +17,11 @@ pytestmark = pytest.mark.timeout(200)
 def check_internals(overrides):
     import deepspeed
     from deepspeed.runtime.zero import partitioned_param_coordinator as coordinator
+    from deepspeed.runtime.zero import stage3
     from deepspeed.utils import safe_get_full_fp32_param
 
     assert "get_all_parameters" in vars(coordinator), "remember_walks would replace nothing"
+    assert "reduce_scatter_coalesced" in vars(stage3), "coalesce_without_slicing would too"
     recipe, zero = preflight("lumina/tiny", overrides)
     watchdog = Watchdog(Ranks.from_environment(), recipe.run).__enter__()
     trainer = build_trainer(Run.open(recipe, zero, watchdog, []), watchdog)

@@ -156,7 +156,7 @@ def test_agreement_is_no_contradiction(zero_from):
             "set train.activation_checkpointing",
         ),
         ({"zero_optimization": {"stage": 4}}, "should be 1, 2 or 3"),
-        (STAGE_3 | {"tensor_parallel": {"autotp_size": 2}}, "data-parallel only"),
+        (STAGE_3 | {"tensor_parallel": {"autotp_size": 2}}, "no tensor parallelism"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "would change"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),
         ({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 2}}, "need stage 3"),

@@ -90,7 +90,7 @@ def check(
     try:
         _refuse_too_many_skips(data.survey, num_read, broken, recipe.data.max_skipped)
         check_attention(recipe.train.attention, None, devices.DTYPES[precision])
-        if disk.refusal:
+        if disk.refusal and not presets.names:  # or the run is meant for another machine
             raise UserError(disk.refusal)
     except UserError as error:
         refusal = refusal or error

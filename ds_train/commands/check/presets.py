@@ -26,6 +26,6 @@ class Presets(NamedTuple):
     @property
     def finding(self) -> str:
         return (
-            f"The Hub did not give {' and '.join(self.names)}, which training needs. The figures "
-            "are from known sizes, with a token for each byte of text."
+            f"The Hub did not give {' and '.join(self.names)}, so these are known sizes, with a "
+            "token for each byte of text. Training needs the real files."
         )

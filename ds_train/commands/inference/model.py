@@ -10,18 +10,21 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ds_train.checkpoint.weights import Weights, stored_tensors
+from ds_train.checkpoint.weights import Weights
 from ds_train.commands.trained import LoraChoice, Trained
 from ds_train.data.loader import load_steps
 from ds_train.data.planner import plan_in_order
 from ds_train.data.samples import Sample, Visit
 from ds_train.distributed import devices
+from ds_train.distributed.deferred import allocate, build_shapes
+from ds_train.distributed.inventory import Inventory
 from ds_train.errors import SkipSample, UserError
 from ds_train.evaluation.loss import LossTotals, measure_loss
 from ds_train.families import load_family
 from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.generation.batching import alone
 from ds_train.generation.prompts import Output, Prompt
+from ds_train.recipe.option_schema import LoraSection
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class ModelSpec:
         return family
 
     def weights(self, family: Family[Any]) -> Weights:
+        if self.trained.quantized_lora:
+            return self.trained.unmerged(self.uses_ema)
         return self.trained.merged(self.uses_ema, family.published_weights).weights
 
 
@@ -88,7 +93,8 @@ class LoadedModel:
         precision = devices.precision_alone(family.recipe.train.precision, device)
         devices.use_precision(precision)
         family.load_encoders_for(use, device, devices.encoder_dtype(precision))
-        self.module = load_model(family, spec.weights(family), device, devices.DTYPES[precision])
+        weights, dtype = spec.weights(family), devices.DTYPES[precision]
+        self.module = load_model(family, weights, device, dtype, spec.trained.quantized_lora)
 
     @torch.no_grad()
     def generate(self, prompts: Iterable[Prompt]) -> Iterator[Output]:
@@ -111,13 +117,24 @@ class LoadedModel:
 
 
 def load_model(
-    family: Family[Any], weights: Weights, device: torch.device, dtype: torch.dtype
+    family: Family[Any],
+    weights: Weights,
+    device: torch.device,
+    dtype: torch.dtype,
+    lora: LoraSection | None = None,
 ) -> nn.Module:
+    """With `lora`, the adapters stay apart from a base that is quantized as in training."""
     with device:
-        model = family.build_model()
-    for name, tensor in stored_tensors(model).items():
-        if name not in weights or weights[name].shape != tensor.shape:
+        model = build_shapes(family, lora) if lora else family.build_model()
+        if lora:
+            allocate(model, dtype)
+    inventory = Inventory(model)
+    for name, shape in inventory.shapes.items():
+        if name not in weights or weights[name].shape != shape:
             raise UserError(f"the checkpoint's {name} does not fit the model. Drop the overrides.")
+    for name, quantized in inventory.quantized.items():
+        quantized.load(weights[name], dtype, device)
+    for name, tensor in inventory.tensors.items():
         if isinstance(tensor, nn.Parameter):  # buffers keep their precision, as in training
             tensor.data = tensor.data.to(dtype)
         weights[name].read_into(tensor.data.view(-1))

@@ -30,7 +30,9 @@ def peak_bytes(
 
     With `widened_to`, ZeRO copies each gradient to a type of so many bytes before it reduces it.
     """
-    blocks = {each: block for block in blocks_of(model, family) for each in block.parameters()}
+    blocks: dict[Tensor, object] = {
+        each: block for block in blocks_of(model, family) for each in block.parameters()
+    }
     arrived: dict[object, list[Tensor]] = defaultdict(list)
     while_reducing: dict[object, int] = {}
 

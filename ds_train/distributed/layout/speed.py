@@ -66,10 +66,11 @@ def predict(estimator: Estimator, need: MemoryEstimate) -> Prediction:
     working = max(kernels, HOST_SECONDS_PER_BLOCK * blocks * packing.micro_batches)
     if sent["offloaded"]:
         working += model.count(True) / gpus.hosts / _HOST_UPDATES_PER_SECOND
+    busiest = packing.critical_work * gpus.count / (packing.work or 1)  # over the mean GPU
     return Prediction(
         packing,
         +sent,
-        working + exchange.seconds,
+        working + exchange.seconds * busiest,
         sum(flow.seconds for flow in flows),
         packing.work * estimator.flops_per_work * useful,
         tflops,

@@ -17,10 +17,10 @@ def checked(folder, *overrides, recipe="lumina/tiny", gpus=1, gib=80, samples=0,
     return check(*settings, Hardware.described(gpus, gib, **hosts), samples, decode, None)
 
 
-def refused(folder, *overrides, recipe="lumina/tiny"):
+def refused(folder, *overrides, **options):
     """Training's message for a mistake, without starting a rank: the check shares its refusals."""
     with pytest.raises(UserError) as error:
-        checked(folder, *overrides, recipe=recipe)
+        checked(folder, *overrides, **options)
     return str(error.value)
 
 

@@ -1,0 +1,5 @@
+# QLoRA on BAGEL-7B-MoT (14.6B), for one GPU of 24 GiB. Give it data.sources.
+extends: bagel/lora
+
+lora:
+  quantize: nf4
