@@ -127,7 +127,8 @@ class Report:
 
     @property
     def advice_title(self) -> str:
-        is_enough = self.remedies[0].need.fits
+        need = self.remedies[0].need
+        is_enough = need.fits and (need.fits_host or not need.gpus.host_gib)
         return "Any one of these would fit:" if is_enough else "No setting fits. The nearest is:"
 
     @property

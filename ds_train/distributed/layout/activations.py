@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +23,14 @@ from ds_train.nn.execution.transfer import to_device
 aten = torch.ops.aten
 
 
-def peak_bytes(
-    family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute, widened_to: int = 0
-) -> int:
-    """Through the frozen encoders, the forward pass and the backward pass.
+class Peak(NamedTuple):
+    plain: int
+    widening: int
+    """If ZeRO copies each gradient to fp32 before it reduces it."""
 
-    With `widened_to`, ZeRO copies each gradient to a type of so many bytes before it reduces it.
-    """
+
+def peak_bytes(family: Family[Any], model: nn.Module, batch: Any, recompute: Recompute) -> Peak:
+    """Through the frozen encoders, the forward pass and the backward pass."""
     blocks: dict[Tensor, object] = {
         each: block for block in blocks_of(model, family) for each in block.parameters()
     }
@@ -40,7 +41,7 @@ def peak_bytes(
         """ZeRO takes a block's gradients together, once the last has arrived."""
         unit, parameter.grad = blocks.get(parameter, parameter), None
         (own := arrived[unit]).append(parameter)
-        copy = widened_to * max(each.numel() for each in own)
+        copy = torch.float32.itemsize * max(each.numel() for each in own)
         while_reducing[unit] = tally.live + sum(each.nbytes for each in own) + copy
 
     with ExitStack() as changes, _FusedAttention(), RememberedShapes(), _Tally() as tally:
@@ -55,7 +56,7 @@ def peak_bytes(
             inputs = family.prepare(to_device(batch, META))
         loss = sum(family.losses(model, inputs).sums.values(), torch.zeros((), device=META))
         loss.backward()
-    return max([tally.peak, *(while_reducing.values() if widened_to else ())])
+    return Peak(tally.peak, max([tally.peak, *while_reducing.values()]))
 
 
 class _Tally(TorchDispatchMode):
@@ -71,6 +72,8 @@ class _Tally(TorchDispatchMode):
                 return False  # transformers asks whether it may leave a mask out
             raise NotImplementedError("the model reads the value of a tensor")
         result = func(*args, **(kwargs or {}))
+        if func.is_view:
+            return result
         given = _storages(tree_leaves((args, kwargs)))
         for key, storage in _storages(tree_leaves(result)).items():
             if key not in given:

@@ -15,6 +15,7 @@ from ds_train.errors import UserError
 
 _OFFLOAD, _LORA = "deepspeed=zero3_offload", "lora.rank=16"
 _RECOMPUTE, _TOKENS = "train.activation_checkpointing=true", "train.micro_batch_tokens={}"
+_QUANTIZE = "lora.quantize=nf4"
 _MOST_GPUS = 1024
 _OF_THE_LAYOUT = (
     *("deepspeed", "parallel.experts"),
@@ -42,20 +43,29 @@ def recommend(
     estimator: Estimator, need: MemoryEstimate, speed: Prediction
 ) -> Recommendation | None:
     """The fastest layout that fits, unless the recipe's own is about as fast."""
-    recipe, is_sound = estimator.recipe, need.fits and need.fits_host
-    best = _tried(estimator, [f"{key}=auto" for key in _OF_THE_LAYOUT], None).need.choice
+
+    def judged(overrides: Sequence[str]) -> Recommendation | None:
+        remedy = _tried(estimator, overrides, None)
+        if not (remedy.need.fits and remedy.need.fits_host):
+            return None
+        other = predict(estimator, remedy.need)
+        is_faster = speed.seconds >= CLEAR_GAIN * other.seconds
+        return Recommendation(remedy, other) if is_faster or not is_sound else None
+
+    is_sound = need.fits and need.fits_host
+    # A bundled config would not have the precision that the recipe's own may ask for.
+    is_own = estimator.varied(["deepspeed=auto"]).precision != estimator.precision
+    kept = [f"train.precision={estimator.precision}"] if is_own else []
+    if (found := judged([*(f"{key}=auto" for key in _OF_THE_LAYOUT), *kept])) is None:
+        return None
+    best = found.remedy.need.choice
     recomputes = {Recompute(): "false", Recompute(full=_num_blocks(estimator)): "true"}
     values = best.deepspeed, best.experts, best.micro_batch_tokens
     stated = zip(_OF_THE_LAYOUT, (*values, recomputes.get(best.recompute, "auto")), strict=True)
     overrides = [f"{key}={value}" for key, value in stated]
-    if recipe.parallel.experts == best.experts == 1:
+    if estimator.recipe.parallel.experts == best.experts == 1:
         overrides.remove("parallel.experts=1")
-    remedy = _tried(estimator, overrides, None)
-    if not (remedy.need.fits and remedy.need.fits_host):
-        return None
-    faster = predict(estimator, remedy.need)
-    is_better = not is_sound or speed.seconds >= CLEAR_GAIN * faster.seconds
-    return Recommendation(remedy, faster) if is_better else None
+    return judged([*overrides, *kept]) or found
 
 
 def _num_blocks(estimator: Estimator) -> int:
@@ -69,12 +79,14 @@ def remedies(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:
     found = [_squeezed(estimator, [])]
     if not found[0].need.fits:
         bases = [] if need.offloaded else [[_OFFLOAD]]
-        if need.zero.recipe.lora is None:
-            bases.append([_LORA])
-        for base in bases:
+        adapters = [] if need.zero.recipe.lora else [_LORA]
+        for base in [*bases, adapters] if adapters else bases:
             with suppress(UserError):  # such as a model without a layer to adapt
                 found.append(_squeezed(estimator, base))
-        if len(found) == 3 and not any(each.need.fits for each in found):
+        has_adapted = bool(found[-1].need.zero.recipe.lora)
+        if has_adapted and (found[-1].need.offloaded or not found[-1].need.fits):
+            found.append(_squeezed(estimator, [*adapters, _QUANTIZE]))
+        if adapters and has_adapted and not any(each.need.fits for each in found):
             found.append(_squeezed(estimator, [_LORA, _OFFLOAD]))
         found += _on_more_gpus(estimator, need)
     fitting = [each for each in found if each.need.fits]

@@ -43,59 +43,63 @@ def fit_to_memory(estimator: Estimator, careful: Choice) -> tuple[Choice, list[s
 
     if gaps := estimator.need(_smallest(estimator, careful)).gaps:
         return careful, [f"careful settings, as the memory estimate leaves out: {gaps[0]}"]
-    plain, *others = (
-        need for size in groups for need in _layouts(estimator, replace(careful, experts=size))
-    )
-    need = _fastest(estimator, plain, others)
+    need = plain = _computing_least(estimator, _smallest(estimator, careful))
+    if not gpus.is_cpu and gpus.count > 1:
+        need = _fastest(estimator, plain, _smallest(estimator, careful), groups)
     return need.choice, list(_reasons(estimator, need, plain))
 
 
 def _expert_groups(estimator: Estimator, careful: Choice) -> list[int]:
-    """Groups wider than a host send tokens over the network, so they are tried only up to two."""
+    """A group that is wider than a host would send its tokens over the network."""
     gpus, is_open = estimator.gpus, estimator.recipe.parallel.experts == "auto"
     if not is_open or gpus.is_cpu or gpus.count == 1 or estimator.zero.against_experts():
         return [careful.experts]
     counts = [each.num_experts for each in routed_experts(estimator.meta_model.model).values()]
-    sizes = (math.gcd(gpus.count, most, *counts) for most in (gpus.per_host, 2 * gpus.per_host))
-    return sorted({1, *sizes}) if counts else [1]
+    return sorted({1, math.gcd(gpus.count, gpus.per_host, *counts)}) if counts else [1]
 
 
-def _layouts(estimator: Estimator, careful: Choice) -> Iterator[MemoryEstimate]:
-    """The one that computes the least, and then those that may send less, if that matters."""
-    smallest = _smallest(estimator, careful)
-    least = _with_largest_micro_batch(estimator, _with_least_recomputation(estimator, smallest))
+def _computing_least(estimator: Estimator, smallest: Choice) -> MemoryEstimate:
+    need = _with_largest_micro_batch(estimator, _with_least_recomputation(estimator, smallest))
     # They halve what a micro-batch sends, and so are worth at most twice as many micro-batches.
-    half, plain = max(least.choice.micro_batch_tokens // 2, smallest.micro_batch_tokens), least
-    for faster in _with_weights_at_hand(estimator, least.choice) if least.fits else ():
+    half = max(need.choice.micro_batch_tokens // 2, smallest.micro_batch_tokens)
+    for faster in _with_weights_at_hand(estimator, need.choice) if need.fits else ():
         halved = replace(faster, micro_batch_tokens=half)
         if estimator.need(faster).fits or estimator.need(halved).fits:
-            plain = _with_largest_micro_batch(estimator, halved)
-            break
-    yield plain
-    if estimator.gpus.is_cpu or estimator.gpus.count == 1 or not plain.fits or plain.offloaded:
-        return
-    if (speed := predict(estimator, plain)).waiting < _NOTABLE * speed.working:
-        return
-    sizes = [smallest.micro_batch_tokens]
-    if estimator.recipe.train.micro_batch_tokens == "auto":
-        sizes.append(max(_most_useful_tokens(estimator), *sizes))
-    levels = _levels(estimator, smallest)
-    for layout in (smallest, *_sending_less(estimator, smallest)):
-        for tokens in dict.fromkeys(sizes):
-            wanted = [replace(layout, micro_batch_tokens=tokens, recompute=each) for each in levels]
-            found = _first_fitting(estimator, wanted) or replace(layout, recompute=levels[-1])
-            yield _with_largest_micro_batch(estimator, found)
+            return _with_largest_micro_batch(estimator, halved)
+    return need
 
 
 def _fastest(
-    estimator: Estimator, plain: MemoryEstimate, others: Sequence[MemoryEstimate]
+    estimator: Estimator, plain: MemoryEstimate, smallest: Choice, groups: Sequence[int]
 ) -> MemoryEstimate:
-    """The time is only a model's, so another must be clearly faster than the plain one."""
-    if not (fitting := [each for each in others if each.fits]):
-        return plain if plain.fits else min([plain, *others], key=lambda each: each.on_gpu)
-    best = min(fitting, key=lambda each: predict(estimator, each).seconds)
-    gain = predict(estimator, plain).seconds / predict(estimator, best).seconds
-    return plain if plain.fits and gain < CLEAR_GAIN else best
+    """The time is only a model's, so another layout must be clearly faster than the plain one."""
+    speed = predict(estimator, plain)
+    if plain.fits and speed.waiting < _NOTABLE * speed.working and not plain.offloaded:
+        return plain
+    starts = [replace(smallest, experts=size) for size in groups]
+    if plain.offloaded and smallest.deepspeed:
+        starts += [replace(each, deepspeed=plain.choice.deepspeed) for each in starts[1:]]
+    layouts = (each for start in starts for each in (start, *_sending_less(estimator, start)))
+    others = [need for layout in layouts for need in _roughly_fitted(estimator, layout)]
+    if not others:
+        return plain
+    best = min(others, key=lambda each: predict(estimator, each).seconds).choice
+    levels = [replace(best, recompute=each) for each in _levels(estimator, best)]
+    need = estimator.need(_first_fitting(estimator, levels) or best)
+    is_clear = speed.seconds >= CLEAR_GAIN * predict(estimator, need).seconds
+    return need if is_clear or not plain.fits else plain
+
+
+def _roughly_fitted(estimator: Estimator, smallest: Choice) -> Iterator[MemoryEstimate]:
+    """With the largest micro-batch that fits, when all blocks are recomputed alike."""
+    levels = _levels(estimator, smallest)
+    alike = [each for each in levels if not any(each) or max(each) == max(levels[-1])]
+    for recompute in alike:
+        need = _with_largest_micro_batch(estimator, replace(smallest, recompute=recompute))
+        if need.fits:
+            yield need
+            if need.choice.micro_batch_tokens >= _most_useful_tokens(estimator):
+                return
 
 
 def _smallest(estimator: Estimator, choice: Choice) -> Choice:

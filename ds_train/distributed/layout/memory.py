@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ds_train.distributed import devices
 from ds_train.distributed.choice import Choice
-from ds_train.distributed.layout.activations import peak_bytes
+from ds_train.distributed.layout.activations import Peak, peak_bytes
 from ds_train.distributed.layout.hardware import GIB, Hardware
 from ds_train.distributed.layout.meta_model import MetaFamily, MetaModel
 from ds_train.distributed.layout.state import Item, ZeroState
@@ -28,7 +28,7 @@ _COPY = "a checkpoint's copy"
 class _Pass(NamedTuple):
     """Of a micro-batch, in bytes."""
 
-    activations: int = 0
+    activations: Peak = Peak(0, 0)
     loaded: int = 0
     exchanged: int = 0
 
@@ -196,16 +196,17 @@ class Estimator:
         if meta_model.dequantized_bytes:
             lasting.append(Item("one weight, dequantized", meta_model.dequantized_bytes))
 
-        (peak, loaded, exchanged), gaps = _Pass(), []
+        (peaks, loaded, exchanged), gaps = _Pass(), []
         if self.meta_family.gap:
             gaps.append(f"The frozen encoders and the activations: {self.meta_family.gap}")
         else:
             try:
-                peak, loaded, exchanged = self._pass(largest, choice, state.widened_to)
+                peaks, loaded, exchanged = self._pass(largest, choice)
             except UserError:
                 raise
             except Exception as error:  # a model's own code may need values in any way
                 gaps.append(f"The activations, which shapes alone do not give: {first_line(error)}")
+        peak = peaks.widening if state.widens_gradients else peaks.plain
         passing = Item("activations", peak)
         if state.update() >= peak:
             passing = Item("the optimizer's update", state.update())
@@ -233,15 +234,15 @@ class Estimator:
             exchanged,
         )
 
-    def _pass(self, samples: Sequence[Planned], choice: Choice, widened_to: int) -> _Pass:
+    def _pass(self, samples: Sequence[Planned], choice: Choice) -> _Pass:
         meta_model = self.meta_model_for(choice.experts)
         model, exchange = meta_model.model, meta_model.exchange
-        key = id(model), choice.recompute, widened_to, _identity(samples)
+        key = id(model), choice.recompute, _identity(samples)
         if key not in self.memo.passes:
             family, batch = self.meta_family.family, self.batch(samples)
             size = sum(each.nbytes for each in tree_leaves(batch) if torch.is_tensor(each))
             exchange.own_bytes = 0
-            peak = peak_bytes(family, model, batch, choice.recompute, widened_to)
+            peak = peak_bytes(family, model, batch, choice.recompute)
             self.memo.passes[key] = _Pass(peak, size, exchange.own_bytes)
         return self.memo.passes[key]
 

@@ -50,10 +50,9 @@ class ZeroState:
         return not zero["reduce_scatter"]
 
     @property
-    def widened_to(self) -> int:
-        """The item size of the copy in which a gradient is reduced, or 0 if there is none."""
-        is_copied = self.stage > 1 and self.gradient_size != self._weight_size
-        return self.gradient_size if is_copied else 0
+    def widens_gradients(self) -> bool:
+        """Whether each is reduced in an fp32 copy."""
+        return self.stage > 1 and self.gradient_size != self._weight_size
 
     def is_persistent(self, weight: Weight) -> bool:
         return weight.numel <= self.settings["stage3_param_persistence_threshold"]

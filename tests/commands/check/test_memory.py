@@ -43,7 +43,7 @@ def test_activations_are_near_those_of_a_real_pass(small):
     estimate = peak_bytes(
         family, MetaModel.of(family, None, torch.float32).model, batch, Recompute()
     )
-    assert estimate == pytest.approx(max(itertools.accumulate(changes)), rel=0.1)
+    assert estimate.plain == pytest.approx(max(itertools.accumulate(changes)), rel=0.1)
 
 
 def test_the_advice_fits_when_it_is_followed(tmp_path, small):
