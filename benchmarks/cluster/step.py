@@ -3,12 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks.counts.kernels import operators_of
 from benchmarks.counts.plan import Plan
+from ds_train.checkpoint.weights import LazyTensor
+from ds_train.distributed.choice import Choice
 from ds_train.distributed.engine import build_engine
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.state import ShardedState
@@ -28,11 +31,19 @@ class Measured(NamedTuple):
 
 
 def stepper(
-    family: Family[Any], config: dict[str, Any], choice: Any, ranks: Ranks, batches: Sequence[Any]
+    family: Family[Any],
+    config: dict[str, Any],
+    choice: Choice,
+    ranks: Ranks,
+    batches: Sequence[Any],
 ) -> Callable[[], None]:
     with contextlib.redirect_stdout(None):  # one of DeepSpeed's optimizers prints as it starts
         engine = build_engine(family, config, choice)
     state = ShardedState(engine, ranks, family.recipe.ema.decay)
+
+    if ranks.device.type != "meta":  # or whatever the memory held could overflow
+        shapes = state.shapes.items()
+        state.load("weights", {n: LazyTensor.of(s, partial(torch.zeros, s)) for n, s in shapes})
 
     def step() -> None:
         for batch in batches:

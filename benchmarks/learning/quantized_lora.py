@@ -21,8 +21,7 @@ from ds_train.distributed.launch import local_environments
 from ds_train.distributed.layout.hardware import Hardware
 from ds_train.distributed.ranks import Ranks
 
-RECIPE = "llada2/smollm2"
-SETTINGS = ["lora.rank=16", "optimizer.lr=1e-3", "validation.examples=0"]
+RECIPE = str(Path(__file__).with_suffix(".yaml"))
 MARGINS, BYTES_MARGIN = {None: 0.0, "int8": 0.02, "nf4": 0.05}, 0.05
 
 
@@ -47,7 +46,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     work = new_folder(arguments.work)
-    shared = [*SETTINGS, "train.precision=fp32", *arguments.overrides]
+    shared = list(arguments.overrides)
     for section, split in (("data", "train"), ("validation", "test")) if arguments.data else ():
         local = {"path": str(arguments.data / f"{split}.jsonl"), "config": [], "split": None}
         shared.insert(0, f"{section}.sources.0={json.dumps(local)}")
@@ -61,10 +60,10 @@ def main() -> None:
     Ranks.from_environment().connect(loader_workers=0)
     plain, is_missed = read_lines(work / "plain/validation.jsonl")[-1]["loss"], False
     for kind, overrides in cases.items():
-        first, *_, last = read_lines(work / (kind or "plain") / "validation.jsonl")
+        last = read_lines(work / (kind or "plain") / "validation.jsonl")[-1]
         change, (expected, held) = last["loss"] / plain - 1, weight_bytes(overrides)
         print(
-            f"{kind or 'fp32':<5} loss {first['loss']:.4f} -> {last['loss']:.4f} ({change:+.2%}) "
+            f"{kind or 'fp32':<5} loss {last['loss']:.4f} ({change:+.2%}) "
             f"in {seconds[kind]:.0f} s; weights {held:,} bytes, check expects {expected:,}"
         )
         is_missed |= abs(change) > MARGINS[kind] or abs(expected / held - 1) > BYTES_MARGIN
