@@ -17,9 +17,9 @@ from ds_train.checkpoint.tensor_file import Entry
 from ds_train.checkpoint.weights import Weights
 from ds_train.distributed import internals
 from ds_train.distributed.internals import Engine
-from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.ranks import Ranks
 from ds_train.nn.execution.transfer import copy_stream
+from ds_train.nn.inventory import Inventory
 
 ADAM_STATE: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
 _PIECE = 2**24  # elements

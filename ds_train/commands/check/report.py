@@ -13,11 +13,11 @@ from ds_train.commands.check.cluster import Cluster
 from ds_train.commands.check.data import Data, Steps
 from ds_train.commands.check.samples import by_reason
 from ds_train.data.samples import Skipped
-from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.layout.advice import Remedy
 from ds_train.distributed.layout.hardware import USABLE, in_bytes
 from ds_train.distributed.layout.memory import MemoryEstimate
 from ds_train.errors import UserError
+from ds_train.nn.inventory import Inventory
 from ds_train.redaction import redacted
 from ds_train.trainer.start.point import StartingPoint
 from ds_train.trainer.summary import (

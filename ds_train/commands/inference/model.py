@@ -17,13 +17,13 @@ from ds_train.data.planner import plan_in_order
 from ds_train.data.samples import Sample, Visit
 from ds_train.distributed import devices
 from ds_train.distributed.deferred import allocate, build_shapes
-from ds_train.distributed.inventory import Inventory
 from ds_train.errors import SkipSample, UserError
 from ds_train.evaluation.loss import LossTotals, measure_loss
 from ds_train.families import load_family
 from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.generation.batching import alone
 from ds_train.generation.prompts import Output, Prompt
+from ds_train.nn.inventory import Inventory
 from ds_train.recipe.option_schema import LoraSection
 
 

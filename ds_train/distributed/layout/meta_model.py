@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ds_train.checkpoint.weights import stored_parameters
 from ds_train.distributed.deferred import build_shapes
-from ds_train.distributed.inventory import Inventory
 from ds_train.distributed.trainable import part_of
 from ds_train.errors import UserError
 from ds_train.family import EncoderUse, Family
 from ds_train.nn.experts import Exchange, Splits
+from ds_train.nn.inventory import Inventory
 from ds_train.recipe.option_schema import LoraSection
 
 META = torch.device("meta")
