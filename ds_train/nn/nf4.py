@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ds_train.errors import first_line
 
-BLOCK = 64
+BLOCK = 32  # QLoRA's 64 saves half a bit, but cost SmolLM2 6.1% in loss where this costs 4.5%
 # Quantiles of the normal distribution, scaled to [-1, 1], with an exact zero.
 _LEVELS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def encode(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """[blocks, 64] in fp32 -> [blocks, 32] bytes, the earlier code in the high half, and scales."""
+    """[blocks, 32] in fp32 -> [blocks, 16] bytes, the earlier code in the high half, and scales."""
     scales, levels = blocks.abs().amax(dim=1, keepdim=True), _levels(blocks.device)
     scaled = blocks * (1 / scales.clamp(min=torch.finfo(torch.float32).tiny))
     nearest = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True)

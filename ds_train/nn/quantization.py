@@ -1,7 +1,7 @@
 """Frozen weights in 8 or 4 bits, which are dequantized for each matmul, forward and backward.
 
 `int8` has a scale for each row, as in LLM.int8() (Dettmers et al., 2022). `nf4` has one for each
-64 elements of a row. No scale spans two rows, so a rank can quantize its share of a tensor alone.
+32 elements of a row. No scale spans two rows, so a rank can quantize its share of a tensor alone.
 """
 
 import math

@@ -16,11 +16,11 @@ from ds_train.nn.quantization import QuantizedWeight, dequantize, quantize
 
 CPU = torch.device("cpu")
 DEVICES = [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
-# What bitsandbytes 0.51 makes of these rows.
+# What bitsandbytes 0.51 makes of these rows, with blocks of 32.
 ROWS = (torch.arange(128.0) * 37 % 101 - 50).view(2, 64) * torch.tensor([[1.0], [2**-9]])
 NF4_CODES = (
-    "04c16e29f3b05d17e29f3c05d18e2af4c16e18e3b05d17e29f3b05d18e2af4c1"
-    "6d18e3b04c17e29f3b05d17e2af4c06d18e2a04c16e29f3b05d17e29f3c05d18"
+    "04c16e29f3b05d17e29f3c05d18e2af4c16e19f3b05d17e29f3b05d18e2af4c0"
+    "6e18e3b04d17e29f3b05d17e2af4c06d18e2a04c16e29f3b05d17e29f3c05d18"
 )
 NF4_VALUES = [-50.0, -14.222068786621094, 22.035491943359375, -34.80963897705078]
 INT8_CODES = [-127, -33, 61, -102, -8, 86, -76, 18]
@@ -36,7 +36,7 @@ def quantized(values, kind):
 def test_the_codes_are_those_of_bitsandbytes(device, _):
     codes, scales = quantize(ROWS.to(device), torch.uint8)
     assert bytes(codes.flatten().tolist()).hex() == NF4_CODES
-    assert scales.view(torch.float32).flatten().tolist() == [50.0, 0.09765625]
+    assert scales.view(torch.float32).flatten().tolist() == [50.0, 49.0, 0.095703125, 0.09765625]
     assert dequantize(codes, scales, 64, torch.float32)[0, :4].tolist() == NF4_VALUES
     assert quantize(ROWS.to(device), torch.int8)[0][0, :8].tolist() == INT8_CODES
     if device == "cuda" or os.environ.get("TRITON_INTERPRET"):
