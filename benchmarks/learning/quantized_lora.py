@@ -4,7 +4,6 @@ It compares the validation losses on GSM8K, which is OpenAI's, and the weights' 
 with those that `ds-train check` expects.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -13,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.commands import DS_TRAIN, new_folder, read_lines, timed
+from benchmarks.commands import DS_TRAIN, read_lines, timed
+from benchmarks.learning.gsm8k import parse_arguments
 from ds_train.commands.check.command import check
 from ds_train.commands.train.preflight import preflight
 from ds_train.distributed.engine import build_engine
@@ -38,19 +38,7 @@ def weight_bytes(overrides: list[str]) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, help="a folder with train.jsonl and test.jsonl, in place of the Hub"
-    )
-    parser.add_argument("--work", type=Path, default="runs/benchmark-quantized-lora")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    arguments = parser.parse_args()
-    work = new_folder(arguments.work)
-    shared = list(arguments.overrides)
-    for section, split in (("data", "train"), ("validation", "test")) if arguments.data else ():
-        local = {"path": str(arguments.data / f"{split}.jsonl"), "config": [], "split": None}
-        shared.insert(0, f"{section}.sources.0={json.dumps(local)}")
-
+    work, shared = parse_arguments(__doc__, "runs/benchmark-quantized-lora")
     cases = {
         kind: [*shared, f"lora.quantize={json.dumps(kind)}", f"run.dir={work / (kind or 'plain')}"]
         for kind in MARGINS

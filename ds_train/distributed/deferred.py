@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ds_train.distributed.trainable import adaptable_layers, build_trainable
+from ds_train.distributed.trainable import adaptable_layers, block_prefixes, build_trainable
 from ds_train.errors import UserError
 from ds_train.family import Family
 from ds_train.nn.experts import STACKED, Exchange, RoutedExperts, routed_experts
@@ -71,11 +71,9 @@ def _split_experts(model: nn.Module, exchange: Exchange) -> None:
 
 def _quantize_frozen(model: nn.Module, family: Family[Any], kind: Quantization) -> None:
     """As in QLoRA, the embeddings and the head, which lie outside the blocks, stay as they are."""
-    modules = dict(model.named_modules())
-    blocks = tuple(f"{name}." for name, each in modules.items() if isinstance(each, family.blocks))
-    plain = set(adaptable_layers(model))
-    for name, module in modules.items():
-        if not name.startswith(blocks or ""):
+    blocks, plain = block_prefixes(model, family), set(adaptable_layers(model))
+    for name, module in list(model.named_modules()):
+        if not name.startswith(blocks):
             continue
         if isinstance(module, nn.Linear) and name in plain and not module.weight.requires_grad:
             model.set_submodule(name, QuantizedLinear(module, kind))

@@ -62,11 +62,17 @@ def adaptable_layers(model: nn.Module) -> list[str]:
     ]
 
 
+def block_prefixes(model: nn.Module, family: Family[Any]) -> tuple[str, ...]:
+    """What the names inside the blocks begin with. Without blocks, every name counts."""
+    blocks = (name for name, each in model.named_modules() if isinstance(each, family.blocks))
+    return tuple(f"{name}." for name in blocks) or ("",)
+
+
 def _targets(model: nn.Module, family: Family[Any], settings: LoraSection) -> list[str]:
-    modules, recipe, layers = dict(model.named_modules()), family.recipe, adaptable_layers(model)
+    recipe, layers = family.recipe, adaptable_layers(model)
     if settings.targets is None:
-        blocks = tuple(f"{n}." for n, each in modules.items() if isinstance(each, family.blocks))
-        layers = [name for name in layers if name.startswith(blocks or "")]
+        blocks = block_prefixes(model, family)
+        layers = [name for name in layers if name.startswith(blocks)]
     else:
         for target in settings.targets:
             if not any(is_named(name, target) for name in layers):
