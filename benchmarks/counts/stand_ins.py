@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from diffusers import AutoencoderKL
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import Gemma2Config, PreTrainedTokenizerFast
 
 from ds_train.families import load_recipe
 from ds_train.families.nanovlm.architecture import GRID_TOKENS
+from ds_train.nn.encoders.flux_autoencoder import flux_config_folder
 
 # Where a recipe trains for one epoch, the rows decide whether compiling repays. These are GSM8K's.
 _ROWS = {"answer": 7473, "text": 7473}
@@ -65,14 +65,14 @@ class StandIns:
         if family == "lumina":
             values |= {"data.sources": [self._source("draw")], "model.init_from": None}
             values |= {"encoders.text.path": self._folder / "gemma"}
-            values |= {"encoders.vae.path": self._folder / "vae"}
+            values |= {"encoders.vae.path": flux_config_folder()}
         elif family == "nanovlm":
             values |= {"data.sources": [self._source("answer")]} | self._nanovlm(variant)
         elif family == "llada2":
             values |= {"data.sources": [self._source("text")], "model.init_from": None}
         else:  # the towers' default sizes are the published ones
             values |= dict.fromkeys(["model.init_from", "model.language.path", "model.vision.path"])
-            values |= {"encoders.vae.path": self._folder / "vae"}
+            values |= {"encoders.vae.path": flux_config_folder()}
             values |= {"data.sources": self._unified_sources(name)}
         if family == "modus":
             values["model.tokenizer"] = self._folder / "qwen"
@@ -127,16 +127,9 @@ class StandIns:
         return self._source("modalities", record) | {"target": target}
 
     def _write_encoders(self) -> None:
-        """Gemma-2-2B's sizes are transformers' defaults. The VAE's are FLUX's."""
+        """Gemma-2-2B's sizes are transformers' defaults."""
         Gemma2Config().save_pretrained(self._folder / "gemma")
         _save_tokenizer(self._folder / "gemma")
-        AutoencoderKL(
-            down_block_types=["DownEncoderBlock2D"] * 4,
-            up_block_types=["UpDecoderBlock2D"] * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-            latent_channels=16,
-        ).save_config(self._folder / "vae")
 
     def _write_nanovlms(self) -> None:
         self._write("siglip/config.json", _SIGLIP_BASE | {"model_type": "siglip_vision_model"})

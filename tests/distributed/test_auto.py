@@ -38,6 +38,16 @@ def with_room(estimator, num_bytes):
     return replace(estimator, hardware=replace(estimator.hardware, gib=num_bytes / USABLE / GIB))
 
 
+@pytest.mark.parametrize(("attention", "is_selective"), [("block", False), ("full", True)])
+def test_eager_blocks_keep_flex_attention_for_masks(attention, is_selective):
+    own = [AUTO, "train={steps: 1, compile: false}", f"diffusion.attention={attention}"]
+    estimator = estimator_of(*own, recipe="llada2/tiny")
+    alone = replace(choose(estimator).choice, micro_batch_tokens=estimator.workload.survey.longest)
+    estimator = with_room(estimator, estimator.need(alone).on_gpu - 1)
+    recompute = choose(estimator).choice.recompute
+    assert any(recompute) and bool(recompute.selective) == is_selective
+
+
 def test_less_memory_costs_the_micro_batch_then_selective_then_full_recomputation(small):
     estimator = estimator_of(*small, AUTO, "train.batch_size=8")
     roomy = estimator.need(choose(estimator).choice)

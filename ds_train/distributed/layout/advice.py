@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ds_train.distributed.choice import Recompute, blocks_of
+from ds_train.distributed.choice import Recompute
 from ds_train.distributed.layout.auto import choose
 from ds_train.distributed.layout.fitting import CLEAR_GAIN
 from ds_train.distributed.layout.hardware import GIB, USABLE, in_bytes
@@ -59,17 +59,13 @@ def recommend(
     if (found := judged([*(f"{key}=auto" for key in _OF_THE_LAYOUT), *kept])) is None:
         return None
     best = found.remedy.need.choice
-    recomputes = {Recompute(): "false", Recompute(full=_num_blocks(estimator)): "true"}
+    recomputes = {Recompute(): "false", Recompute(full=estimator.num_blocks): "true"}
     values = best.deepspeed, best.experts, best.micro_batch_tokens
     stated = zip(_OF_THE_LAYOUT, (*values, recomputes.get(best.recompute, "auto")), strict=True)
     overrides = [f"{key}={value}" for key, value in stated]
     if estimator.recipe.parallel.experts == best.experts == 1:
         overrides.remove("parallel.experts=1")
     return judged([*overrides, *kept]) or found
-
-
-def _num_blocks(estimator: Estimator) -> int:
-    return len(blocks_of(estimator.meta_model.model, estimator.family))
 
 
 def remedies(estimator: Estimator, need: MemoryEstimate) -> list[Remedy]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ds_train.distributed import devices
-from ds_train.distributed.choice import Choice, Recompute, blocks_of
+from ds_train.distributed.choice import Choice, Recompute
 from ds_train.distributed.layout.fitting import CAREFUL_TOKENS, fit_to_memory
 from ds_train.distributed.layout.memory import Estimator
 from ds_train.distributed.layout.speed import HOST_SECONDS_PER_BLOCK, UNKNOWN_TFLOPS
@@ -62,7 +62,7 @@ def _eager_minutes(estimator: Estimator) -> float:
     samples = workload.costliest(workload.survey.longest)
     flops = family.flops(estimator.batch(samples)) / max(tokens_of(samples), 1)
     rate = _EAGER_MFU * 1e12 * (devices.stated_tflops(gpus.name) or UNKNOWN_TFLOPS) * gpus.count
-    launching = HOST_SECONDS_PER_BLOCK * len(blocks_of(estimator.meta_model.model, family))
+    launching = HOST_SECONDS_PER_BLOCK * estimator.num_blocks
     return workload.num_steps * max(flops * workload.tokens_per_step / rate, launching) / 60
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ds_train.distributed import devices
-from ds_train.distributed.choice import Choice, Recompute, blocks_of
+from ds_train.distributed.choice import Choice, Recompute
 from ds_train.distributed.layout.hardware import in_bytes
 from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
 from ds_train.distributed.layout.meta_model import MetaModel
@@ -148,9 +148,12 @@ def _levels(estimator: Estimator, choice: Choice) -> list[Recompute]:
     train = estimator.recipe.train
     if train.activation_checkpointing != "auto":
         return [choice.recompute]
-    total = len(blocks_of(estimator.meta_model.model, estimator.family))
+    total = estimator.num_blocks
     counts = sorted({math.ceil(total * level / _LEVELS) for level in range(1, _LEVELS + 1)} - {0})
-    if not choice.may_be_selective(train):
+    # Around eager blocks it rules out flex attention, and SDPA takes a mask in thousands of tiles.
+    is_flex = train.attention == "auto" and not estimator.gpus.is_cpu
+    loses_flex = is_flex and not choice.compile and estimator.has_attention_masks
+    if loses_flex or not choice.may_be_selective(train):
         return [Recompute(), *(Recompute(full=count) for count in counts)]
     selective = (Recompute(selective=count) for count in counts)
     return [Recompute(), *selective, *(Recompute(count, total - count) for count in counts)]
@@ -211,13 +214,13 @@ def _reasons(estimator: Estimator, need: MemoryEstimate, plain: MemoryEstimate) 
     if is_open and need.zero.may_keep_gathered(need.gpus.count):
         yield _gathering(choice.keeps_gathered, need.meta_model)
     if recipe.train.activation_checkpointing == "auto":
-        total = len(blocks_of(need.meta_model.model, estimator.family))
         why = "the least that fits" if any(choice.recompute) else "the activations fit"
         if any(choice.recompute) and need is not plain:
             why = "the least that leaves room to send less"
         if any(choice.recompute) and need.offloaded and recipe.train.micro_batch_tokens == "auto":
             why = "larger micro-batches fetch the offloaded state less often"
-        yield f"{_recomputation(choice.recompute, total)}: {why if need.fits else 'the leanest'}"
+        what = _recomputation(choice.recompute, estimator.num_blocks)
+        yield f"{what}: {why if need.fits else 'the leanest'}"
     if recipe.train.micro_batch_tokens == "auto":
         tokens, why = choice.micro_batch_tokens, "the most that fit"
         if tokens >= estimator.workload.whole_share(need.gpus.count):

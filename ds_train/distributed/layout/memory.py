@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ds_train.distributed import devices
-from ds_train.distributed.choice import Choice
+from ds_train.distributed.choice import Choice, blocks_of
 from ds_train.distributed.layout.activations import Peak, peak_bytes
 from ds_train.distributed.layout.hardware import GIB, Hardware
 from ds_train.distributed.layout.meta_model import MetaFamily, MetaModel
@@ -17,6 +17,8 @@ from ds_train.distributed.layout.state import Item, ZeroState
 from ds_train.distributed.layout.workload import Planned, Workload, tokens_of, work_of
 from ds_train.errors import SkipSample, UserError, first_line
 from ds_train.family import Family
+from ds_train.nn.attention.patterns import Visibility
+from ds_train.nn.execution.transfer import map_leaves
 from ds_train.recipe.loading import Draft
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.train_schema import Precision
@@ -106,6 +108,7 @@ class _Memo:
     """Only the latest, as they can be large."""
     passes: dict[object, _Pass] = field(default_factory=dict)
     flops_per_work: float | None = None
+    has_attention_masks: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,19 @@ class Estimator:
             family, dtype = self.meta_family.family, devices.DTYPES[self.precision]
             self.memo.meta_models[key] = MetaModel.of(family, self.recipe.lora, dtype, experts)
         return self.memo.meta_models[key]
+
+    @property
+    def num_blocks(self) -> int:
+        return len(blocks_of(self.meta_model.model, self.family))
+
+    @property
+    def has_attention_masks(self) -> bool:
+        if self.memo.has_attention_masks is None:
+            masks = list[Visibility]()
+            batch = self.batch(self.workload.costliest(self.workload.survey.longest))
+            map_leaves(Visibility, masks.append, batch)
+            self.memo.has_attention_masks = bool(masks)
+        return self.memo.has_attention_masks
 
     def batch(self, samples: Sequence[Planned]) -> Any:
         if (key := _identity(samples)) != self.memo.batch[0]:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ds_train.distributed import devices
-from ds_train.distributed.choice import Choice, blocks_of
+from ds_train.distributed.choice import Choice
 from ds_train.distributed.layout.memory import Estimator, MemoryEstimate
 from ds_train.distributed.layout.traffic import expert_flow, zero_flows
 from ds_train.distributed.layout.workload import Packing
@@ -56,10 +56,9 @@ def predict(estimator: Estimator, need: MemoryEstimate) -> Prediction:
     for flow in (*flows, exchange):
         sent[flow.purpose] += round(flow.num_bytes)
 
-    # A forward pass is a third of a family's count, and the weights' gradients are another.
-    trained = model.count(True) / (model.count(True) + model.count(False)) if recipe.lora else 1
-    blocks = len(blocks_of(model.model, estimator.family))
-    useful, recomputed = (2 + trained) / 3, _recomputed_share(choice, blocks) / 3
+    trained, blocks = model.count(True), estimator.num_blocks
+    useful = lora_flops_share(trained, trained + model.count(False)) if recipe.lora else 1
+    recomputed = _recomputed_share(choice, blocks) / 3  # a forward pass is a third of the count
     tflops = recipe.log.peak_tflops or devices.stated_tflops(gpus.name) or UNKNOWN_TFLOPS
     rate = tflops * 1e12 * (_COMPILED if choice.compile else _EAGER)
     kernels = packing.critical_work * estimator.flops_per_work * (useful + recomputed) / rate
@@ -76,6 +75,11 @@ def predict(estimator: Estimator, need: MemoryEstimate) -> Prediction:
         tflops,
         gpus.count,
     )
+
+
+def lora_flops_share(trained: int, total: int) -> float:
+    """A third of what a family counts is the weights' gradients, most of which LoRA leaves out."""
+    return (2 + trained / total) / 3
 
 
 def in_time(seconds: float) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ds_train.data.samples import Skipped
 from ds_train.distributed.devices import peak_flops, peak_memory_bytes
+from ds_train.distributed.layout.speed import lora_flops_share
 from ds_train.distributed.ranks import Ranks
 from ds_train.evaluation.loss import weighted_means
 from ds_train.trainer.callback import Callback
@@ -73,9 +74,8 @@ class Metrics(Callback):
     def __init__(self, trainer: "Trainer") -> None:
         super().__init__(trainer)
         recipe, ranks, state = trainer.recipe, trainer.ranks, trainer.state
-        # A third of what a family counts is the weights' gradients, most of which LoRA leaves out.
-        trained = state.numel(state.trained) / state.numel(state.shapes)
-        self._flops_share = (2 + trained) / 3 if recipe.lora else 1.0
+        sizes = state.numel(state.trained), state.numel(state.shapes)
+        self._flops_share = lora_flops_share(*sizes) if recipe.lora else 1.0
         stated = (recipe.log.peak_tflops or 0) * 1e12
         self._peak_flops = (stated or peak_flops(ranks.device, trainer.run.precision)) * ranks.count
         names = [source.name for source in trainer.run.data.sources]
