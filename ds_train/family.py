@@ -26,11 +26,12 @@ from ds_train.data.index import Measurer
 from ds_train.data.records.captions import DEFAULT_FIELDS, find_captions
 from ds_train.data.records.images import decode_image, main_image
 from ds_train.data.samples import Cost, Sample, Visit
-from ds_train.data.shards import RowFilter
+from ds_train.data.shards import CountPieces, RowFilter
 from ds_train.errors import SkipSample, UserError
 from ds_train.generation.batching import AnyRank
 from ds_train.generation.prompts import Case, Output, Prompt
 from ds_train.recipe.data_schema import Source
+from ds_train.recipe.option_schema import Objective
 from ds_train.recipe.schema import Recipe
 from ds_train.recipe.validation import Section
 
@@ -85,6 +86,8 @@ class Shown:
     note: str = ""
     is_common: bool = False
     """Many samples begin with this text, so the page states it once, under the `note`."""
+    is_heading: bool = False
+    """Its `note` names what follows."""
 
 
 @dataclass(frozen=True)
@@ -170,8 +173,16 @@ class Family(ABC, Generic[RecipeT]):
         return self.recipe.parts[0]
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """The weight of each term's mean in the total, given the whole step's counts."""
+        """The weight of each term's mean in the total, given the whole step's counts.
+
+        A term that it leaves out is no loss, and is logged under its own name.
+        """
         return dict.fromkeys(counts, 1.0)
+
+    def preference_terms(self) -> Mapping[str, Objective]:
+        """For preference tuning: the terms of `Losses.per_sample` that rank a sample. A `text`
+        term's sum is its negative log-likelihood, and a `flow` term's mean is its error."""
+        return {}
 
     def load_files(self, folder: Path | None) -> None:
         """Reads what defines the model beyond the recipe, such as a tokenizer. It is called first.
@@ -258,6 +269,10 @@ class Family(ABC, Generic[RecipeT]):
     is_batched: ClassVar[bool] = False
     """Whether ranks can generate for different prompts, with their own seeds and conversations."""
 
+    def implements(self, name: str) -> bool:
+        """Whether it has its own version of an optional method."""
+        return getattr(type(self), name) is not getattr(Family, name)
+
     def generate_share(
         self, model: nn.Module, prompts: Iterable[Prompt], any_rank: AnyRank
     ) -> Iterator[Output]:
@@ -290,7 +305,7 @@ class Family(ABC, Generic[RecipeT]):
 
     def assessed_figures(self) -> Sequence[str] | None:
         """The names that `assess` may give. With None, they are not known."""
-        return None if type(self).assess is not Family.assess else ()
+        return None if self.implements("assess") else ()
 
     def case(self, sample: Sample) -> Case:
         """It also gets samples that `measure` refused, for lacking an answer. May skip them."""
@@ -331,6 +346,14 @@ class Family(ABC, Generic[RecipeT]):
 
     def row_filter(self, source: Source) -> RowFilter | None:
         """Leaves out rows that would only be skipped, and cost the source its share."""
+        return None
+
+    def answers_in(self, source: Source) -> bool:
+        """Whether a pair of texts in this source would be read as answers."""
+        return "text" in self.preference_terms().values()
+
+    def splitter(self) -> CountPieces | None:
+        """Makes several samples of a long row. They come with their `Visit.piece`."""
         return None
 
     def remarks(self, sample: Sample) -> Sequence[str]:

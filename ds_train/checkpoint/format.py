@@ -17,10 +17,10 @@ from ds_train.errors import UserError
 from ds_train.recipe.option_schema import LoraSection
 from ds_train.redaction import redacted
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 MANIFEST = "manifest.json"
 MODEL_FILES = "model"
-Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq"]
+Kind = Literal["weights", "ema", "exp_avg", "exp_avg_sq", "reference"]
 FileKind = Kind | Literal["base"]
 
 
@@ -124,8 +124,8 @@ class Change(BaseModel):
 
 class _Versioned(BaseModel):
     version: int = 1
-    """Only a checkpoint with `base` tensors needs the second, and one with a `published_base` the
-    third."""
+    """Only a checkpoint with `base` tensors needs the second, one with a `published_base` the
+    third, and one with a `reference` the fourth."""
 
 
 class Manifest(_Versioned):
@@ -146,7 +146,7 @@ class Manifest(_Versioned):
     loss_scaler: dict[str, float]
     shapes: dict[str, tuple[int, ...]]
     trained: list[str]
-    """The tensors that have optimizer state, and an EMA if `kinds` lists one."""
+    """The tensors that have optimizer state, and an EMA and a reference if `kinds` lists them."""
     kinds: list[Kind]
     base: list[str] = []
     """Frozen tensors that lie in files of their own, which a run's checkpoints share."""
@@ -201,7 +201,7 @@ class Checkpoint:
         return folder if self.manifest.recipe["family"] in families and folder.is_dir() else None
 
     def read(self, kind: Kind) -> dict[str, LazyTensor]:
-        """Only trained tensors have optimizer state and an EMA."""
+        """Only trained tensors have optimizer state, an EMA and a reference."""
         if kind not in self.manifest.kinds:
             return {}
         names = self.manifest.shapes if kind == "weights" else self.manifest.trained

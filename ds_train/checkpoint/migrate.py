@@ -14,9 +14,11 @@ from ds_train.recipe.data_schema import Source
 from ds_train.recipe.names import HubName
 from ds_train.recipe.schema import Recipe
 
-DEFAULTS_VERSION = 5
+DEFAULTS_VERSION = 6
 KOHYA_FOLDERS_SINCE = 4
 """Before it, the number in `10_dog` meant nothing to `layout: auto`."""
+PREFERENCE_FOLDERS_SINCE = 6
+"""Before it, `chosen/` and `rejected/` meant nothing to it."""
 _GEMMA, _FLUX = "google/gemma-2-2b", "black-forest-labs/FLUX.1-dev"
 _LUMINA = "Alpha-VLLM/Lumina-Image-2.0"
 _MOSAIC = "ds_train.data.scene_modalities:mosaic_colors"
@@ -71,9 +73,10 @@ _DEFAULTS_4 = {
     "llada2/mini": ["parallel.experts=1"],
     "llada2/flash": ["train.batch_size=16", "optimizer.lr=1e-5", "schedule.warmup_ratio=0.03"],
 }
-_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2, 3: {}, 4: _DEFAULTS_4}
+_OVERRIDES = {1: _DEFAULTS_1, 2: _DEFAULTS_2, 3: {}, 4: _DEFAULTS_4, 5: {}}
 # Of sections that only some recipes have, up to version 2: (family or "", section, key).
 _SECTIONS_2 = {("", "export", "ema"): False, ("llada_o", "text", "fill"): 1}
+_SECTIONS_5 = {("llada2", "chat", "plain_text"): False}
 # Keys whose default is not what happened before they existed, in the same form.
 _BEFORE_THE_KEY = {
     ("", "data", "max_skipped"): 0.5,
@@ -127,6 +130,7 @@ def _latest_manifest(run: Path) -> dict[str, Any]:
 def with_former_behaviour(recipe: Recipe, version: int) -> Recipe:
     """For a run that has former defaults. A key that its user has set since then applies."""
     former: dict[tuple[str, str, str], Any] = {**_SECTIONS_2} if version <= 2 else {}
+    former |= _SECTIONS_5 if version <= 5 else {}
     for (family, name, key), value in (former | (_BEFORE_THE_KEY if version == 1 else {})).items():
         section = getattr(recipe, name) if family in ("", recipe.family) else None
         if section and key not in section.model_fields_set:
@@ -145,7 +149,7 @@ def _with_former_reading(source: Source) -> Source:
 
 def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored recipe, with the keys that it predates set to what its run did."""
-    for (family, name, key), value in _BEFORE_THE_KEY.items():
+    for (family, name, key), value in (_BEFORE_THE_KEY | _SECTIONS_5).items():
         if family in ("", stored.get("family")) and stored.get(name):
             stored = stored | {name: {key: value} | stored[name]}
     for name in _WITH_SOURCES:
@@ -162,10 +166,11 @@ def first_counts_by_source(totals: tuple[int, int], num_sources: int) -> list[tu
 
 def as_first_validated(sections: dict[str, Any]) -> dict[str, Any]:
     """A best checkpoint's basis covers a family's keys that differ from their first defaults."""
-    if sections.get("text", {}).get("fill") != 1:
-        return sections
-    text = {key: value for key, value in sections["text"].items() if key != "fill"}
-    return {k: v for k, v in (sections | {"text": text}).items() if k != "text" or text}
+    for name, key, first in (("text", "fill", 1), ("chat", "plain_text", False)):
+        if sections.get(name, {}).get(key) == first:
+            own = {other: value for other, value in sections[name].items() if other != key}
+            sections = {k: v for k, v in (sections | {name: own}).items() if k != name or own}
+    return sections
 
 
 def as_first_listed(row: dict[str, Any]) -> dict[str, Any]:

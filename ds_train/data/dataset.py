@@ -69,9 +69,9 @@ def open_sources(
         opened = IndexedSource(
             source.path,
             source.weight or 1.0,
-            shards,
+            _split(shards, measurer),
             name,
-            held_out,
+            _split(held_out, measurer),
             left_out,
             later,
             source.repeats,
@@ -99,7 +99,8 @@ def open_source(
     source: Source, name: str, builders: Builders, measurer: Consumer | None
 ) -> IndexedSource:
     """One that is read whole, and mixed with no other."""
-    return IndexedSource(source.path, 1.0, _usable_shards(source, builders, measurer)[0], name)
+    shards, _ = _usable_shards(source, builders, measurer)
+    return IndexedSource(source.path, 1.0, _split(shards, measurer), name)
 
 
 def is_all_cached(sources: Sequence[IndexedSource]) -> bool:
@@ -134,6 +135,11 @@ def _usable_shards(
         raise SourceError(f"no row of {source.path} has {row_filter.needs}.")
     count = sum(s.num_samples for s in shards) - sum(s.num_samples for s in kept)
     return kept, f"{count:,} more lack {row_filter.needs}" if count else ""
+
+
+def _split(shards: list[Shard], measurer: Consumer | None) -> list[Shard]:
+    count_pieces = measurer.splitter() if measurer else None
+    return [shard.split(count_pieces) for shard in shards] if count_pieces else shards
 
 
 def _divided(shards: list[Shard], source: TrainingSource) -> tuple[list[Shard], list[Shard]]:

@@ -24,7 +24,7 @@ from ds_train.data.sources.reader import IndexRow, Scan, ShardReader
 from ds_train.errors import FilteredOut, SkipSample
 from ds_train.files import cache_file, replacing
 
-_FOLDER = "index-v2"
+_FOLDER = "index-v3"
 _LONGEST_PROBLEM = 400  # characters. A reason may quote a cell
 
 

@@ -44,17 +44,18 @@ class StepPlan:
     mandatory_draws: int = 0
     """How many of those have opened steps. They take no weighted turn, and use up no epoch."""
 
-    def add(self, visit: Visit, cost_of: Callable[[Visit], Cost]) -> Cost | None:
-        """Returns None if it is skipped."""
+    def add(self, visit: Visit, cost_of: Callable[[Visit], Cost]) -> list[Cost]:
+        """Returns that of each of its pieces, or none if it is skipped."""
         try:
             if visit.problem:
                 raise SkipSample(visit.problem)
-            self.costs.append(cost_of(visit))
+            costs = [*map(cost_of, pieces := visit.pieces())]
         except SkipSample as reason:
             self.skipped.append(Skipped.of(visit, reason))
-            return None
-        self.visits.append(visit)
-        return self.costs[-1]
+            return []
+        self.visits.extend(pieces)
+        self.costs.extend(costs)
+        return costs
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,10 @@ class Planner:
         train = self._train
         while (left := self._max_draws - sum(cursors) + mandatory_draws) > 0:
             plan = self._take(
-                self._opening(cursors, mandatory_draws),
+                self._opening(cursors, mandatory_draws, step),
                 min(self._warmed_up(train.batch_size, step) - len(self._mandatory), left),
                 self._warmed_up(train.batch_tokens, step),
+                step,
             )
             cursors, mandatory_draws, step = plan.cursors, plan.mandatory_draws, step + 1
             yield plan
@@ -158,13 +160,13 @@ class Planner:
             return math.inf
         return first + (full - first) * step // length if step < length else full
 
-    def _opening(self, cursors: Cursors, mandatory_draws: int) -> StepPlan:
+    def _opening(self, cursors: Cursors, mandatory_draws: int, step: int) -> StepPlan:
         """The next usable samples of each mandatory source."""
         drawn, plan = list(cursors), StepPlan([], [], [], ())
-        for count, source in enumerate(self._mandatory):
-            first = drawn[source]
+        for source in self._mandatory:
+            first, count = drawn[source], len(plan.costs)
             while len(plan.costs) == count:
-                plan.add(self._streams[source].visit(drawn[source]), self._cost)
+                plan.add(self._streams[source].visit(drawn[source], step), self._cost)
                 drawn[source] += 1
                 if drawn[source] - first > MAX_MANDATORY_SKIPS:
                     raise SourceError(
@@ -174,7 +176,7 @@ class Planner:
         mandatory_draws += sum(drawn) - sum(cursors)
         return replace(plan, cursors=tuple(drawn), mandatory_draws=mandatory_draws)
 
-    def _take(self, plan: StepPlan, max_draws: float, max_tokens: float) -> StepPlan:
+    def _take(self, plan: StepPlan, max_draws: float, max_tokens: float, step: int = 0) -> StepPlan:
         """Adds the weighted samples to a step's opening."""
         drawn, first_turn = list(plan.cursors), sum(plan.cursors) - plan.mandatory_draws
         tokens, num_opening = sum(cost.tokens for cost in plan.costs), len(plan.costs)
@@ -183,11 +185,11 @@ class Planner:
                 break
             if max_draws == math.inf and len(plan.skipped) >= self.epoch_size:
                 break  # a step of tokens would never fill
-            if cost := plan.add(self._streams[source].visit(drawn[source]), self._cost):
-                tokens += cost.tokens
+            if costs := plan.add(self._streams[source].visit(drawn[source], step), self._cost):
+                tokens += sum(cost.tokens for cost in costs)
                 # One is always taken, or a long sample could hold up its source for ever.
-                if tokens > max_tokens and len(plan.costs) > num_opening + 1:
-                    del plan.visits[-1], plan.costs[-1]  # it leads the next step
+                if tokens > max_tokens and (first := len(plan.costs) - len(costs)) > num_opening:
+                    del plan.visits[first:], plan.costs[first:]  # it leads the next step
                     break
             drawn[source] += 1
         return replace(plan, cursors=tuple(drawn))

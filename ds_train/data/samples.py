@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Use(IntEnum):
     """Of a visit's further generators. They are part of a run, so the numbers must never change."""
 
-    TAGS, FLIP, CROP, LORA_DROPOUT = range(4)
+    TAGS, FLIP, CROP, LORA_DROPOUT, EDITING, MASK_NOISE = range(6)
 
 
 def generator_for(use: Use, entropy: tuple[int, ...]) -> np.random.Generator:
@@ -52,6 +52,12 @@ class Visit(NamedTuple):
     """Whether that problem is no fault of the data, as when a setting leaves it out."""
     is_readable: bool = True
     """False if indexing found the problem, so that it is no matter of what training needs."""
+    step: int | None = None
+    """How many steps come before the one that trains on it. None outside training."""
+    piece: int = 0
+    """Of a sample that its family splits."""
+    num_pieces: int = 1
+    """Above 1 in a streamed source, whose pieces were not known in time to be shuffled."""
 
     @property
     def shard(self) -> Path | Url:
@@ -60,6 +66,14 @@ class Visit(NamedTuple):
     def rng(self) -> np.random.Generator:
         """A new generator that gives this visit the same random numbers on any rank or worker."""
         return np.random.default_rng(self.entropy)
+
+    def pieces(self) -> list["Visit"]:
+        if self.num_pieces == 1:
+            return [self]
+        return [
+            self._replace(piece=piece, num_pieces=1, entropy=(*self.entropy, piece))
+            for piece in range(self.num_pieces)
+        ]
 
     def read(self, fields: Collection[str] | None = None) -> "Sample":
         """All its files, or those of the given fields."""

@@ -44,12 +44,18 @@ class RowFilter(NamedTuple):
     """What the other rows lack."""
 
 
+CountPieces = Callable[[Sequence[int]], int]
+"""From a row's measures: the number of samples that it is split into."""
+
+
 class Consumer(Protocol):
     """What a family has to say about its sources."""
 
     def measurer_for(self, source: Source) -> Measurer: ...
 
     def row_filter(self, source: Source) -> RowFilter | None: ...
+
+    def splitter(self) -> CountPieces | None: ...
 
     def cacher(self) -> Cacher | None: ...
 
@@ -71,11 +77,13 @@ class Shard:
     index: Job
     summary: Summary
     rows: range | StoredRows
-    """Those that are in use."""
+    """Those that are in use, in order. One that is split comes once for each piece."""
     settings: Source | None = None
     measures: Job | None = None
     is_streamed: bool = False
     """Whether it is fetched, indexed and measured only when the run reaches it."""
+    count_pieces: CountPieces | None = None
+    """For a streamed shard, whose rows are split only as they are visited."""
 
     @property
     def num_samples(self) -> int:
@@ -91,7 +99,7 @@ class Shard:
         return self.summary.content and self._in_use(self.summary.content)
 
     def subset(self, name: str, keeps: Callable[["OpenShard", np.ndarray], np.ndarray]) -> "Shard":
-        """`keeps` gives a mask over the rows in use, and `name` all else that it depends on."""
+        """`keeps` indexes the rows in use, and `name` is all else that it depends on."""
         rows = self.rows if isinstance(self.rows, range) else self.rows.file.name
         basis = f"{(self.measures or self.index).file.name}\n{rows}\n{name}"
         if not (file := cache_file("rows-v1", basis, ".int32")).exists():
@@ -99,6 +107,16 @@ class Shard:
             with replacing(file) as scratch:
                 opened.rows[keeps(opened, opened.rows)].astype(_ROW_TYPE).tofile(scratch)
         return replace(self, rows=StoredRows(file, file.stat().st_size // _ROW_TYPE.itemsize))
+
+    def split(self, count_pieces: CountPieces) -> "Shard":
+        def repeats(opened: OpenShard, rows: np.ndarray) -> np.ndarray:
+            measures = opened.measures
+            assert measures
+            return np.arange(len(rows)).repeat([count_pieces(measures[row]) for row in rows])
+
+        if self.is_streamed:
+            return replace(self, count_pieces=count_pieces)
+        return self.subset("pieces", repeats)
 
     def _in_use(self, digest: str) -> str:
         if self.num_samples == self.summary.num_rows:
@@ -119,7 +137,14 @@ class OpenShard:
         self._problems = self.index.problems | (self.measures.problems if self.measures else {})
         self.rows = np.array(rows) if isinstance(rows, range) else np.fromfile(rows.file, _ROW_TYPE)
 
-    def visit(self, position: int, source: int, turn: int, entropy: tuple[int, ...]) -> Visit:
+    def visit(
+        self,
+        position: int,
+        source: int,
+        turn: int,
+        entropy: tuple[int, ...],
+        step: int | None = None,
+    ) -> Visit:
         shard, row = self._shard, int(self.rows[position])
         measures = self.measures[row] if self.measures else ()
         problem, is_filtered = self._problems.get(row, ("", False))
@@ -127,6 +152,9 @@ class OpenShard:
         return Visit(
             *(shard.reader, row, key, members, turn, entropy, source, shard.settings),
             *(measures, problem, is_filtered, row not in self.index.problems),
+            step=step,
+            piece=position - int(self.rows.searchsorted(self.rows[position])),
+            num_pieces=shard.count_pieces(measures) if shard.count_pieces else 1,
         )
 
     def __iter__(self) -> Iterator[Visit]:

@@ -51,7 +51,7 @@ class ShuffledStream:
         """Its number of samples."""
         return len(self._place_of(0).turns)
 
-    def visit(self, turn: int) -> Visit:
+    def visit(self, turn: int, step: int | None = None) -> Visit:
         if turn not in self._place.turns:
             self._load(self._place_of(turn))
         place, at = self._place, turn - self._place.turns.start
@@ -59,7 +59,7 @@ class ShuffledStream:
             self._fetch_meanwhile(self._place_of(place.turns.stop))
         shard, position, sample = self._order[at].tolist()
         entropy = (_SAMPLE_DRAWS, *self._entropy, place.epoch, sample)
-        return self._opened[shard].visit(position, self._number, turn, entropy)
+        return self._opened[shard].visit(position, self._number, turn, entropy, step)
 
     def _place_of(self, turn: int) -> _Place:
         epoch, position = divmod(turn, self._num_samples)

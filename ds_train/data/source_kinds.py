@@ -9,6 +9,7 @@ from ds_train.data.sources.folders.kinds import FolderWithLayout, ImageFolder, M
 from ds_train.data.sources.kind import TABLES, SourceKind, SourcePath
 from ds_train.data.sources.remote import limit_in_bytes
 from ds_train.data.sources.tables.kinds import HubDataset, RemoteParquet, SavedDataset, TableFiles
+from ds_train.data.sources.tables.text_files import TextFiles
 from ds_train.data.sources.tar import TarShards
 from ds_train.errors import SourceError
 from ds_train.recipe.data_schema import Source
@@ -24,6 +25,7 @@ KINDS: tuple[type[SourceKind], ...] = (
     TableFiles,
     MetaFiles,
     ImageFolder,
+    TextFiles,
 )
 READING_KEYS = frozenset(key for kind in KINDS for key in kind.keys)
 
@@ -35,7 +37,8 @@ def locate(source: Source) -> SourceKind:
             return found.in_split(source.split)
     raise SourceError(
         f"{source.path} has no .tar shards, and is not a folder of images or a dataset's folder. "
-        f"For images, name their folder; for a table, its {', '.join(TABLES)} files."
+        f"For images, name their folder; for a table, its {', '.join(TABLES)} files; for plain "
+        "text, its .txt files."
     )
 
 

@@ -225,6 +225,27 @@ def partition(parameter: Any) -> tuple[Tensor, int]:
     return parameter.ds_tensor.data[: parameter.ds_numel - start], start  # without padding
 
 
+def storage_of(parameter: Any) -> Tensor:
+    """What the model's next forward pass takes its values from."""
+    return parameter.ds_tensor if is_partitioned(parameter) else parameter
+
+
+@torch.no_grad()
+def release_gathered(engine: Engine, after_forward_alone: bool) -> None:
+    """At stage 3, so that the trained weights are gathered anew. It works between micro-batches."""
+    if engine.zero_optimization_stage() < 3:
+        return
+    zero = engine.optimizer
+    zero._partition_all_parameters()
+    for parameter in engine.module.parameters():
+        if parameter.requires_grad:
+            parameter.ds_secondary_tensor = None
+    # Prefetching follows a recorded pass. One without a backward pass would be found wrong by the
+    # next, time after time, and nothing would ever be prefetched.
+    if after_forward_alone and (coordinator := zero._get_param_coordinator()).is_record_trace():
+        coordinator._invalidate_trace()
+
+
 def fragment(engine: Engine, parameter: Any) -> Fragment | None:
     """None where other ranks hold all of the parameter, as happens below stage 3."""
     if is_partitioned(parameter):

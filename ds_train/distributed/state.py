@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Literal
 
 import torch
@@ -18,15 +19,19 @@ from ds_train.checkpoint.weights import Weights
 from ds_train.distributed import internals
 from ds_train.distributed.internals import Engine
 from ds_train.distributed.ranks import Ranks
+from ds_train.errors import UserError
 from ds_train.nn.execution.transfer import copy_stream
 from ds_train.nn.inventory import Inventory
+from ds_train.nn.reference import Reference
 
 ADAM_STATE: tuple[Literal["exp_avg"], Literal["exp_avg_sq"]] = ("exp_avg", "exp_avg_sq")
 _PIECE = 2**24  # elements
 
 
 class ShardedState:
-    def __init__(self, engine: Engine, ranks: Ranks, ema_decay: float | None) -> None:
+    def __init__(
+        self, engine: Engine, ranks: Ranks, ema_decay: float | None, has_reference: bool = False
+    ) -> None:
         self._engine = engine
         self._ranks = ranks
         self._dtype = internals.weight_type(engine)
@@ -49,19 +54,27 @@ class ShardedState:
         if ema_decay is not None:
             self._ema = {master: torch.zeros_like(master) for master in self._parts}
         self._is_swapped = False
+        self.reference = None
+        if has_reference:
+            held = {name: internals.storage_of(self._tensors[name]) for name in self.trained}
+            self.reference = Reference(
+                engine.module, held, partial(internals.release_gathered, engine)
+            )
         self.updates = UpdateLock(ranks.device)
         optimizer.register_step_pre_hook(self.updates.begin_update)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return ("weights", *ADAM_STATE, "ema") if self._ema else ("weights", *ADAM_STATE)
+        optional: dict[Kind, object] = {"ema": self._ema, "reference": self.reference}
+        return "weights", *ADAM_STATE, *filter(optional.get, optional)
 
     def numel(self, names: Iterable[str]) -> int:
         """Over all ranks."""
         return sum(math.prod(self.shapes[name]) for name in names)
 
     def load(self, kind: Kind, source: Weights) -> None:
-        """Tensors that `source` lacks are left as they are; the EMA follows loaded weights."""
+        """Tensors that `source` lacks are left as they are; the EMA and the reference follow
+        loaded weights."""
         for name, own in self._slices(kind):
             if name in source:
                 source[name].read_into(own.values, own.start)
@@ -73,8 +86,15 @@ class ShardedState:
             internals.publish_masters(self._engine)
             for master, average in self._ema.items():
                 average.copy_(master.data)
+            if self.reference:
+                self.reference.take_current()
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        if self.reference and (now_frozen := self.frozen.intersection(checkpoint.manifest.trained)):
+            raise UserError(
+                f"optimizer: {min(now_frozen)} has been trained, so freezing it would change the "
+                "reference. Give its part a learning rate above 0, or begin a new run."
+            )
         for kind in self.kinds:
             self.load(kind, checkpoint.read(kind))
         for master, part in self._parts.items():
@@ -95,6 +115,12 @@ class ShardedState:
     def slices_to_save(self, kind: Kind) -> dict[str, Slice]:
         """Over all ranks, these cover each element once, but for the quantized tensors."""
         slices = {}
+        if kind == "reference":  # which below stage 3 is whole on every rank, as the weights are
+            whole = dict(self._slices(kind))
+            for name, (values, start) in self.slices_to_save(ADAM_STATE[0]).items():
+                own = whole[name]
+                slices[name] = Slice(own.values[start - own.start :][: len(values)], start)
+            return slices
         for name, own in self._slices(kind):
             tensor = self._tensors[name]
             if not (tensor.requires_grad or internals.is_partitioned(tensor)):  # others hold it too
@@ -166,7 +192,13 @@ class ShardedState:
     def _slices(self, kind: Kind) -> Iterator[tuple[str, Slice]]:
         for name, tensor in self._tensors.items():
             first = self._inventory.first_element(name)
-            if tensor.requires_grad:
+            if tensor.requires_grad and self.reference and kind == "reference":
+                values, start = _held(tensor)
+                yield (
+                    name,
+                    Slice(self.reference.values[name].view(-1)[: len(values)], first + start),
+                )
+            elif tensor.requires_grad:
                 if fragment := internals.fragment(self._engine, tensor):
                     values = self._buffer(kind, fragment.master)[fragment.in_master]
                     yield name, Slice(values, first + fragment.start)

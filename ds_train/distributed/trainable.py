@@ -39,7 +39,7 @@ def part_of(family: Family[Any], name: str, settings: LoraSection | None) -> str
 
 
 def add_adapters(model: nn.Module, family: Family[Any], settings: LoraSection) -> None:
-    if settings.dropout and type(family).samples_of_rows is Family.samples_of_rows:
+    if settings.dropout and not family.implements("samples_of_rows"):
         raise UserError(f"lora.dropout: the family {family.recipe.family} has none. Set it to 0.")
     targets = _targets(model, family, settings)
     for pattern in settings.ranks:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ds_train.data.preferences import is_pair, sides
 from ds_train.data.samples import Sample, Skipped, Visit
 from ds_train.errors import SkipSample, UserError
 from ds_train.family import Family
@@ -41,13 +42,19 @@ def read_case(family: Family[Any], given: Visit | Prompt, prepare: Prepare | Non
     """May raise `SkipSample`."""
     if isinstance(given, Visit) and not given.is_readable:
         raise SkipSample(given.problem)
-    case = family.case(given.read()) if isinstance(given, Visit) else Case(given)
+    case = family.case(_read(family, given)) if isinstance(given, Visit) else Case(given)
     case = prepare(case) if prepare else case
     try:
         check_prompt(family, case.prompt)
     except UserError as error:
         raise SkipSample(str(error).removesuffix(".")) from None
     return case
+
+
+def _read(family: Family[Any], visit: Visit) -> Sample:
+    """A preference pair stands for its chosen side."""
+    sample = visit.read()
+    return sides(sample, family.recipe.data.max_pixels)[0] if is_pair(sample) else sample
 
 
 def plan_jobs(

@@ -17,11 +17,16 @@ from ds_train.nn.execution.transfer import to_device
 def weighted_means(
     sums: Mapping[str, float], counts: Mapping[str, float], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """`loss` and `loss/TERM`. A term with nothing to average is left out."""
+    """`loss` and `loss/TERM`. A term with nothing to average is left out, and one that has no
+    weight keeps its own name."""
     means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
-    terms = [weights[name] * mean for name, mean in means.items()]
+    terms = [weights[name] * mean for name, mean in means.items() if name in weights]
     total = sum(terms) if terms else float("nan")
-    return {"loss": total} | {f"loss/{name}": mean for name, mean in means.items()}
+    return {"loss": total} | {logged_as(name, weights): mean for name, mean in means.items()}
+
+
+def logged_as(term: str, weights: Mapping[str, float]) -> str:
+    return f"loss/{term}" if term in weights else term
 
 
 @dataclass

@@ -85,6 +85,8 @@ def load_family(
     kind = _bundled(FAMILIES[name].family) if name in FAMILIES else _own_family(name)
     family = kind(recipe) if is_training else kind.for_inference(recipe)
     family.load_files(files)
+    if recipe.preference and is_training:
+        return _bundled("preference:PreferenceFamily")(family)
     return family
 
 

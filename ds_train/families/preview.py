@@ -36,6 +36,11 @@ def token_runs(
     return shown
 
 
+def heading(name: str) -> Shown:
+    """Before another view of the same sample."""
+    return Shown("", note=name, is_heading=True)
+
+
 def shown_mask(weights: np.ndarray) -> Shown:
     """`weights` is [latent rows, latent columns], from 0 to 1."""
     return Shown(Image.fromarray((weights * 255).round().astype(np.uint8)), note="loss mask")

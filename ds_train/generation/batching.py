@@ -7,7 +7,7 @@ itself, and keeps its own random numbers and KV cache.
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -28,6 +28,17 @@ AnyRank = Callable[[Sequence[bool]], Sequence[bool]]
 
 def alone(flags: Sequence[bool]) -> Sequence[bool]:
     return flags
+
+
+def counting_passes(decoding: Decoding[T]) -> Decoding[tuple[T, int]]:
+    passes, replies = 0, cast(Any, None)
+    while True:
+        try:
+            requests = decoding.send(replies)
+        except StopIteration as end:
+            return end.value, passes
+        del replies  # and with them the logits
+        passes, replies = passes + 1, (yield requests)
 
 
 def run_batched(

@@ -16,7 +16,7 @@ from ds_train.objectives.masked_diffusion import Diffusion
 from ds_train.recipe.family_schema import TextSampleSection
 
 Denoise = Callable[[Tensor, slice, Tensor], Decoding[Tensor]]
-"""From all ids, a block, and its places that are masked: their logits. Earlier blocks are final."""
+"""From all ids, a block, and its places that may change: their logits. Earlier blocks are final."""
 
 
 class Unmasking(NamedTuple):
@@ -28,6 +28,9 @@ class Unmasking(NamedTuple):
     """How many to commit, given the masked tokens' confidences and the passes over their block."""
     is_tempered: bool = True
     """Whether a confidence is the probability after the temperature, or the model's own."""
+    editing_threshold: float | None = None
+    """A written token gives way to another that is likelier than this."""
+    max_post_steps: int = 0
 
 
 def decode_blocks(
@@ -42,24 +45,41 @@ def decode_blocks(
     rng, size = torch.Generator().manual_seed(seed), unmasking.block_size
     length = math.ceil((len(prompt) + settings.max_tokens) / size) * size
     ids = torch.tensor([*prompt, *[unmasking.mask_id] * (length - len(prompt))])
-    is_open = torch.arange(length) >= len(prompt)
+    edits, step_limit = unmasking.editing_threshold is not None, unmasking.max_post_steps
 
     for start in range(len(prompt) // size * size, length, size):
-        block = slice(start, start + size)
+        own = torch.arange(max(start, len(prompt)), start + size)
+        is_open, post_steps = torch.ones_like(own, dtype=torch.bool), 0
         for step in itertools.count():
-            if not len(places := start + is_open[block].nonzero()[:, 0]):
-                break
-            logits = yield from denoise(ids, block, places)
+            asked = torch.arange(len(own)) if edits else is_open.nonzero()[:, 0]
+            logits = yield from denoise(ids, slice(start, start + size), own[asked])
             tokens, confidence = sample_tokens(logits, settings, rng, unmasking.is_tempered)
-            count = unmasking.commits(confidence, step)
-            chosen = confidence.argsort(descending=True, stable=True)[:count]
-            ids[places[chosen]], is_open[places[chosen]] = tokens[chosen], False
+            post_steps += not is_open.any()
+            differs = tokens != ids[own[asked]]
+            taken = _taken(confidence, is_open[asked], differs, unmasking, step)
+            ids[own[asked[taken]]], is_open[asked[taken]] = tokens[taken], False
 
-            # A committed token never changes, so nothing after a settled end token can matter.
-            settled = ids[len(prompt) :][is_open.cumsum(0)[len(prompt) :] == 0].tolist()
+            # Without editing a token is final, so nothing after a settled end token can matter.
+            is_done = (not taken.any() or post_steps > step_limit) if edits else not is_open.any()
+            settled = ids[own[is_open.cumsum(0) == 0]].tolist() if is_done or not edits else []
             if ends := [n for n, token in enumerate(settled) if token in end_ids]:
-                return settled[: ends[0]][: settings.max_tokens]
+                return ids[len(prompt) : own[ends[0]]].tolist()[: settings.max_tokens]
+            if is_done:
+                break
     return ids[len(prompt) :].tolist()[: settings.max_tokens]
+
+
+def _taken(
+    confidence: Tensor, is_open: Tensor, differs: Tensor, unmasking: Unmasking, step: int
+) -> Tensor:
+    """Which predictions a pass writes: in place of masks, and of tokens that they differ from."""
+    taken, masks = torch.zeros_like(is_open), is_open.nonzero()[:, 0]
+    if len(masks):
+        surest = confidence[masks].argsort(descending=True, stable=True)
+        taken[masks[surest[: unmasking.commits(confidence[masks], step)]]] = True
+    if unmasking.editing_threshold is not None:
+        taken |= ~is_open & differs & (confidence > unmasking.editing_threshold)
+    return taken
 
 
 def denoiser(diffusion: Diffusion) -> Denoise:

@@ -73,12 +73,21 @@ class Case:
         return cls(prompt, question.answer, question.options, fields)
 
 
-class CutAnswer(str):
+class Answer(str):
+    tokens = passes = 0
+    """Those that were written, with the end token, and the forward passes if they were counted."""
+
+
+class CutAnswer(Answer):
     """One that `sample.max_tokens` ended, and not the model."""
 
 
-def as_answer(text: str, num_tokens: int, limit: int) -> str:
-    return CutAnswer(text) if num_tokens >= limit else text
+def as_answer(text: str, num_tokens: int, limit: int, passes: int = 0) -> str:
+    if num_tokens < limit and not passes:
+        return text
+    answer = CutAnswer(text) if num_tokens >= limit else Answer(text)
+    answer.tokens, answer.passes = min(num_tokens + 1, limit), passes
+    return answer
 
 
 Output = Image | str | Mapping[str, Image | str]

@@ -107,12 +107,19 @@ class Decoder(nn.Module):
             buffer.data = buffer.data.float()
 
     def forward(
-        self, pack: Pack, inserted: tuple[Tensor, Tensor] | None = None, with_entropy: bool = False
+        self,
+        pack: Pack,
+        inserted: tuple[Tensor, Tensor] | None = None,
+        with_entropy: bool = False,
+        added: tuple[Tensor, Tensor] | None = None,
     ) -> Scores | Tensor:
-        """`inserted` gives rows of the pack, and embeddings that take the place of their own."""
+        """`inserted` gives rows of the pack, and embeddings that take the place of their own.
+        `added` gives rows, and what is added to theirs."""
         hidden = self.embed_tokens(pack.ids)
         if inserted is not None:
             hidden = hidden.index_copy(0, *inserted)
+        if added is not None:
+            hidden = hidden.index_add(0, added[0], added[1].to(hidden.dtype))
         # An empty pack has one position, for the row that stands in for it.
         positions = pack.positions if len(pack.positions) else F.pad(pack.positions, (0, 1))
         rotation = tuple(part[None] for part in self.shape.rotation(positions, hidden.dtype))

@@ -21,7 +21,7 @@ from ds_train.recipe.validation import (
     path_alone,
 )
 
-FolderLayout = Literal["auto", "files", "metadata", "folders", "pairs", "kohya"]
+FolderLayout = Literal["auto", "files", "metadata", "folders", "pairs", "preferences", "kohya"]
 ALPHA, OWN_FILE = "alpha", "file"  # a `mask` that names no folder
 MASK = "mask"  # the name of that file, as in `photo.mask.png`
 
@@ -39,8 +39,8 @@ class Source(HubSection):
     repo_type: ClassVar[str] = "dataset"
 
     path: Name
-    """A folder of images, tar shards, tables, a META file, a dataset, kohya's dataset.toml, or a
-    built-in source."""
+    """A folder of images, tar shards, tables, text files, a META file, a dataset, kohya's
+    dataset.toml, or a built-in source."""
     revision: Name | None = None
     """A branch, tag or commit of a Hub dataset. By default, the latest when the run begins."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
@@ -60,10 +60,11 @@ class Source(HubSection):
     limit: Count | None = None
     """Use only its first samples."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
-    """Of its caption files and its CSV files. By default, UTF-8."""
+    """Of its caption, text and CSV files. By default, UTF-8."""
     layout: FolderLayout = "auto"
-    """Where a folder's captions are: in files, in its metadata, in folder names, or with pairs.
-    `kohya` reads folders such as `10_dog` as their repeats and their caption."""
+    """Where a folder's captions are: in files, in its metadata, in folder names, with `pairs`
+    of edits, or with `preferences` in `chosen/` and `rejected/`. `kohya` reads folders such as
+    `10_dog` as their repeats and their caption."""
     lines: Literal["whole", "first", "each"] = "whole"
     """A folder's caption file is one caption, has it on its first line, or has one on each."""
     default_caption: str | None = None

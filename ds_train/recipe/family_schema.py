@@ -15,6 +15,7 @@ from ds_train.recipe.validation import (
     Name,
     NonNegative,
     Section,
+    Whole,
     also_reads,
 )
 
@@ -79,6 +80,11 @@ class BlockSampleSection(TextSampleSection):
     """The most denoising steps for one block. By default, as many as it has tokens."""
     threshold: Fraction = 0.95
     """Each step commits every token that is likelier than this, and at least its even share."""
+    editing_threshold: Annotated[Fraction, Field(gt=0)] | None = None
+    """For a model that has learned to edit: each step also replaces a written token where another
+    is likelier than this."""
+    max_post_steps: Whole = 16
+    """A block without masks gets one more step, and up to so many others while it is edited."""
 
 
 class Tower(HubSection):

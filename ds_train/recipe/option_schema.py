@@ -20,6 +20,7 @@ from ds_train.recipe.validation import (
     Section,
     Whole,
     also_reads,
+    one_of,
 )
 
 ExportFormat = Literal["upstream", "diffusers", "transformers", "comfyui"]
@@ -35,6 +36,23 @@ Rank = Annotated[Count, Field(le=4096)]
 
 def is_named(layer: str, pattern: str) -> bool:
     return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"*.{pattern}")
+
+
+Objective = Literal["text", "flow"]
+_BETAS: dict[Objective, float] = {"text": 0.1, "flow": 2500.0}
+
+
+class PreferenceSection(Section):
+    beta: Annotated[
+        Positive | dict[Objective, Positive], one_of("a number above 0, or one for text and flow")
+    ] = _BETAS
+    """How closely the model is held to the one that it starts from. Images need far more than
+    text, as their error is a mean. One number applies to both."""
+    supervised_weight: NonNegative = 0.0
+    """The weight of the family's usual loss on the chosen samples."""
+
+    def beta_of(self, objective: Objective) -> float:
+        return (_BETAS | self.beta)[objective] if isinstance(self.beta, dict) else self.beta
 
 
 class LoraSection(HubSection):

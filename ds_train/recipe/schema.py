@@ -13,6 +13,7 @@ from ds_train.recipe.option_schema import (
     EvaluationSection,
     FinalExportSection,
     LoraSection,
+    PreferenceSection,
     ProfileSection,
     WandbSection,
 )
@@ -122,8 +123,9 @@ class ValidationSection(Section):
     weights: Literal["auto", "raw", "ema"] = "auto"
     """Which weights are validated. `auto` is the EMA if there is one."""
     metric: Name = "loss"
-    """What makes the best checkpoint: `loss`, a `loss/TERM`, `accuracy`, one of the `metrics`, or
-    a figure that the family generates, such as `generated/det/box_iou`."""
+    """What makes the best checkpoint: `loss`, a `loss/TERM`, `preference/accuracy`, `accuracy`,
+    one of the `metrics`, or a figure that the family generates, such as
+    `generated/det/box_iou`."""
     goal: Literal["auto", "min", "max"] = "auto"
     """Which way that improves. With `auto`, only what is named a loss or an error should fall."""
     metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
@@ -215,6 +217,8 @@ class Recipe(Section):
     sample: SampleSection = SampleSection()
     lora: LoraSection | None = None
     """Train low-rank adapters, and freeze the model's own weights."""
+    preference: PreferenceSection | None = None
+    """Train on pairs of a chosen and a rejected sample, by DPO."""
     export: FinalExportSection | None = None
     """Export a checkpoint when the run has finished."""
     evaluation: EvaluationSection | None = None
@@ -257,13 +261,17 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _mapped_columns_are_read(self) -> Self:
-        known = self.columns_read()
+        if (known := self.columns_read()) is not None and self.preference:
+            known = (*known, "chosen", "rejected")
         for source in (*self.data.sources, *self.validation.sources):
             for name in source.columns:
                 if known is not None and name not in known:
+                    fix = f"Write our name, then yours. {suggest(name, known)}"
+                    if name in ("chosen", "rejected"):
+                        fix = "Give the recipe a 'preference' section."
                     raise ValueError(
                         f"the columns of {source.path} map a column to '{name}', which is never "
-                        f"read. Write our name, then yours. {suggest(name, known)}"
+                        f"read. {fix}"
                     )
         return self
 
@@ -286,6 +294,8 @@ class Recipe(Section):
                 "LoRA freezes the routers" if self.lora else f"{self.family} has no routed experts"
             )
             raise ValueError(f"optimizer.router_bias_lr: {why}. Set it to 0.")
+        if self.optimizer.router_bias_lr and self.preference:
+            raise ValueError("optimizer.router_bias_lr would change the reference. Set it to 0.")
         return self
 
     @model_validator(mode="after")

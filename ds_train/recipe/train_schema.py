@@ -105,18 +105,36 @@ class OptimizerSection(Section):
 
 
 class ScheduleSection(Section):
-    kind: Literal["constant", "cosine", "linear"] = "constant"
-    """How the learning rate moves after the warm-up."""
+    kind: Literal["constant", "cosine", "linear", "wsd"] = "constant"
+    """How the learning rate moves after the warm-up. `wsd` is warmup-stable-decay: it stays at the
+    peak, and then falls in a line."""
     warmup_steps: Whole | None = None
     """The length of the linear warm-up."""
     warmup_ratio: Fraction | None = None
     """The warm-up as a fraction of the run, instead of `warmup_steps`."""
     start: Fraction = 0.0
     """The learning rate at which the warm-up starts, as a fraction of the peak."""
+    stable_ratio: Decay | None = None
+    """The fraction of the run after which the decay begins. By default 0.8 under `wsd`, and
+    otherwise the end of the warm-up."""
     floor: Fraction = 0.0
-    """The learning rate at which `cosine` and `linear` end, as a fraction of the peak."""
+    """The learning rate at which the decay ends, as a fraction of the peak."""
     decay_ratio: Annotated[Fraction, Field(gt=0)] = 1.0
-    """The fraction of the run after which they have reached that floor."""
+    """The fraction of the run after which it has reached that floor."""
+
+    @property
+    def decay_start(self) -> float:
+        if self.stable_ratio is None:
+            return 0.8 if self.kind == "wsd" else 0.0
+        return self.stable_ratio
+
+    @model_validator(mode="after")
+    def _a_decay_follows(self) -> Self:
+        if self.stable_ratio and self.kind == "constant":
+            raise ValueError("stable_ratio needs a decay. Set schedule.kind to wsd.")
+        if self.decay_start >= self.decay_ratio:
+            raise ValueError(f"stable_ratio ({self.decay_start:g}) must lie below decay_ratio.")
+        return self
 
     @model_validator(mode="after")
     def _warmup_is_given_once(self) -> Self:

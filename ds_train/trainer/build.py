@@ -92,7 +92,7 @@ def _build_model(run: Run, watchdog: Watchdog, choice: Choice) -> tuple[Engine, 
     )
     engine = build_engine(run.family, config, choice)
     engine.register_forward_pre_hook(watchdog.mark)
-    state = ShardedState(engine, ranks, recipe.ema.decay)
+    state = ShardedState(engine, ranks, recipe.ema.decay, bool(recipe.preference))
     hardware = f"{ranks.count} x {devices.device_name(ranks.device)}, {run.precision}"
     layout = f"ZeRO-{zero.stage_on(ranks.count)} ({zero.path.name}) on {hardware}"
     layout += describe_savings(recipe, choice.experts)

@@ -33,7 +33,7 @@ class Checkpointer:
         self._unsaved = set(published.tensors if published else ())
         base = sorted(state.frozen - self._unsaved) if recipe.lora else []
         self._manifest = Manifest(
-            version=3 if published else 2 if base else 1,
+            version=4 if state.reference else 3 if published else 2 if base else 1,
             base=base,
             published_base=published,
             defaults=start.defaults,

@@ -42,6 +42,8 @@ class DiskEstimate:
         last_step: int,
     ) -> "DiskEstimate":
         each = num_trained * 4 * (3 if recipe.ema.decay is None else 4)
+        if recipe.preference:  # the reference, in the model's precision
+            each += num_trained * (2 if recipe.train.precision in ("bf16", "fp16") else 4)
         shared = frozen_bytes if recipe.lora else 0
         remaining = _num_checkpoints(recipe, planner, progress.step, last_step)
         return cls(

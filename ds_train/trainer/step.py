@@ -141,9 +141,10 @@ def lr_factor(schedule: ScheduleSection, update: int, total: int) -> float:
     warmup = schedule.warmup_steps or int(round((schedule.warmup_ratio or 0) * total, 6))
     if update < warmup:
         return schedule.start + (1 - schedule.start) * update / warmup
-    if schedule.kind == "constant":
+    begin = max(warmup, int(round(schedule.decay_start * total, 6)))
+    if schedule.kind == "constant" or update < begin:
         return 1.0
     end = int(round(schedule.decay_ratio * total, 6))
-    done = min((update - warmup) / max(end - warmup, 1), 1.0)
-    left = 1 - done if schedule.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
+    done = min((update - begin) / max(end - begin, 1), 1.0)
+    left = (1 + math.cos(math.pi * done)) / 2 if schedule.kind == "cosine" else 1 - done
     return schedule.floor + (1 - schedule.floor) * left

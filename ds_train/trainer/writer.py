@@ -89,10 +89,11 @@ class CheckpointWriter:
         if manifest.base:
             weights = held["weights"]
             held["base"] = {name: weights.pop(name) for name in manifest.base if name in weights}
-        size = sum(each[name].nbytes for each in held.values() for name in each.keys() - frozen)
+        trained = [tensors for kind, tensors in held.items() if kind != "reference"]
+        size = sum(each[name].nbytes for each in trained for name in each.keys() - frozen)
         # Better to wait for the disk than to be killed for the copy.
         copies = copies and has_host_memory_for(size, self._ranks.per_host)
-        for tensors in held.values() if copies else ():
+        for tensors in trained if copies else ():
             changing = tensors.keys() - frozen
             tensors |= {name: tensors[name].to("cpu", copy=True) for name in changing}
         thread = threading.Thread(target=self._write, args=(path, held, reading), daemon=True)

@@ -33,6 +33,15 @@ def as_it_was(name, version):
     assert values["checkpoint"].pop("keep_timed") is None
     assert not (values["lora"] or {}).pop("allow_random_base", False)
     assert not values["checkpoint"].pop("keep_base")
+    assert values.pop("preference") is values["schedule"].pop("stable_ratio") is None
+    if recipe.family == "llada_o":
+        assert not values.pop("diffusion")["complementary"]
+    if recipe.family == "llada2":
+        added = ("block_schedule", "complementary", "editing", "mask_noise")
+        assert not any([*map(values["diffusion"].pop, added), values["chat"].pop("plain_text")])
+        assert values["diffusion"].pop("weighting") == "none"
+        assert values["sample"].pop("editing_threshold") is None
+        del values["diffusion"]["mask_noise_steps"], values["sample"]["max_post_steps"]
     assert values.pop("parallel") == {"experts": 1} and not values["optimizer"].pop(
         "router_bias_lr"
     )

@@ -24,7 +24,7 @@ def model():
 def random_sample(rng):
     length = int(rng.integers(2, 40))
     prompt_length = int(rng.integers(1, length))
-    masked = sample_mask(np.arange(length) >= prompt_length, (0.3, 1), rng)
+    masked, _ = sample_mask(np.arange(length) >= prompt_length, (0.3, 1), rng)
     masked[-1] = True
     return Noised(rng.integers(0, MASK, length), masked, prompt_length)
 
@@ -66,7 +66,7 @@ def test_no_noisy_position_sees_its_own_answer(model, seed):
 
 def test_masks_follow_the_noise_range_and_spare_the_prompt():
     rng, maskable = np.random.default_rng(0), np.arange(1100) >= 100
-    masks = np.array([sample_mask(maskable, (0.3, 0.8), rng) for _ in range(300)])
+    masks = np.array([sample_mask(maskable, (0.3, 0.8), rng)[0] for _ in range(300)])
     rates = masks[:, 100:].mean(axis=1)
     assert not masks[:, :100].any()
     assert 0.25 < rates.min() < 0.35 and 0.75 < rates.max() < 0.85

@@ -31,6 +31,7 @@ class CardPart(NamedTuple):
     has_loss: bool
     is_masked: bool
     note: str
+    is_heading: bool = False
 
 
 class Card(NamedTuple):
@@ -92,7 +93,7 @@ def _pieces(parts: list[Shown]) -> Iterator[CardPart]:
     side = _TILE_SIDE if sum(isinstance(part.content, Image) for part in parts) > _FEW else _SIDE
     images, characters = MAX_IMAGES, MAX_CHARACTERS
     for part in parts:
-        content, marks = part.content, (part.has_loss, part.is_masked, part.note)
+        content, marks = part.content, (part.has_loss, part.is_masked, part.note, part.is_heading)
         if isinstance(content, str):
             yield CardPart(content[:characters], "", (0, 0), *marks)
             characters -= len(content)

@@ -59,6 +59,7 @@ img.small { image-rendering: pixelated } img.loss { border: 3px solid var(--loss
 .text img { height: 56px; margin: 2px; vertical-align: middle }
 span.loss { background: var(--loss-back); box-shadow: 0 2px var(--loss) }
 span.masked { background: var(--mask-back); box-shadow: 0 2px var(--mask) }
+.heading { display: block; margin-top: 6px; color: var(--soft); }
 .note { margin: 0 3px; padding: 0 7px; border: 1px solid var(--soft); border-radius: 9px;
   color: var(--soft); font: 11px/1.5 system-ui, sans-serif; display: inline-block }
 .legend { margin: -6px 0 10px } .legend span { padding: 0 4px; color: var(--ink) }
@@ -71,7 +72,8 @@ title="{{ piece.size | join('x') }} {{ piece.note }}" \
 class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 {%- endmacro %}
 {% macro flowing(piece) %}
-{% if piece.url %}{{ image(piece) }}{% else %}
+{% if piece.url %}{{ image(piece) }}\
+{% elif piece.is_heading %}<b class="heading">{{ piece.note }}</b>{% else %}
 <span class="{{ 'masked' if piece.is_masked else 'loss' if piece.has_loss }}">\
 {{ piece.text }}</span>
 {%- if piece.note %}<span class="note">{{ piece.note }}</span>{% endif %}

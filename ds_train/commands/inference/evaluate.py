@@ -26,7 +26,7 @@ from ds_train.evaluation.loss import LossTotals
 from ds_train.evaluation.metrics import Function, Scorer, Scores, resolve_metric, summarize
 from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.files import replacing, unused_path
-from ds_train.generation.prompts import CutAnswer
+from ds_train.generation.prompts import Answer, CutAnswer
 from ds_train.output import is_empty, not_empty
 from ds_train.previews import parts_of
 from ds_train.recipe.schema import METRICS
@@ -120,6 +120,7 @@ class _Evaluator:
         self._spec, self._metrics = replace(spec, computes_loss=LOSS in metrics), metrics
         self._family = family = self._spec.open_family()
         self._inputs, self._num_cut = source.open(family), 0
+        self._tokens = self._passes = 0
         names = [each.name for each in self._inputs.sources]
         self.source_name = "-".join(names) or Path(source.text).stem
         if self._inputs.prompts and (LOSS in metrics or GENERATED in metrics):
@@ -142,7 +143,8 @@ class _Evaluator:
         with Workers(spec, self._family, use, num_ranks) as workers:
             if scorer:
                 scored = list(self._score(workers, scorer, predictions, skips))
-                lines.append({"samples": len(scored)} | summarize(scored, scorer.names))
+                speed = {"tokens_per_pass": self._tokens / self._passes} if self._passes else {}
+                lines.append({"samples": len(scored)} | summarize(scored, scorer.names) | speed)
             if GENERATED in self._metrics:
                 scored = list(self._assess(workers, predictions, skips))
                 lines.append({"samples": len(scored)} | summarize(scored))
@@ -181,6 +183,10 @@ class _Evaluator:
                 tail |= {"seed": job.case.prompt.seed, "checkpoint": self._spec.name}
                 if isinstance(output, CutAnswer):
                     tail["is_cut"], self._num_cut = True, self._num_cut + 1
+                if isinstance(output, Answer) and output.passes:
+                    tail |= {"tokens": output.tokens, "passes": output.passes}
+                    self._tokens += output.tokens
+                    self._passes += output.passes
                 predictions.add(inputs_of(job), parts_of(output), tail)
                 advance(job.position + 1)
 

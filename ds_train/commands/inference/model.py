@@ -24,6 +24,7 @@ from ds_train.family import Assessment, EncoderUse, Family
 from ds_train.generation.batching import alone
 from ds_train.generation.prompts import Output, Prompt
 from ds_train.nn.inventory import Inventory
+from ds_train.nn.reference import Reference
 from ds_train.recipe.option_schema import LoraSection
 
 
@@ -64,12 +65,27 @@ class ModelSpec:
         return flags | ({"strength": strength} if strength != 1 else {})
 
     def open_family(self) -> Family[Any]:
+        checkpoint = self.trained.checkpoint
+        if self.has_reference and not (checkpoint and "reference" in checkpoint.manifest.kinds):
+            raise UserError(
+                f"--metric loss: {self.name} holds no reference to rank pairs by. Name a "
+                "checkpoint of the preference run, or add preference=null for the usual loss."
+            )
         family = load_family(self.trained.recipe, self.trained.files, self.computes_loss)
         self.trained.check_encoders(self.overrides, lambda: family)
         return family
 
+    @property
+    def has_reference(self) -> bool:
+        return self.computes_loss and self.trained.recipe.preference is not None
+
+    @property
+    def unmerged_lora(self) -> LoraSection | None:
+        """Beside a reference, adapters that stay apart spare a second copy of the model."""
+        return self.trained.recipe.lora if self.has_reference else self.trained.quantized_lora
+
     def weights(self, family: Family[Any]) -> Weights:
-        if self.trained.quantized_lora:
+        if self.unmerged_lora:
             return self.trained.unmerged(self.uses_ema)
         return self.trained.merged(self.uses_ema, family.published_weights).weights
 
@@ -94,7 +110,12 @@ class LoadedModel:
         devices.use_precision(precision)
         family.load_encoders_for(use, device, devices.encoder_dtype(precision))
         weights, dtype = spec.weights(family), devices.DTYPES[precision]
-        self.module = load_model(family, weights, device, dtype, spec.trained.quantized_lora)
+        self.module = load_model(family, weights, device, dtype, spec.unmerged_lora)
+        if spec.has_reference and spec.trained.checkpoint:
+            stored = spec.trained.checkpoint.read("reference")
+            reference = Reference(self.module, {n: self.module.get_parameter(n) for n in stored})
+            for name, values in reference.values.items():
+                stored[name].read_into(values.view(-1))
 
     @torch.no_grad()
     def generate(self, prompts: Iterable[Prompt]) -> Iterator[Output]:
@@ -123,7 +144,7 @@ def load_model(
     dtype: torch.dtype,
     lora: LoraSection | None = None,
 ) -> nn.Module:
-    """With `lora`, the adapters stay apart from a base that is quantized as in training."""
+    """With `lora`, the adapters stay apart from the base, which is quantized as in training."""
     with device:
         model = build_shapes(family, lora) if lora else family.build_model()
         if lora:

@@ -42,7 +42,7 @@ def read_folders(source: Source, detects: bool) -> list[Subset]:
     subsets, others = list[Subset](), list[Path]()
     for root in roots:
         folder = Folder.of_source(root, source)
-        if not is_stated and folder.layout("auto") in ("metadata", "pairs"):
+        if not is_stated and folder.layout("auto") in ("metadata", "pairs", "preferences"):
             return []
         own, unused = _subsets_in(folder)
         if source.ignore:

@@ -22,6 +22,11 @@ SIDE_OF_AN_EDIT = re.compile(
 )
 
 
+IS_A_PAIR = (
+    "it is preference data, with 'chosen' and 'rejected'; give the recipe a 'preference' section"
+)
+
+
 class NoCaption(SkipSample):
     """None of the fields is there, not even a blank one."""
 
@@ -80,7 +85,7 @@ def as_captions(value: Any, field: str) -> list[str]:
 def _refuse_other_uses(record: Mapping[str, Any]) -> None:
     """The text of such a record does not describe its image."""
     if record.get("chosen") and record.get("rejected"):
-        raise SkipSample("it is preference data, with 'chosen' and 'rejected'")
+        raise SkipSample(IS_A_PAIR)
     for key, value in record.items():
         is_file = isinstance(value, str) and re.fullmatch(r"[^:]+\.\w{3,4}", value)
         is_stored = isinstance(value, dict) and "bytes" in value

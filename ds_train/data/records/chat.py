@@ -78,6 +78,20 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def encode_plain(self, text: str) -> tuple[list[int], list[int]]:
+        """Its ids, with control tokens' names as ordinary text, and where in it each ends."""
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        controls, ids, ends = set(self.template.control_tokens.values()), list[int](), []
+        for number, (start, end) in zip(
+            encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
+            own = self._spelled(text[start:end], number) if number in controls else [number]
+            ids += own
+            ends += [end] * len(own)
+        return ids, ends
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 

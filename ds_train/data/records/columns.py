@@ -21,15 +21,16 @@ ANSWER_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 INSTRUCTIONS = ("edited_prompt_list", "instruction", "edit_prompt", "prompt")
 OF_EDITS = ("src_img", "edited_img")
 NAMED_IMAGES = ("image_list", "image_bytes", *OF_EDITS, "video")
+SIDES = ("chosen", "rejected")
 PREFERENCES = tuple(
-    f"{side}{ending}"
-    for side in ("chosen", "rejected")
-    for ending in ("", "_response", "_messages")
+    f"{side}{ending}" for side in SIDES for ending in ("", "_response", "_messages")
 )
+CONTINUES = "text_continues"
+"""Whether a row's `text` goes on in another row, and so is followed by no end token."""
 # Under these, at any depth, a number stands for a text.
 OF_TEXT = frozenset(
     (*QUESTIONS, *PASSAGES, *ANSWERS, *MESSAGE_LISTS, "texts", "system", "history", "content")
-) | {"value", "text", "user", "human", "assistant", "gpt"}
+) | {*PREFERENCES, "value", "text", "user", "human", "assistant", "gpt"}
 
 _WHOLE_CONVERSATIONS = ("input_ids", "texts", *MESSAGE_LISTS)
 # With one of these, a record teaches something even if it has no caption.

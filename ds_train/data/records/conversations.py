@@ -48,7 +48,7 @@ def conversation_in(
 ) -> list[Message] | Tokens:
     """The messages end with an answer to learn, and the user's hold an `IMAGE` for each image."""
     record = without_missing(stored)
-    _refuse_other_meanings(record)
+    refuse_other_meanings(record)
     if "input_ids" in record:
         return ready_made_tokens(record)
     messages = _listed(record, num_images) or _question_and_answer(
@@ -76,13 +76,13 @@ def _ending_with_an_answer(messages: list[Message]) -> list[Message]:
     return [*asked, Message("assistant", UNANSWERED)]
 
 
-def _refuse_other_meanings(record: dict[str, Any]) -> None:
+def refuse_other_meanings(record: dict[str, Any]) -> None:
     if key := next((key for key in _UNSUPPORTED if unpacked(record.get(key))), None):
         raise SkipSample(f"it has {key}, which is not supported")
     if key := next((key for key in columns.PREFERENCES if record.get(key)), None):
         raise SkipSample(
-            f"it is preference data, with '{key}'; to learn its chosen answers, name their column "
-            "in the source's 'columns'"
+            f"it is preference data, with '{key}'; give the recipe a 'preference' section or, to "
+            "learn its chosen answers alone, name their column in the source's 'columns'"
         )
     for key in ("label", "kto_tag"):
         verdict = str(record.get(key)).lower()
@@ -105,7 +105,7 @@ def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
     answer = next((key for key in columns.ANSWERS if key in record), None)
     key = next((key for key in ("texts", *columns.MESSAGE_LISTS) if key in record), None)
     if key is None:
-        if not any(_are_messages(record.get(each)) for each in ("prompt", answer or "")):
+        if not any(are_messages(record.get(each)) for each in ("prompt", answer or "")):
             return None
         key = "prompt"
     messages = _said(record, key, "user", num_images) if key in record else []
@@ -115,7 +115,7 @@ def _listed(record: dict[str, Any], num_images: int) -> list[Message] | None:
     return context + (_said(record, answer, "assistant", num_images) if answer else [])
 
 
-def _are_messages(value: Any) -> bool:
+def are_messages(value: Any) -> bool:
     items = unpacked(value)
     return isinstance(items, list) and any(
         isinstance(item, dict) and ("role" in item or "from" in item) for item in items
@@ -124,7 +124,7 @@ def _are_messages(value: Any) -> bool:
 
 def _said(record: dict[str, Any], key: str, role: str, num_images: int) -> list[Message]:
     """A list of messages, or one text in that role."""
-    if key in ("prompt", *columns.ANSWERS) and not _are_messages(record[key]):
+    if key in ("prompt", *columns.ANSWERS) and not are_messages(record[key]):
         return [Message(role, as_text(record[key]))]
     return read_messages(record[key], key, num_images)
 

@@ -13,6 +13,8 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 from pillow_heif import register_heif_opener
 
 from ds_train.data.records.buckets import Size
+from ds_train.data.records.captions import IS_A_PAIR
+from ds_train.data.records.columns import SIDES
 from ds_train.data.records.parsing import Member
 from ds_train.errors import SkipSample, UserError, first_line
 
@@ -117,11 +119,22 @@ def all_images(members: Mapping[str, Member], max_pixels: int) -> list[str]:
     return [checked_image(f, members, max_pixels) for f in in_numeric_order(_candidates(members))]
 
 
+def ranked_images(members: Mapping[str, Member]) -> list[str]:
+    """The fields of a preference pair's chosen and rejected image, or none."""
+    for names in (SIDES, ("good_image", "bad_image")):
+        fields = [f for name in names for f in members if f.rpartition(".")[0] == name]
+        if len(images := [*filter(is_image, fields)]) == len(names):
+            return images
+    return []
+
+
 def _candidates(members: Mapping[str, Member]) -> list[str]:
     """Of preference data's `good_image` and `bad_image`, only the first is learned."""
     fields = [field for field in members if is_image(field)]
     if len(fields) == 1:
         return fields
+    if any(field.startswith(SIDES) for field in ranked_images(members)):
+        raise SkipSample(IS_A_PAIR)
     plain = [field for field in fields if "." not in field]
     if len(plain) > 1 or (plain and any(map(_OF_AN_EDIT.match, fields))):
         raise _several(fields)

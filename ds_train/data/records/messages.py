@@ -63,6 +63,11 @@ def read_messages(value: Any, key: str, num_images: int) -> list[Message]:
     return messages
 
 
+def role_of(item: dict[str, Any]) -> str | None:
+    role = _ROLES.get(str(item.get("role") or item.get("from")).lower())
+    return "assistant" if role == _CALL else role
+
+
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     tools = _objects(value or [], "tools")
     return tuple(t if "function" in t else {"type": "function", "function": t} for t in tools)

@@ -15,11 +15,12 @@ from ds_train.data.records.captions import SIDE_OF_AN_EDIT
 from ds_train.data.records.images import in_numeric_order, is_image
 from ds_train.data.records.pairs import with_pair_columns
 from ds_train.data.records.parsing import Spelled, unpacked
-from ds_train.errors import SkipSample, SourceError, suggest
+from ds_train.errors import FilteredOut, SkipSample, SourceError, suggest
 
 ImageRef = bytes | Path
 IMAGE_PARTS = ("image", "image_url", "input_image")
 IS_A_URL = "its image is a URL; download it, and give its path"
+_IMAGE_ENDINGS = ("", "_image", "_img", "_path", "_file_name")
 _MARK = "\udfff"  # which no valid text holds
 _MARKED_NUMBER = re.compile(r'"\\udfff([-+.\deE]+)"')
 _BASE64 = re.compile(r"data:[^,]*;base64,(.*)|([A-Za-z0-9+/\s]{80,}={0,2})", re.DOTALL)
@@ -57,11 +58,12 @@ class Normalizer:
     def split(self, stored: Mapping[str, Any], declared: Collection[str] = ()) -> Record:
         """`declared` are the columns that a dataset states to be images."""
         record = self.renamed(stored)
+        ranked = self._take_ranked_images(record)
         declared = [name for name in declared if name in record]
         paths = (record.get(key) for key in self._mapped_images() or columns.NAMES)
         path = next((each for each in paths if isinstance(each, str)), "")
         if not declared and _names_an_image(path) and (name := self._lone_path(record)):
-            return Record(record, {"png": self._path(name)}, name)
+            return Record(record, {"png": self._path(name), **ranked}, name)
         named: Iterable[str] = self.named
         if not any(record.get(key) for key in columns.IMAGES):
             record = with_pair_columns(record)
@@ -72,7 +74,7 @@ class Normalizer:
         main = self._main_columns(record, declared, has_others=any(others.values()))
         given = [record.pop(column) for column in main if column in record]
         values = _as_list(next(filter(None, given), [])) or _inline_images(record)
-        images = _by_field([self._image(value) for value in values if value])
+        images = _by_field([self._image(value) for value in values if value]) | ranked
         for name, value in others.items():
             listed = [self._image(item) for item in _as_list(value) if item]
             images |= _by_field([each for item in listed for each in _frames(item)], f"{name}.")
@@ -82,12 +84,34 @@ class Normalizer:
         """What the user has chosen hides the columns that could be read in its place."""
         origins = {ours: column_named(theirs, stored) or theirs for ours, theirs in self.columns}
         hidden = {*origins.values(), *columns.rivals(origins)}
-        if "chosen" in hidden:
+        if "chosen" in hidden and origins.keys().isdisjoint(columns.SIDES):
             hidden |= set(columns.PREFERENCES)
         if not origins.keys().isdisjoint(columns.IMAGES):
             hidden |= set(filter(SIDE_OF_AN_EDIT.fullmatch, stored)) - set(self.named)
         record = {name: value for name, value in stored.items() if name not in hidden}
         return record | {ours: stored.get(theirs) for ours, theirs in origins.items()}
+
+    def _take_ranked_images(self, record: dict[str, Any]) -> dict[str, ImageRef]:
+        """Those of a preference pair, unless the user has chosen one image."""
+        spellings = [[side + end for side in columns.SIDES] for end in _IMAGE_ENDINGS]
+        if "label_0" in record and not self._mapped_images():  # Pick-a-Pic's
+            spellings.append(["jpg_0", "jpg_1"])
+        for names in spellings:
+            if all(self._holds_image(record.get(name)) for name in names):
+                if names[0] == "jpg_0" and str(record["label_0"]) not in ("1", "1.0"):
+                    if str(record["label_0"]) not in ("0", "0.0"):
+                        raise FilteredOut("its 'label_0' prefers neither image")
+                    names.reverse()
+                images = (self._image(record.pop(name)) for name in names)
+                return dict(zip((f"{side}.png" for side in columns.SIDES), images, strict=True))
+        return {}
+
+    def _holds_image(self, value: Any) -> bool:
+        """And no answer, which may end with a file's name too."""
+        if isinstance(value, str):
+            is_name = _names_an_image(value) and (" " not in value or self._exists(value))
+            return is_name or value.startswith("data:image/")
+        return isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
 
     def _lone_path(self, record: dict[str, Any]) -> str:
         is_stored = any(not isinstance(record.get(key), str | None) for key in columns.IMAGES)
@@ -221,7 +245,7 @@ def _as_list(value: Any) -> list[Any]:
 
 def _inline_images(record: dict[str, Any]) -> list[Any]:
     """Those named inside messages, as in {"type": "image", "image": "cat.jpg"}."""
-    lists = (unpacked(record.get(key)) for key in (*columns.MESSAGE_LISTS, "prompt"))
+    lists = (unpacked(record.get(key)) for key in (*columns.MESSAGE_LISTS, "prompt", "chosen"))
     return [
         part
         for message in next((each for each in lists if isinstance(each, list)), [])

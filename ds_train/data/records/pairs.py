@@ -1,4 +1,4 @@
-"""Matches each image before an edit with the one after it, and with its instruction, by name."""
+"""Matches images by name, and with their text: the two sides of an edit, or of a preference."""
 
 import posixpath
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ds_train.data.records.columns import SIDES
 from ds_train.data.records.images import is_image
 
 BEFORE, AFTER, WORDS = "src_img", "edited_img", "instruction"
@@ -21,6 +22,12 @@ _FOLDER = re.compile(rf"(?:^|(?<=/)){_ROLE}/", re.IGNORECASE)
 _ENDING = re.compile(rf"(?:^|(?<=/)|[._ -]){_ROLE}$", re.IGNORECASE)
 _BEGINNING = re.compile(rf"(?:^|(?<=/)){_ROLE}[._ -](?=[^/]+$)", re.IGNORECASE)
 _COLUMN = re.compile(rf"{_ROLE}(?:_path|_file_name)?", re.IGNORECASE)
+
+_RANK = re.compile(
+    r"(?:^|(?<=/))(?:(?P<chosen>chosen)|(?P<rejected>rejected)"
+    r"|(?P<instruction>prompts?|captions?))/",
+    re.IGNORECASE,
+)
 
 Group = dict[str, list[str]]  # file names by role
 
@@ -59,8 +66,17 @@ def match_implied_pairs(images: list[str], texts: list[str]) -> list[Group]:
     return [group for group in groups.values() if BEFORE in group or AFTER in group]
 
 
-def is_pair(group: Group) -> bool:
-    return len(group.get(BEFORE, ())) == len(group.get(AFTER, ())) == 1
+def match_ranked(images: list[str], texts: list[str]) -> list[Group]:
+    """As `chosen/a.png` and `rejected/a.png`, with `a.txt` beside one or above them."""
+    groups, wordings = _grouped(images, _RANK.search), _grouped(texts, _RANK.search)
+    for key, group in groups.items():
+        beside = wordings.get(key, {})
+        group[WORDS] = [name for role in (WORDS, *SIDES) for name in beside.get(role, [])]
+    return [group for group in groups.values() if not group.keys().isdisjoint(SIDES)]
+
+
+def is_pair(group: Group, roles: tuple[str, ...] = (BEFORE, AFTER)) -> bool:
+    return all(len(group.get(role, ())) == 1 for role in roles)
 
 
 def with_pair_columns(record: Mapping[str, Any]) -> dict[str, Any]:

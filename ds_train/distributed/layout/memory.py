@@ -205,7 +205,7 @@ class Estimator:
         meta_model = self.meta_model_for(choice.experts)
         state = ZeroState(meta_model.weights, config, gpus.count)
         size, has_ema = devices.encoder_dtype(self.precision).itemsize, recipe.ema.decay is not None
-        lasting = state.held(has_ema)
+        lasting = state.held(has_ema, bool(recipe.preference))
         lasting += [Item(name, numel * size) for name, numel in self.meta_family.encoders.items()]
         if buffers := state.buffers():
             lasting.append(Item("ZeRO's buffers", buffers))

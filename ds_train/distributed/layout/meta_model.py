@@ -14,6 +14,7 @@ from ds_train.errors import UserError
 from ds_train.family import EncoderUse, Family
 from ds_train.nn.experts import Exchange, Splits
 from ds_train.nn.inventory import Inventory
+from ds_train.nn.reference import Reference
 from ds_train.recipe.option_schema import LoraSection
 
 META = torch.device("meta")
@@ -94,6 +95,7 @@ class MetaModel:
             for parameter in module.parameters(recurse=isinstance(module, family.blocks)):
                 units.setdefault(parameter, name)
         inventory, weights = Inventory(model), []
+        Reference(model, {})  # shapes are the same under any weights
         parts = {name: part_of(family, name, lora) for name in inventory.parameters}
         for name, each in stored_parameters(model).items():
             if each.is_floating_point():  # DeepSpeed leaves the buffers as they are
@@ -137,6 +139,5 @@ class MetaFamily:
                 self.encoders[name] = sum(each.numel() for each in encoder.parameters())
         except UserError as error:
             self.refusal, self.gap = error, "an encoder could not be opened."
-        has_encoders = type(family).load_encoders is not Family.load_encoders
-        if has_encoders and type(family).sketch_encoders is Family.sketch_encoders:
+        if family.implements("load_encoders") and not family.implements("sketch_encoders"):
             self.gap = "the family has no sketch_encoders."

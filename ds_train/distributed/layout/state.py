@@ -69,11 +69,14 @@ class ZeroState:
             between += 2 * numel
         return units
 
-    def held(self, has_ema: bool) -> list[Item]:
+    def held(self, has_ema: bool, has_reference: bool = False) -> list[Item]:
         """What stays from one micro-batch to the next."""
         master = _FP32 * self._share(self._trained, self._ranks)
         weights = self._bytes(self._weights, self._ranks if self.stage == 3 else 1)
         items = [Item("weights", weights, self.offloads_weights)]
+        if has_reference:
+            copy = self._bytes(self._trained, self._ranks if self.stage == 3 else 1)
+            items.append(Item("reference", copy, self.offloads_weights))
         if (per_host := self.settings.get("zero_hpz_partition_size", 1)) > 1:
             copy = self._bytes(self._weights, per_host)
             items.append(Item("weights' hybrid copy", copy, self.offloads_weights))

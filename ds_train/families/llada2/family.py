@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,16 +13,18 @@ from ds_train.checkpoint.weights import Weights
 from ds_train.data.records.chat import Chat
 from ds_train.data.records.questions import read_question
 from ds_train.data.samples import Cost, Sample, Visit
+from ds_train.data.shards import CountPieces
 from ds_train.errors import UserError
 from ds_train.families import backbones
 from ds_train.families.batched import BatchedFamily
 from ds_train.families.llada2.architecture import describe
 from ds_train.families.llada2.convert import open_published
 from ds_train.families.llada2.data import Batch, BatchMaker, Example, refuse_images
+from ds_train.families.llada2.documents import count_pieces, is_document, piece_of
 from ds_train.families.llada2.generate import answer, prompt_ids, serve
-from ds_train.families.llada2.losses import masked_losses, rows_of_terms, term_weights
+from ds_train.families.llada2.losses import masked_losses, term_counts, term_weights
 from ds_train.families.llada2.recipe import Llada2Recipe
-from ds_train.families.preview import token_runs
+from ds_train.families.preview import heading, token_runs
 from ds_train.family import Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.generation.prompts import Case, Prompt
@@ -29,6 +32,7 @@ from ds_train.nn import layers
 from ds_train.nn.attention.patterns import Segments, Visibility, count_pairs
 from ds_train.nn.decoder import Decoder, DecoderShape
 from ds_train.objectives.masked_diffusion import Diffusion
+from ds_train.recipe.option_schema import Objective
 
 # The first that a parameter's name contains applies; the others are embeddings and the head.
 _PARTS = {
@@ -59,7 +63,7 @@ class Llada2(BatchedFamily[Llada2Recipe]):
             settings.block_size if settings.attention == "block" else None,
             shift=int(settings.labels == "shifted"),
         )
-        self.batches = BatchMaker(self.recipe, self.chat, self.diffusion)
+        self.batches = BatchMaker(self.recipe, self.chat, self.diffusion, self.config.hidden_size)
 
     def save_files(self, folder: Path) -> None:
         values = {"language": backbones.values_of(self.config)}
@@ -71,29 +75,48 @@ class Llada2(BatchedFamily[Llada2Recipe]):
         return json.dumps(["llada2 1", self.chat.fingerprint(), ids, fill])
 
     def measure(self, sample: Sample) -> Sequence[int]:
-        tokens, _ = self.batches.tokenize(sample)
-        return len(tokens.ids), int(tokens.supervised.argmax())
+        return self.batches.measure(sample)
+
+    def splitter(self) -> CountPieces:
+        return count_pieces
 
     def cost(self, visit: Visit) -> Cost:
-        length, prompt_length = visit.measures
-        rows = sum(map(len, self.diffusion.halves(length, prompt_length)))
-        masked = (length - prompt_length) * sum(self.recipe.diffusion.noise) / 2
-        work = self.decoder.flops(rows, length**2, masked)
-        return Cost(length, work, "conversations", f"up to {2 ** (length - 1).bit_length()} tokens")
+        settings, is_text = self.recipe.diffusion, is_document(visit.measures)
+        length, prompt_length = (piece_of(visit).length, 1) if is_text else visit.measures
+        diffusion = self.diffusion.with_blocks_of(settings.scheduled_size(visit.step))
+        rows = diffusion.num_rows(length, prompt_length, settings.num_copies)
+        scored = 1 if settings.complementary else sum(settings.noise) / 2
+        scored += 0.75 * bool(settings.editing)
+        pairs = length**2 * (1 + settings.num_copies) / 2
+        work = self.decoder.flops(rows, pairs, (length - prompt_length) * scored)
+        group = "plain text" if is_text else "conversations"
+        return Cost(length, work, group, f"up to {2 ** (length - 1).bit_length()} tokens")
 
     def encode(self, sample: Sample) -> Example:
         return self.batches.encode(sample)
 
     def show(self, sample: Sample, encoded: Example) -> Sequence[Shown]:
-        ids, masked, _ = encoded.noised
-        return token_runs(self.chat.tokenizer, ids, has_loss=masked, is_masked=masked)
+        noised, tokenizer = encoded.noised, self.chat.tokenizer
+        shown = token_runs(tokenizer, noised.ids, noised.masked, noised.masked)
+        if (masked := noised.complement) is not None:
+            shown += [
+                heading("the inverse mask"),
+                *token_runs(tokenizer, noised.ids, masked, masked),
+            ]
+        if edited := noised.edited:
+            is_masked = encoded.maskable & ~edited.scored
+            ids = np.where(is_masked, noised.ids, edited.ids)
+            shown += [
+                heading("a draft to edit"),
+                *token_runs(tokenizer, ids, edited.scored, is_masked),
+            ]
+        return shown
 
     def collate(self, samples: Sequence[Example]) -> Batch:
         return self.batches.collate(samples)
 
     def counts(self, batch: Batch) -> Mapping[str, float]:
-        terms = rows_of_terms(batch, self.recipe.diffusion.confidence)
-        return {term: int(rows.sum()) for term, rows in terms.items()}
+        return term_counts(batch, self.recipe.diffusion)
 
     def flops(self, batch: Batch) -> float:
         pattern = batch.pack.pattern
@@ -128,10 +151,13 @@ class Llada2(BatchedFamily[Llada2Recipe]):
         return {"": backbones.dense_weights("model.backbone", model.backbone, self.config)}
 
     def losses(self, model: nn.Module, inputs: Batch) -> Losses:
-        return masked_losses(model, inputs, self.recipe.diffusion.confidence)
+        return masked_losses(model, inputs, self.recipe.diffusion)
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return term_weights(counts, self.recipe.diffusion.confidence)
+        return term_weights(counts, self.recipe.diffusion)
+
+    def preference_terms(self) -> Mapping[str, Objective]:
+        return {"answer": "text", "fill": "text"}
 
     def decoding(self, prompt: Prompt, seed: int) -> Decoding[str]:
         return answer(prompt_ids(prompt, self.chat), seed, self.batches, self.recipe.sample)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ds_train.data.records.chat import Chat
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.llada2.data import BatchMaker
-from ds_train.generation.batching import Decoding
+from ds_train.generation.batching import Decoding, counting_passes
 from ds_train.generation.block_diffusion import Unmasking, decode_blocks, denoiser
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
 from ds_train.generation.kv_cache import KVCache
@@ -20,8 +20,9 @@ def answer(
 ) -> Decoding[str]:
     diffusion, ends = batches.diffusion, batches.end_ids
     unmasking = unmasking_of(diffusion.mask_id, batches.settings.block_size, settings)
-    written = yield from decode_blocks(denoiser(diffusion), ids, ends, unmasking, settings, seed)
-    return as_answer(batches.chat.decode(written), len(written), settings.max_tokens)
+    decoding = decode_blocks(denoiser(diffusion), ids, ends, unmasking, settings, seed)
+    written, passes = yield from counting_passes(decoding)
+    return as_answer(batches.chat.decode(written), len(written), settings.max_tokens, passes)
 
 
 def serve(
@@ -48,4 +49,5 @@ def unmasking_of(mask_id: int, block_size: int, settings: BlockSampleSection) ->
         share = block_size // steps + (step < block_size % steps)
         return max(share, int((confidence > settings.threshold).sum()))
 
-    return Unmasking(mask_id, block_size, count)
+    editing = settings.editing_threshold, settings.max_post_steps
+    return Unmasking(mask_id, block_size, count, True, *editing)

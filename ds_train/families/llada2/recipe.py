@@ -1,5 +1,6 @@
 """LLaDA2's recipe keys, and the sizes that follow from them."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
@@ -9,7 +10,16 @@ from pydantic import model_validator
 from ds_train.data.records import columns
 from ds_train.recipe.family_schema import BlockSampleSection, ChatSection
 from ds_train.recipe.schema import ModelSection, Recipe
-from ds_train.recipe.validation import Count, Fraction, Location, Name, NonNegative, Section, Whole
+from ds_train.recipe.validation import (
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+)
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,29 @@ class Llada2Model(ModelSection):
 
 class Llada2Chat(ChatSection):
     max_tokens: Count = 2048
-    """The longest sample, with its EOS padding."""
+    """The longest sample, with its EOS padding. Plain text is split into pieces of this length."""
+    plain_text: bool = True
+    """Learn a sample that is one text, and no conversation. With false, it is skipped."""
+
+
+class BlockStage(Section):
+    block_size: Count
+    """Tokens per block. At `chat.max_tokens` it is full attention, without a clean copy."""
+    steps: Count
+    """How long it lasts."""
+
+
+class EditingSection(Section):
+    replaced: tuple[Fraction, Fraction] = (0.0, 0.3)
+    """The range from which each sample takes the share of its visible tokens that are replaced."""
+    weight: Positive = 1.0
+    """The weight of the mean loss of the visible tokens."""
+
+    @model_validator(mode="after")
+    def _some_are_replaced(self) -> Self:
+        if self.replaced[0] > self.replaced[1] or not self.replaced[1]:
+            raise ValueError("replaced must run from low to high, and reach above 0.")
+        return self
 
 
 class DiffusionSection(Section):
@@ -124,10 +156,24 @@ class DiffusionSection(Section):
     """Block diffusion, or one noisy sequence in which every token sees every other."""
     block_size: Count = 32
     """Tokens per block, counted from the start of the prompt."""
+    block_schedule: tuple[BlockStage, ...] = ()
+    """Other sizes, with which the run begins. Validation and decoding always take `block_size`."""
     labels: Literal["same", "shifted"] = "same"
     """Whether a position predicts its own token, or the next, as a causal backbone already does."""
     noise: tuple[Fraction, Fraction] = (0.3, 0.8)
     """The range from which each sample takes its mask rate."""
+    weighting: Literal["none", "inverse_rate"] = "none"
+    """With `inverse_rate`, a masked token weighs 1/t for the mask rate t, and the mean is over all
+    tokens that could be masked. Preference tuning always does so."""
+    complementary: bool = False
+    """Also train on each sample with the inverse mask, so that every token is scored once."""
+    editing: EditingSection | None = None
+    """Also learn to restore replaced tokens, as LLaDA2.1 does."""
+    mask_noise: NonNegative = 0.0
+    """The deviation of Gaussian noise on the embeddings of masked tokens, in the first step. It is
+    for a new mask token, whose embedding may be near zero."""
+    mask_noise_steps: Count = 100
+    """That noise falls in a line to nothing over so many steps."""
     confidence: NonNegative = 0.0
     """The weight of the entropy of correct predictions, which lets decoding commit more at once."""
     fill: Literal["block", "full"] = "block"
@@ -138,8 +184,26 @@ class DiffusionSection(Section):
     fill_blocks: Whole = 0
     """Whole blocks of padding beyond that boundary."""
 
+    @property
+    def num_copies(self) -> int:
+        """The noisy ones of each sample."""
+        return 1 + self.complementary + bool(self.editing)
+
+    def scheduled_size(self, step: int | None) -> int | None:
+        """After so many steps. None once `block_size` applies."""
+        if step is None:
+            return None
+        ends = itertools.accumulate(stage.steps for stage in self.block_schedule)
+        stages = zip(self.block_schedule, ends, strict=True)
+        return next((stage.block_size for stage, end in stages if step < end), None)
+
+    def mask_noise_at(self, step: int | None) -> float:
+        return 0.0 if step is None else self.mask_noise * max(1 - step / self.mask_noise_steps, 0)
+
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
+        if self.block_schedule and self.attention == "full":
+            raise ValueError("block_schedule needs 'attention: block'.")
         if self.noise[0] > self.noise[1]:
             raise ValueError("noise must run from low to high.")
         if self.fill == "full" and self.fill_blocks:
@@ -169,7 +233,8 @@ class Llada2Recipe(Recipe):
 
     def presets(self) -> Mapping[str, Sequence[str]]:
         known = {
-            f"inclusionAI/LLaDA2.0-{size}": [f"model={{init_from: null, size: {size}}}"]
+            f"inclusionAI/LLaDA{release}-{size}": [f"model={{init_from: null, size: {size}}}"]
+            for release in ("2.0", "2.1")
             for size in ("mini", "flash")
         }
         # Padded to the full length, any samples cost what GSM8K's do.

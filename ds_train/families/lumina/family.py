@@ -24,6 +24,7 @@ from ds_train.families.lumina.recipe import LuminaRecipe
 from ds_train.family import EncoderUse, Losses, Shown
 from ds_train.generation.batching import AnyRank, Decoding, Serve
 from ds_train.generation.prompts import Case, Prompt
+from ds_train.recipe.option_schema import Objective
 
 _PARTS = {
     "cap_embedder": "text",
@@ -122,6 +123,9 @@ class Lumina(BatchedFamily[LuminaRecipe]):
 
     def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         return self.terms
+
+    def preference_terms(self) -> Mapping[str, Objective]:
+        return {"flow": "flow"}
 
     def check_prompt(self, prompt: Prompt) -> None:
         if prompt.image:

@@ -30,6 +30,7 @@ from ds_train.generation.prompts import Case, Prompt
 from ds_train.nn import layers
 from ds_train.nn.decoder import DecoderShape
 from ds_train.objectives.next_token import sums_by_sample
+from ds_train.recipe.option_schema import Objective
 
 
 class NanoVlm(BatchedFamily[NanoVlmRecipe]):
@@ -129,6 +130,9 @@ class NanoVlm(BatchedFamily[NanoVlmRecipe]):
         ones = torch.ones_like(loss)
         per_sample = sums_by_sample(loss, ones, inputs.sample_of_output, inputs.num_samples)
         return Losses({"text": loss.sum()}, per_sample={"text": per_sample})
+
+    def preference_terms(self) -> Mapping[str, Objective]:
+        return {"text": "text"}
 
     def check_prompt(self, prompt: Prompt) -> None:
         self.batches.prompt_ids(prompt)

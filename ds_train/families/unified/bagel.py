@@ -14,4 +14,4 @@ class Bagel(Unified[BagelRecipe]):
         return Vocabulary(tokenizer, *CHATML_TOKENS)
 
     def make_answers(self) -> CausalAnswers:
-        return CausalAnswers(self.recipe.text, self.vocabulary)
+        return CausalAnswers(self.recipe.answer_settings("none"), self.vocabulary)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -55,6 +55,7 @@ from ds_train.nn.attention.patterns import count_pairs
 from ds_train.nn.decoder import DecoderShape
 from ds_train.nn.encoders.vae import vae_identity
 from ds_train.recipe.data_schema import Source
+from ds_train.recipe.option_schema import Objective
 
 RecipeT = TypeVar("RecipeT", bound=UnifiedRecipe)
 
@@ -128,6 +129,10 @@ class Unified(BatchedFamily[RecipeT]):
 
     def row_filter(self, source: Source) -> RowFilter | None:
         return self.measurer_for(source).row_filter()
+
+    def answers_in(self, source: Source) -> bool:
+        assert isinstance(source, UnifiedSource)
+        return source.task in ("auto", "answer")
 
     def cost(self, visit: Visit) -> Cost:
         segments, group, bucket = self.measurer_for(visit.settings).plan(visit)
@@ -279,6 +284,12 @@ class Unified(BatchedFamily[RecipeT]):
         if alignment := self.recipe.alignment_settings():
             weights |= {"repa": alignment.repa_weight, "reg": alignment.reg_weight}
         return weights
+
+    def preference_terms(self) -> Mapping[str, Objective]:
+        losses = {name: term.loss for name, term in self.terms(self.collate([])).items()}
+        return {
+            name: kind for name in losses for kind in get_args(Objective) if losses[name] == kind
+        }
 
     # Sampling
 

@@ -32,7 +32,11 @@ class LladaO(Unified[LladaORecipe]):
         return vocabulary
 
     def make_answers(self) -> MaskedAnswers:
-        return MaskedAnswers(self.recipe.text, self.vocabulary)
+        return MaskedAnswers(
+            self.recipe.answer_settings("token"),
+            self.vocabulary,
+            1 + self.recipe.diffusion.complementary,
+        )
 
     def write(self, prompt: Sequence[Segment], seed: int) -> Decoding[list[int]]:
         return write_blocks(self.runner, prompt, self.vocabulary, self.recipe.sample, seed)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ds_train.checkpoint.format import Best, Checkpoint
 from ds_train.errors import UserError, suggest
+from ds_train.evaluation.loss import logged_as
 from ds_train.evaluation.metrics import resolve_metric
 from ds_train.family import Family
 from ds_train.recipe.schema import METRICS
@@ -36,7 +37,8 @@ class Validation(Callback):
     def check(family: Family[Any], resumed: Checkpoint | None, num_ranks: int) -> None:
         settings, figures = family.recipe.validation, family.assessed_figures()
         metric = settings.metric
-        metrics = ["loss", *(f"loss/{term}" for term in family.counts(family.collate([])))]
+        counts = family.counts(family.collate([]))
+        metrics = ["loss", *(logged_as(term, family.loss_weights(counts)) for term in counts)]
         metrics += ["accuracy", *METRICS, *(f"generated/{name}" for name in figures or ())]
         is_open = ":" in metric or (figures is None and metric.startswith("generated/"))
         if not (metric in metrics or is_open):

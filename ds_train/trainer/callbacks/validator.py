@@ -140,6 +140,8 @@ class Validator:
         own_sections = as_first_validated(redacted(stated))
         columns = [source.columns for source in (*recipe.data.sources, *settings.sources)]
         task = [[source.fingerprint for source in self._sources], columns, own_sections]
+        if recipe.preference:
+            task.append(recipe.preference.model_dump(mode="json"))
         if not settings.metric.startswith("loss") or settings.is_maximised:
             unrelated = {"sources", "every", "at_start", "examples"}
             task += [

@@ -66,6 +66,8 @@ class Resumption:
         written.discard("lora.dropout")
         fixed = [change for change in self.changes if change.key in written]
         refused = [change for change in fixed if change.key.startswith(_OF_THE_MODEL)]
+        if bool(recipe.preference) != ("reference" in checkpoint.manifest.kinds):
+            refused += [change for change in found if change.key.startswith("preference")]
         refused = refused or list(_changed_encoders(checkpoint, encoders, self.changes))
         other_data = list(_changed_sources(checkpoint, sources))
         of_data = [change for change in fixed if change.key in _OF_THE_ORDER] + other_data

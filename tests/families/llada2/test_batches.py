@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from ds_train.families.llada2.data import Term
 from tests.helpers import build_family, image_bytes
 from tests.text_helpers import first_epoch, numbered_tokenizer, source, starting_model, write_jsonl
 
@@ -19,10 +20,12 @@ def targets(folder, record, *overrides):
     """The answer's text, and the length of the fill."""
     family, encoded, _ = encode(folder, [record], *overrides)
     batch = family.collate([encoded["line 1"]])
-    assert (batch.pack.targets[batch.is_fill] == family.chat.tokenizer.eos_token_id).all()
-    return family.chat.tokenizer.decode(batch.pack.targets[~batch.is_fill]), family.counts(batch)[
-        "fill"
-    ]
+    assert (
+        batch.pack.targets[batch.terms == Term.FILL] == family.chat.tokenizer.eos_token_id
+    ).all()
+    return family.chat.tokenizer.decode(
+        batch.pack.targets[batch.terms == Term.ANSWER]
+    ), family.counts(batch)["fill"]
 
 
 @pytest.mark.parametrize(
@@ -88,4 +91,4 @@ def test_a_full_length_is_reached_with_the_pad_token(tmp_path, settings, expecte
     overrides = [f"model.tokenizer={tmp_path}", f"diffusion={settings}", "chat.max_tokens=64"]
     family, encoded, _ = encode(tmp_path, [{"question": "w5", "answer": "w6 w7"}], *overrides)
     batch = family.collate([encoded["line 1"]])
-    assert set(batch.pack.targets[batch.is_fill].tolist()) == {expected}
+    assert set(batch.pack.targets[batch.terms == Term.FILL].tolist()) == {expected}

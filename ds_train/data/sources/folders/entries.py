@@ -87,7 +87,7 @@ def text_files(entry: Entry, options: CaptionOptions, needs_caption: bool) -> di
     roles = {key.partition(".")[0] for key in entry.images}
     if roles == {BEFORE, AFTER} and not record.get("instruction_list"):
         return _edit_files(record, text, options)
-    if len(entry.images) != 1:
+    if len(entry.images) != 1 and roles != {*columns.SIDES}:
         return found
     try:
         chosen, captions = _captions(record, text, options.fields, options.lines)

@@ -30,6 +30,7 @@ _IDLE_KEYS = {  # of a folder, by its layout
     "metadata": ("lines", *_OF_CAPTION_FILES),
     "folders": ("columns", "encoding", "lines", *_OF_CAPTION_FILES),
     "pairs": ("columns", *_OF_CAPTION_FILES),
+    "preferences": ("columns", "caption_extension"),
 }
 
 
@@ -107,7 +108,19 @@ class ImageFolder(Listed):
 def layout_of(folder: Folder, source: Source) -> FolderLayout:
     if source.layout == "kohya":
         raise SourceError(f"'layout: kohya' needs folders such as 10_dog in {folder.path}.")
-    layout = folder.layout(source.layout)
+    return _heeding_captions(folder.layout(source.layout), source)
+
+
+def unranked(source: Source) -> Source:
+    """With the layout that `auto` would find if `chosen/` and `rejected/` were any folders."""
+    path = Path(source.path).expanduser()
+    if source.layout != "auto" or not all((path / side).is_dir() for side in columns.SIDES):
+        return source
+    layout = _heeding_captions(Folder.of_source(path, source).unranked_layout(), source)
+    return source.model_copy(update={"layout": layout})
+
+
+def _heeding_captions(layout: FolderLayout, source: Source) -> FolderLayout:
     has_own = source.default_caption is not None or source.caption_extension
     return "files" if layout == "folders" and source.layout == "auto" and has_own else layout
 

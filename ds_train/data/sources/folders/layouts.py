@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from ds_train.data.records.columns import SIDES
 from ds_train.data.records.images import is_image
 from ds_train.data.records.pairs import (
     AFTER,
@@ -19,6 +20,7 @@ from ds_train.data.records.pairs import (
     is_pair,
     match_implied_pairs,
     match_pairs,
+    match_ranked,
 )
 from ds_train.data.sources import splits
 from ds_train.errors import UserError
@@ -33,6 +35,7 @@ _UNSUPPORTED = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
 )
 _OF_SYSTEMS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
+_MAY_RANK = ("auto", "preferences")
 _OF_RUNS = ("samples", "checkpoints", "tensorboard")
 _OTHER_SPLITS = ("test", "val", "valid", "validation", "dev", "eval")
 # Names that say where images are kept, and not what they show.
@@ -116,6 +119,10 @@ class Folder:
     def implied_pairs(self) -> list[Group]:
         return match_implied_pairs(self.images, self.ending_in(*TEXTS, ".json"))
 
+    @cached_property
+    def ranked(self) -> list[Group]:
+        return match_ranked(self.images, self.ending_in(*TEXTS, ".json"))
+
     def unsupported(self) -> list[str]:
         """Images that cannot be decoded, and have no twin in a format that can."""
         stems = {posixpath.splitext(name)[0] for name in self.images}
@@ -146,8 +153,19 @@ class Folder:
                 f"{self.path} holds no pairs. Name them as source/a.png and target/a.png, or as "
                 "a_source.png and a_target.png, with the instruction in a.txt."
             )
+        num_ranked = sum(is_pair(each, SIDES) for each in self.ranked) if stated in _MAY_RANK else 0
+        if stated == "preferences" and not num_ranked:
+            raise UserError(
+                f"{self.path} holds no preference pairs. Name them as chosen/a.png and "
+                "rejected/a.png, with the prompt in a.txt."
+            )
         if stated != "auto":
             return stated
+        if 4 * num_ranked > len(self.images) and not self.metadata:
+            return "preferences"
+        return self.unranked_layout()
+
+    def unranked_layout(self) -> FolderLayout:
         if self.metadata and 2 * len(self.captioned) <= len(self.images):
             return "metadata"
         pairs = [{*pair[BEFORE], *pair[AFTER]} for pair in self.pairs if is_pair(pair)]

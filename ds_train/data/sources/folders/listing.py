@@ -31,6 +31,7 @@ _READ_AS = {
     "metadata": "the images that its metadata names",
     "folders": "images captioned by the names of their folders",
     "pairs": "edits",
+    "preferences": "pairs of a chosen and a rejected image",
 }
 
 
@@ -121,7 +122,7 @@ def list_once(
         )
         write_rows(file, stored, SCHEMA.with_metadata({k: json.dumps(facts[k]) for k in facts}))
 
-    file = cache_file("listings-v2", f"{layout}\n{state}\n{normalizer}\n{options}", ".arrow")
+    file = cache_file("listings-v3", f"{layout}\n{state}\n{normalizer}\n{options}", ".arrow")
     return Listing(name, file.name, written_once(file, write), 0, normalizer, layout)
 
 

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ds_train.data.records.columns import SIDES
 from ds_train.data.records.normalize import Normalizer, check_columns
-from ds_train.data.records.pairs import AFTER, BEFORE, WORDS, is_pair
+from ds_train.data.records.pairs import AFTER, BEFORE, WORDS, Group, is_pair
 from ds_train.data.records.parsing import parse_record
 from ds_train.data.sources.folders.entries import NO_IMAGE, Entry, field_of, unless_empty
 from ds_train.data.sources.folders.layouts import TEXTS, Folder
@@ -35,6 +36,7 @@ def in_folder(
     with_files = partial(_with_caption_files, default_caption=default_caption)
     finders: dict[str, Callable[[Folder], Iterator[Entry]]]
     finders = {"files": with_files, "folders": _with_folder_names, "pairs": _as_pairs}
+    finders["preferences"] = partial(_as_preferences, default_caption=default_caption)
     return [*finders[layout](folder), *deeper] + [
         _stray(name, "its format is not supported; convert it to JPEG or PNG")
         for name in folder.unsupported()
@@ -100,11 +102,31 @@ def _as_pairs(folder: Folder) -> Iterator[Entry]:
             continue
         after, before = names
         images = _image(folder, before, f"{BEFORE}.") | _image(folder, after, f"{AFTER}.")
-        files = [folder.path / name for name in group[WORDS]]
-        text = next((file for file in files if file.suffix.lower() in TEXTS), None)
-        record = next((file for file in files if file.suffix.lower() == ".json"), None)
-        yield Entry(after, images, text, record)
+        yield Entry(after, images, *_text_and_record(folder, group))
     yield from (_stray(name, "its name marks it as no side of an edit") for name in unmatched)
+
+
+def _as_preferences(folder: Folder, default_caption: str | None) -> Iterator[Entry]:
+    unmatched = dict.fromkeys(folder.images)
+    for group in folder.ranked:
+        names = [name for side in SIDES for name in group.get(side, ())]
+        for name in names:
+            del unmatched[name]
+        if not is_pair(group, SIDES):
+            yield Entry(names[0], problem="chosen/ and rejected/ do not each have one of its name")
+            continue
+        chosen, rejected = (_image(folder, group[side][0], f"{side}.") for side in SIDES)
+        texts = _text_and_record(folder, group)
+        yield Entry(names[0], chosen | rejected, *texts, default_caption=default_caption)
+    yield from (_stray(name, "it lies in neither chosen/ nor rejected/") for name in unmatched)
+
+
+def _text_and_record(folder: Folder, group: Group) -> tuple[Path | None, Path | None]:
+    files = [folder.path / name for name in group[WORDS]]
+    return (
+        next((file for file in files if file.suffix.lower() in TEXTS), None),
+        next((file for file in files if file.suffix.lower() == ".json"), None),
+    )
 
 
 def _with_metadata(folder: Folder, normalizer: Normalizer, encoding: str | None) -> list[Entry]:

@@ -29,7 +29,7 @@ from ds_train.data.sources.reader import (
 from ds_train.data.sources.remote import Url
 from ds_train.data.sources.tables.files import SCHEMA
 from ds_train.data.sources.tables.parquet import RowGroup
-from ds_train.errors import SkipSample, UserError
+from ds_train.errors import FilteredOut, SkipSample, UserError
 
 T = TypeVar("T", bound="Table")
 SHARD_ROWS = 5000  # part of the data order, so it must never change
@@ -92,6 +92,7 @@ class TableReader:
         rows, hashes, watched = [], [], list[str]()
         for row in self.rows:
             key, members, content, problem = self.table.key(row), {}, b"", ""
+            is_filtered = False
             split = splits.of_sample(key)
             try:
                 content = self._content_of(stored := self.table.stored_record(row))
@@ -101,9 +102,9 @@ class TableReader:
                 for field, held in files.items():
                     members[field] = _member(field, held)
             except SkipSample as reason:
-                problem = str(reason)
+                problem, is_filtered = str(reason), isinstance(reason, FilteredOut)
             rows.append(
-                IndexRow(key, members, self._identity_of(key, content), problem, split=split)
+                IndexRow(key, members, self._identity_of(key, content), problem, is_filtered, split)
             )
             hashes.append(identity_of(content))
         digest = hashlib.sha256(np.array(hashes, "<f8").tobytes()).hexdigest()

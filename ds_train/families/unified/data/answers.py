@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -34,6 +35,10 @@ class Answers(Protocol):
     @property
     def scored_mode(self) -> Mode: ...
 
+    @property
+    def copies(self) -> int:
+        """Of each answer, that are scored."""
+
     def shape(self, length: int, turn: int, turns: int, rng: np.random.Generator) -> AnswerShape:
         """For an answer of `length` tokens with its end, which is number `turn` from 1."""
 
@@ -53,6 +58,7 @@ def _fitted(ids: np.ndarray, length: int, vocabulary: Vocabulary) -> np.ndarray:
 class CausalAnswers:
     mode: ClassVar[Mode] = "causal"
     scored_mode: ClassVar[Mode] = "causal"
+    copies: ClassVar[int] = 1
     settings: TextSection
     vocabulary: Vocabulary
 
@@ -70,6 +76,8 @@ class MaskedAnswers:
     mode: ClassVar[Mode] = "full"
     settings: MaskedTextSection
     vocabulary: Vocabulary
+    copies: int = 1
+    """With 2, the other has the inverse mask."""
 
     @property
     def scored_mode(self) -> Mode:
@@ -93,14 +101,19 @@ class MaskedAnswers:
     def segments(self, ids: np.ndarray, shape: AnswerShape, rng: np.random.Generator) -> list[Text]:
         settings, clean = self.settings, _fitted(ids, shape.length, self.vocabulary)
         mask, rate = sample_nonempty_mask(shape.length, LEAST_RATE, settings.mask_last, rng)
-        masked = np.concatenate([[False], mask])
-        noisy = np.where(masked, self.vocabulary.mask, clean)
-        weight = self.weight(shape.length, rate)
-        segments = []
-        for places in np.array_split(np.arange(len(clean)), shape.chunks):
-            scored = np.flatnonzero(masked[places])
-            labels, weights = clean[places[scored]], np.full(len(scored), weight)
-            segments.append(Text(noisy[places], self.scored_mode, scored, labels, weights))
+
+        def noised(mask: np.ndarray, rate: float, mode: Mode) -> Iterator[Text]:
+            masked = np.concatenate([[False], mask])
+            noisy = np.where(masked, self.vocabulary.mask, clean)
+            weight = self.weight(shape.length, rate) / self.copies
+            for places in np.array_split(np.arange(len(clean)), shape.chunks):
+                scored = np.flatnonzero(masked[places])
+                labels, weights = clean[places[scored]], np.full(len(scored), weight)
+                yield Text(noisy[places], mode, scored, labels, weights)
+
+        # As noise that comes first, the inverse has the same context and positions, and is unseen.
+        segments = [*noised(~mask, 1 - rate, "noise")] if self.copies > 1 else []
+        segments += noised(mask, rate, self.scored_mode)
         if shape.copy_length:
             segments.append(Text(_fitted(ids, shape.copy_length - 1, self.vocabulary), "full"))
         return segments

@@ -40,7 +40,12 @@ class SegmentMaker:
 
         @cache
         def image(field: str) -> Resizable:
-            return image_of(sample, field, planner.recipe.data.reduced_decoding)
+            own = image_of(sample, field, planner.recipe.data.reduced_decoding)
+            size = sample.visit.members[field].width, sample.visit.members[field].height
+            # A rejected image is planned as its chosen one, and must not be stretched to that.
+            return (
+                own.cover_and_crop(size) if planner.recipe.preference and own.size != size else own
+            )
 
         @cache
         def canvas(field: str, grid: Grid) -> VaeImage:

@@ -92,7 +92,8 @@ class DocumentReader:
             return Task.EDIT
         if self.named("output"):
             return Task.INTERLEAVE
-        if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *columns.ANSWERS, "chosen"}:
+        answers = {*columns.ANSWERS, *columns.PREFERENCES} - {"rejected"}  # which may be a flag
+        if keys & {"texts", "input_ids", *columns.MESSAGE_LISTS, *answers}:
             return Task.ANSWER
         if num_images > 1 and len(self.images()) > 1:
             return Task.EDIT

@@ -97,7 +97,8 @@ def _segments_of(each: PlannedSegment, answers: Answers) -> list[tuple[int, Mode
         return [(each.tokens, answers.mode)]
     length, count, copy_length = each.answer
     chunks = [((length + count - n) // count, answers.scored_mode) for n in range(count)]
-    return [*chunks, (copy_length, "full")]
+    inverse: list[tuple[int, Mode]] = [(length + 1, "noise")] * (answers.copies - 1)
+    return [*inverse, *chunks, (copy_length, "full")]
 
 
 def count_tokens(planned: Sequence[PlannedSegment]) -> int:
@@ -152,7 +153,8 @@ class SamplePlanner:
                 continue  # a plan goes with its prompt, as guidance leaves out both
             if role == Role.ANSWER:
                 shape = self.answers.shape(options[0] + 1, turns.index(number) + 1, len(turns), rng)
-                yield PlannedText(number, 0, 1 + shape.length + shape.copy_length, shape)
+                tokens = self.answers.copies * (1 + shape.length) + shape.copy_length
+                yield PlannedText(number, 0, tokens, shape)
             elif role.is_text:
                 option = int(rng.random() * len(options))
                 if has_prompt := role == Role.SYSTEM or is_kept(dropout_rate(visit, dropout.text)):
@@ -190,9 +192,11 @@ class SamplePlanner:
             raise FilteredOut(f"its {total:,} tokens exceed chat.max_tokens ({limit:,})")
         while planned and (total > limit or not is_scored(planned[-1])):
             total -= count_tokens([last := planned.pop()])
-            if isinstance(last, PlannedText) and last.answer and (room := limit - total - 1) > 0:
-                length = min(last.answer.length, room)
-                return [*planned, last._replace(tokens=1 + length, answer=AnswerShape(length))]
+            room = (limit - total) // self.answers.copies - 1
+            if isinstance(last, PlannedText) and last.answer and room > 0:
+                shape = AnswerShape(min(last.answer.length, room))
+                tokens = self.answers.copies * (1 + shape.length)
+                return [*planned, last._replace(tokens=tokens, answer=shape)]
         if not planned:
             raise FilteredOut(f"nothing of it can be learnt within chat.max_tokens ({limit:,})")
         return planned

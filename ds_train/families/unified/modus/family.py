@@ -44,7 +44,7 @@ class Modus(Unified[ModusRecipe]):
         return ModusVocabulary(tokenizer, self.recipe.model)
 
     def make_answers(self) -> CausalAnswers:
-        return CausalAnswers(self.recipe.text, self.vocabulary)
+        return CausalAnswers(self.recipe.answer_settings("none"), self.vocabulary)
 
     def load_files(self, folder: Path | None) -> None:
         super().load_files(folder)

@@ -185,6 +185,11 @@ class MaskedTextSection(Section):
         return self
 
 
+class MaskingSection(Section):
+    complementary: bool = False
+    """Also train on each answer with the inverse mask, so that every token is scored once."""
+
+
 class AlignmentSection(HubSection):
     hub_keys: ClassVar[tuple[str, ...]] = ("teacher",)
 
@@ -310,6 +315,10 @@ class UnifiedRecipe(Recipe):
     def alignment_settings(self) -> AlignmentSection | None:
         return None
 
+    def answer_settings(self, of_likelihood: str) -> Any:
+        """The `text` section. Preference tuning takes the reduction that gives a likelihood."""
+        return self.text.model_copy(update={"reduction": of_likelihood} if self.preference else {})
+
     def completed(self, run: Mapping[str, Any] | None = None) -> Self:
         """A VAE that no weights bring is named, so that its commit is recorded."""
         vae = self.encoders.vae
@@ -366,6 +375,7 @@ class LladaORecipe(UnifiedRecipe):
 
     model: LladaOModel = LladaOModel()
     text: MaskedTextSection = MaskedTextSection()  # type: ignore[assignment]
+    diffusion: MaskingSection = MaskingSection()
     alignment: AlignmentSection | None = None
     """REPA and REG."""
     sample: LladaOSample = LladaOSample()
@@ -382,6 +392,16 @@ class LladaORecipe(UnifiedRecipe):
     @classmethod
     def opens(cls, config: Mapping[str, Any]) -> bool:
         return config.get("llm_config", {}).get("model_type") == "llada"
+
+    @model_validator(mode="after")
+    def _the_complement_stays_unseen(self) -> Self:
+        text = self.text
+        if self.diffusion.complementary and (text.merge_segments or text.layout == "ada_len_split"):
+            raise ValueError(
+                "diffusion.complementary needs an answer to be one segment of its own. Drop it, or "
+                "text.merge_segments and 'text.layout: ada_len_split'."
+            )
+        return self
 
     @model_validator(mode="after")
     def _nothing_thinks(self) -> Self:

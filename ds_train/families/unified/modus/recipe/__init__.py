@@ -261,6 +261,8 @@ class ModusRecipe(UnifiedRecipe):
                 if source.conditions:
                     raise ValueError(f"{key} has conditions, but no target. Give it one.")
                 continue
+            if self.preference:
+                raise ValueError(f"{key} has a target, but pairs hold images or answers. Drop it.")
             if source.task != "auto":
                 raise ValueError(f"{key} has both a task and a target. Drop one.")
             self.check_names(f"the target of {key}", [source.target], but=[TEXT])

@@ -1,0 +1,1 @@
+"""What each training stage does to a small model."""
