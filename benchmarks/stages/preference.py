@@ -15,7 +15,7 @@ from benchmarks.commands import new_folder
 from benchmarks.stages.runs import parser_of, train, write_lines
 from ds_train.data.sources.builtin.scenes import BACKGROUNDS, COLORS, SHAPES, Scene
 
-PREFERRED, SAMPLES = "green", 198
+PREFERRED, SAMPLES = "red", 198  # the starting model draws green unless it is told otherwise
 TUNING = ["preference={}", "schedule={kind: constant, warmup_steps: 5}", "log.every=10"]
 Shares = dict[str, float]
 

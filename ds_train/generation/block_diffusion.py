@@ -19,6 +19,17 @@ Denoise = Callable[[Tensor, slice, Tensor], Decoding[Tensor]]
 """From all ids, a block, and its places that may change: their logits. Earlier blocks are final."""
 
 
+class Editing(NamedTuple):
+    """LLaDA2.1's, with the limits of diffusers' `LLaDA2Pipeline`."""
+
+    threshold: float
+    """A written token gives way to another that is likelier than this."""
+    steps: int
+    """A block whose masks have lasted for so many passes ends with them."""
+    post_steps: int
+    """Any other gets one more pass, and up to so many others while it changes."""
+
+
 class Unmasking(NamedTuple):
     """How a block is filled in."""
 
@@ -28,9 +39,7 @@ class Unmasking(NamedTuple):
     """How many to commit, given the masked tokens' confidences and the passes over their block."""
     is_tempered: bool = True
     """Whether a confidence is the probability after the temperature, or the model's own."""
-    editing_threshold: float | None = None
-    """A written token gives way to another that is likelier than this."""
-    max_post_steps: int = 0
+    editing: Editing | None = None
 
 
 def decode_blocks(
@@ -45,13 +54,13 @@ def decode_blocks(
     rng, size = torch.Generator().manual_seed(seed), unmasking.block_size
     length = math.ceil((len(prompt) + settings.max_tokens) / size) * size
     ids = torch.tensor([*prompt, *[unmasking.mask_id] * (length - len(prompt))])
-    edits, step_limit = unmasking.editing_threshold is not None, unmasking.max_post_steps
+    editing = unmasking.editing
 
     for start in range(len(prompt) // size * size, length, size):
         own = torch.arange(max(start, len(prompt)), start + size)
         is_open, post_steps = torch.ones_like(own, dtype=torch.bool), 0
         for step in itertools.count():
-            asked = torch.arange(len(own)) if edits else is_open.nonzero()[:, 0]
+            asked = torch.arange(len(own)) if editing else is_open.nonzero()[:, 0]
             logits = yield from denoise(ids, slice(start, start + size), own[asked])
             tokens, confidence = sample_tokens(logits, settings, rng, unmasking.is_tempered)
             post_steps += not is_open.any()
@@ -59,9 +68,13 @@ def decode_blocks(
             taken = _taken(confidence, is_open[asked], differs, unmasking, step)
             ids[own[asked[taken]]], is_open[asked[taken]] = tokens[taken], False
 
+            is_done = not is_open.any()
+            if editing and post_steps:
+                is_done = not taken.any() or post_steps > editing.post_steps
+            elif editing:
+                is_done = step + 1 >= editing.steps
             # Without editing a token is final, so nothing after a settled end token can matter.
-            is_done = (not taken.any() or post_steps > step_limit) if edits else not is_open.any()
-            settled = ids[own[is_open.cumsum(0) == 0]].tolist() if is_done or not edits else []
+            settled = ids[own[is_open.cumsum(0) == 0]].tolist() if is_done or not editing else []
             if ends := [n for n, token in enumerate(settled) if token in end_ids]:
                 return ids[len(prompt) : own[ends[0]]].tolist()[: settings.max_tokens]
             if is_done:
@@ -77,8 +90,8 @@ def _taken(
     if len(masks):
         surest = confidence[masks].argsort(descending=True, stable=True)
         taken[masks[surest[: unmasking.commits(confidence[masks], step)]]] = True
-    if unmasking.editing_threshold is not None:
-        taken |= ~is_open & differs & (confidence > unmasking.editing_threshold)
+    if unmasking.editing:
+        taken |= ~is_open & differs & (confidence > unmasking.editing.threshold)
     return taken
 
 

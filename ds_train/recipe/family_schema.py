@@ -84,7 +84,8 @@ class BlockSampleSection(TextSampleSection):
     """For a model that has learned to edit: each step also replaces a written token where another
     is likelier than this."""
     max_post_steps: Whole = 16
-    """A block without masks gets one more step, and up to so many others while it is edited."""
+    """A block whose masks are gone in fewer than `steps` gets one more step, and up to so many
+    others while it is edited."""
 
 
 class Tower(HubSection):

@@ -8,7 +8,7 @@ from ds_train.families.llada2.generate import unmasking_of
 from ds_train.generation.block_diffusion import decode_blocks, denoiser
 from ds_train.generation.decoder_passes import serve_tokens
 from ds_train.generation.sampling import sample_tokens
-from ds_train.objectives.masked_diffusion import Diffusion, Noised, sample_mask
+from ds_train.objectives.masked_diffusion import Diffusion, Noised, sample_edited, sample_mask
 from ds_train.recipe.family_schema import BlockSampleSection, TextSampleSection
 from tests.helpers import build_family, decoded
 from tests.text_helpers import starting_model
@@ -55,13 +55,44 @@ def test_no_noisy_position_sees_its_own_answer(model, seed):
     diffusion = Diffusion(MASK, [None, 1, 4, 7][seed % 4], shift=seed // 4 % 2)
     sample = random_sample(rng)
     sample = sample._replace(ids=rng.permutation(MASK)[: len(sample.ids)])  # each id in one place
-    pack = diffusion.pack([sample])
+    inverse = (np.arange(len(sample.ids)) >= sample.prompt_length) & ~sample.masked
+    pack = diffusion.pack([sample._replace(complement=inverse if seed % 3 else None)])
     embeddings = model.embed_tokens(pack.ids).requires_grad_()
     loss = model(pack, (torch.arange(len(pack.ids)), embeddings)).loss
     for output, target in enumerate(pack.targets.tolist()):
         (gradient,) = torch.autograd.grad(loss[output], embeddings, retain_graph=True)
         seen = pack.ids[gradient.any(dim=1)].tolist()
         assert target not in seen and sample.ids[0] in seen
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_copies_share_the_clean_one_and_see_nothing_of_each_other(model, seed):
+    rng = np.random.default_rng(seed)
+    diffusion = Diffusion(MASK, [None, 1, 4, 7][seed % 4], shift=seed // 4 % 2)
+    sample = random_sample(rng)
+    maskable = np.arange(len(sample.ids)) >= sample.prompt_length
+    draft = sample_edited(sample.ids, maskable, (0.2, 0.5), MASK, MASK + 9, rng)
+    both = sample._replace(complement=maskable & ~sample.masked)
+    assert diffusion.pack([both]).targets.sort()[0].tolist() == sorted(sample.ids[maskable])
+
+    nothing = np.zeros_like(maskable)
+    apart = [sample, sample._replace(masked=both.complement)]
+    apart.append(sample._replace(masked=nothing, edited=draft))
+    pack = diffusion.pack([both._replace(edited=draft)])
+    torch.testing.assert_close(model(pack).loss, model(diffusion.pack(apart)).loss)
+    clean, noisy = diffusion.halves(len(sample.ids), sample.prompt_length)
+    assert len(pack.ids) == len(clean) + 3 * len(noisy)
+
+
+def test_a_draft_spares_the_prompt_and_is_scored_where_it_is_visible():
+    rng, ids, maskable = np.random.default_rng(0), np.arange(100), np.arange(100) >= 20
+    drafts = [sample_edited(ids, maskable, (0.1, 0.3), 150, 160, rng) for _ in range(400)]
+    for draft, scored in drafts:
+        assert (draft[:20] == ids[:20]).all() and (scored == maskable & (draft != 150)).all()
+    wrong = np.concatenate([(draft != ids)[scored] for draft, scored in drafts])
+    assert wrong.mean() == pytest.approx(0.2, abs=0.01)
+    assert np.mean([150 not in draft for draft, _ in drafts]) == pytest.approx(0.5, abs=0.07)
+    assert max(draft.max() for draft, _ in drafts) == 159
 
 
 def test_masks_follow_the_noise_range_and_spare_the_prompt():

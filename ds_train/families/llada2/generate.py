@@ -8,7 +8,7 @@ from ds_train.data.records.chat import Chat
 from ds_train.errors import SkipSample, UserError
 from ds_train.families.llada2.data import BatchMaker
 from ds_train.generation.batching import Decoding, counting_passes
-from ds_train.generation.block_diffusion import Unmasking, decode_blocks, denoiser
+from ds_train.generation.block_diffusion import Editing, Unmasking, decode_blocks, denoiser
 from ds_train.generation.decoder_passes import TokenRequest, serve_tokens
 from ds_train.generation.kv_cache import KVCache
 from ds_train.generation.prompts import Prompt, as_answer
@@ -49,5 +49,6 @@ def unmasking_of(mask_id: int, block_size: int, settings: BlockSampleSection) ->
         share = block_size // steps + (step < block_size % steps)
         return max(share, int((confidence > settings.threshold).sum()))
 
-    editing = settings.editing_threshold, settings.max_post_steps
-    return Unmasking(mask_id, block_size, count, True, *editing)
+    threshold = settings.editing_threshold
+    editing = Editing(threshold, steps, settings.max_post_steps) if threshold else None
+    return Unmasking(mask_id, block_size, count, editing=editing)

@@ -224,13 +224,15 @@ def _owned_by_recipe(recipe: Recipe, precision: Precision | None) -> dict[str, t
         return setting(key)[0], value
 
     schedule = recipe.schedule
+    # DeepSpeed has no scheduler with a stable phase.
+    scheduler = None if schedule.decay_start else _SCHEDULERS.get(schedule.kind)
     warmup = None if schedule.warmup_ratio else schedule.warmup_steps or 0
     owned = {
         "train_batch_size": setting("train.batch_size"),
         "train_micro_batch_size_per_gpu": implied("train.micro_batch_tokens", None),
         "gradient_accumulation_steps": implied("train.micro_batch_tokens", None),
         "gradient_clipping": setting("optimizer.clip"),
-        "scheduler.type": implied("schedule.kind", _SCHEDULERS[schedule.kind]),
+        "scheduler.type": implied("schedule.kind", scheduler),
         "scheduler.params.warmup_max_lr": setting("optimizer.lr"),
         "scheduler.params.warmup_min_lr": implied(
             "schedule.start", schedule.start * recipe.optimizer.lr

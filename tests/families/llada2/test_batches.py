@@ -20,12 +20,9 @@ def targets(folder, record, *overrides):
     """The answer's text, and the length of the fill."""
     family, encoded, _ = encode(folder, [record], *overrides)
     batch = family.collate([encoded["line 1"]])
-    assert (
-        batch.pack.targets[batch.terms == Term.FILL] == family.chat.tokenizer.eos_token_id
-    ).all()
-    return family.chat.tokenizer.decode(
-        batch.pack.targets[batch.terms == Term.ANSWER]
-    ), family.counts(batch)["fill"]
+    answer, fill = (batch.pack.targets[batch.terms == term] for term in (Term.ANSWER, Term.FILL))
+    assert (fill == family.chat.tokenizer.eos_token_id).all()
+    return family.chat.tokenizer.decode(answer), family.counts(batch)["fill"]
 
 
 @pytest.mark.parametrize(
