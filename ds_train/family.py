@@ -172,10 +172,10 @@ class Family(ABC, Generic[RecipeT]):
         """Which of the recipe's `parts` a parameter belongs to."""
         return self.recipe.parts[0]
 
-    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float | None]:
         """The weight of each term's mean in the total, given the whole step's counts.
 
-        A term that it leaves out is no loss, and is logged under its own name.
+        With None, a term is no loss, and is logged under its own name.
         """
         return dict.fromkeys(counts, 1.0)
 

@@ -30,7 +30,8 @@ def lumina(work: Path) -> list[Shares]:
             (work / "pairs" / side).mkdir(parents=True, exist_ok=True)
             replace(scene, color=color).render().save(work / f"pairs/{side}/{number}.png")
         (work / f"pairs/{number}.txt").write_text(f"a {scene.shape} on {scene.background}")
-    own = ["train.steps=150", "optimizer.lr=1e-4", "captions.dropout=0", "ema.decay=0.9"]
+    own = ["train.steps=150", "optimizer.lr=3e-4", "captions.dropout=0", "ema.decay=0.9"]
+    own.append("preference.beta=100")  # 2,500 keeps it too near a model that never draws red
     own += [f"data.sources=[{work / 'pairs'}]", f"model={{init_from: {base}, init_ema: true}}"]
     tuned = train("lumina/tiny", work / "tuned", *TUNING, *own)
 
@@ -56,18 +57,19 @@ def nearest_scenes(images: list[Image.Image]) -> list[Scene]:
 
 
 def llada2(work: Path) -> list[Shares]:
-    """Given digits, it has learned to name the first as often as the last."""
+    """Asked for a pet, it has learned to name a rat as often as a cat."""
     numbers = map(str, random.Random(0).sample(range(10**4, 10**5), 2000 + SAMPLES))
-    cases = [({"prompt": n}, f"last {n[-1]}", f"first {n[0]}") for n in numbers]
+    cases = [({"prompt": f"Pet {n}?"}, "a rat", "a cat") for n in numbers]
     return answers("llada2/tiny", work, cases, "diffusion.block_size=8")
 
 
 def nanovlm(work: Path) -> list[Shares]:
-    """Shown a scene, it has learned to name its colour as often as its shape."""
+    """Shown a scene, it has learned to name its colour in two ways."""
     cases = []
     for number in range(1000 + SAMPLES):
         (scene := Scene.numbered(number)).render().save(file := work / f"{number}.png")
-        cases.append(({"prompt": "What is it?", "image": str(file)}, scene.color, scene.shape))
+        two = f"a {scene.color} shape", f"it is {scene.color}"
+        cases.append(({"prompt": "What is it?", "image": str(file)}, *two))
     return answers("nanovlm/tiny", work, cases)
 
 

@@ -15,18 +15,17 @@ from ds_train.nn.execution.transfer import to_device
 
 
 def weighted_means(
-    sums: Mapping[str, float], counts: Mapping[str, float], weights: Mapping[str, float]
+    sums: Mapping[str, float], counts: Mapping[str, float], weights: Mapping[str, float | None]
 ) -> dict[str, float]:
-    """`loss` and `loss/TERM`. A term with nothing to average is left out, and one that has no
-    weight keeps its own name."""
+    """`loss` and `loss/TERM`. A term with nothing to average is left out."""
     means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
-    terms = [weights[name] * mean for name, mean in means.items() if name in weights]
+    terms = [weight * mean for name, mean in means.items() if (weight := weights[name]) is not None]
     total = sum(terms) if terms else float("nan")
     return {"loss": total} | {logged_as(name, weights): mean for name, mean in means.items()}
 
 
-def logged_as(term: str, weights: Mapping[str, float]) -> str:
-    return f"loss/{term}" if term in weights else term
+def logged_as(term: str, weights: Mapping[str, float | None]) -> str:
+    return term if weights[term] is None else f"loss/{term}"
 
 
 @dataclass

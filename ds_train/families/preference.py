@@ -151,11 +151,11 @@ class PreferenceFamily(Family[Any]):
             per_pair |= {term: values[:, 0::2] for term, values in policy.items()}
         return Losses({name: each[0].sum() for name, each in per_pair.items()}, {}, per_pair)
 
-    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+    def loss_weights(self, counts: Mapping[str, float]) -> Mapping[str, float | None]:
         factor = self._settings.supervised_weight
-        supervised = self._family.loss_weights(counts) if factor else {}
-        own = supervised.keys() - {LOSS, MARGIN, ACCURACY}
-        return {LOSS: 1.0} | {term: factor * supervised[term] for term in own}
+        own = self._family.loss_weights(counts) if factor else {}
+        supervised = {term: weight and factor * weight for term, weight in own.items()}
+        return supervised | {LOSS: 1.0, MARGIN: None, ACCURACY: None}
 
     def _sides(self, sample: Sample) -> list[Sample]:
         both = sides(sample, self._max_pixels)

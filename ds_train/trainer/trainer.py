@@ -132,7 +132,7 @@ class Trainer:
         # averages gradients over ranks, which the rank count undoes.
         weights, results = family.loss_weights(totals.counts), []
         scales = {
-            term: weights.get(term, 0.0) * self.ranks.count / count if count else 0.0
+            term: (weights[term] or 0) * self.ranks.count / count if count else 0.0
             for term, count in totals.counts.items()
         }
         for micro_batch in step.micro_batches:

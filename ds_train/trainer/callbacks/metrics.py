@@ -21,7 +21,7 @@ from ds_train.trainer.step import StepResult
 from ds_train.trainer.timing import Load, load_metrics
 
 logger = logging.getLogger(__name__)
-LossWeights = Callable[[Mapping[str, float]], Mapping[str, float]]
+LossWeights = Callable[[Mapping[str, float]], Mapping[str, float | None]]
 
 
 class SourceLosses:
