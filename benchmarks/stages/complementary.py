@@ -1,6 +1,7 @@
 """The validation loss of llada2/tiny with and without complementary masks, at equal FLOPs."""
 
 import itertools
+import logging
 import statistics
 
 import ds_train
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     work, budget = new_folder(arguments.work), STEPS * flops_of_a_step()
+    logging.disable(logging.INFO)
     for is_on in (False, True):
         key, losses = f"diffusion.complementary={is_on}", []
         steps = round(budget / flops_of_a_step(key))

@@ -1,5 +1,7 @@
 """Accuracy against forward passes on the sorting task, with and without training to edit."""
 
+import logging
+import random
 import sys
 from pathlib import Path
 
@@ -12,6 +14,10 @@ THRESHOLDS = (0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
 # Editing spends a pass on seeing that a block needs no more, which only long blocks repay.
 SETTINGS = ["diffusion.block_size=16", "sample.max_tokens=16"]
 EDITING = "sample.editing_threshold=0.5"
+
+
+def write_cases(path: Path, questions: list[str]) -> Path:
+    return write_lines(path, ({"question": q, "answer": "".join(sorted(q))} for q in questions))
 
 
 def curve(run: Path, source: Path, name: str, *overrides: str) -> list[tuple[float, float]]:
@@ -27,13 +33,20 @@ def curve(run: Path, source: Path, name: str, *overrides: str) -> list[tuple[flo
 
 def main() -> None:
     parser = parser_of(__doc__, "editing")
+    parser.add_argument("--digits", type=int, help="so many in each string, in place of 5 to 10")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
-    work, settings = new_folder(arguments.work), [*SETTINGS, *arguments.overrides]
-    cases = ({"question": q, "answer": "".join(sorted(q))} for q in unseen_questions())
-    source = write_lines(work / "unseen.jsonl", cases)
+    work, settings, unseen = new_folder(arguments.work), [*SETTINGS], unseen_questions()
+    if digits := arguments.digits:
+        rng = random.Random(0)
+        strings = ["".join(rng.choices("0123456789", k=digits)) for _ in range(20_500)]
+        seen, unseen = write_cases(work / "seen.jsonl", strings[500:]), strings[:500]
+        settings += [f"data.sources=[{seen}]", f"sample.max_tokens={digits + 4}"]
+    settings += arguments.overrides
+    source = write_cases(work / "unseen.jsonl", unseen)
     plain = train("llada2/tiny", work / "plain", *settings)
     editor = train("llada2/tiny", work / "editor", *settings, "diffusion.editing={}")
+    logging.disable(logging.INFO)
     curves = {
         "Not trained to edit": curve(plain, source, "plain"),
         "Trained to edit, editing": curve(editor, source, "editing", EDITING),

@@ -64,11 +64,11 @@ def llada2(work: Path) -> list[Shares]:
 
 
 def nanovlm(work: Path) -> list[Shares]:
-    """Shown a scene, it has learned to name its colour in two ways."""
+    """Shown a scene, it has learned to name its colour with either of two endings."""
     cases = []
     for number in range(1000 + SAMPLES):
         (scene := Scene.numbered(number)).render().save(file := work / f"{number}.png")
-        two = f"a {scene.color} shape", f"it is {scene.color}"
+        two = f"It is {scene.color}!", f"It is {scene.color}."
         cases.append(({"prompt": "What is it?", "image": str(file)}, *two))
     return answers("nanovlm/tiny", work, cases)
 
@@ -80,7 +80,7 @@ def answers(recipe: str, work: Path, cases: list[tuple[dict, str, str]], *own: s
     source = f"data.sources=[{write_lines(work / 'both.jsonl', both)}]"
     base = train(recipe, work / "base", *own, source, "train.steps=600")
     source = f"data.sources=[{write_lines(work / 'pairs.jsonl', pairs)}]"
-    tuning = [*TUNING, f"model.init_from={base}", "train.steps=60", "optimizer.lr=3e-5"]
+    tuning = [*TUNING, f"model.init_from={base}", "train.steps=150", "optimizer.lr=3e-4"]
     results = []
     for run in (base, train(recipe, work / "tuned", *own, source, *tuning)):
         written = ds_train.load(run, "sample.temperature=1").generate(
