@@ -13,7 +13,7 @@ from ds_train.errors import UserError
 from ds_train.families import load_recipe
 from tests.helpers import ROOT, export, read_lines, sample, train, write_files
 
-V1, V2, V3 = (ROOT / f"tests/fixtures/v{version}" for version in (1, 2, 3))
+V1, V2, V3, V4 = (ROOT / f"tests/fixtures/v{version}" for version in (1, 2, 3, 4))
 
 
 @pytest.mark.timeout(200)
@@ -120,4 +120,14 @@ def test_a_version_3_checkpoint_continues_from_a_copy_of_its_base(tmp_path, hub)
     own = [f"model.init_from={export(V1 / 'run', copy, ema=False)}", "train.steps=4"]
     run = hub.train(path, f"data.sources.0.path={V1 / 'shards'}", *own, recipe=path / "recipe.yaml")
     expected = json.loads((V3 / "expected.json").read_text())
+    assert list(run.curve()) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.timeout(200)
+def test_a_version_4_checkpoint_continues_against_its_reference(tmp_path):
+    """It stopped after two steps of DPO. The losses are of four unbroken steps."""
+    path = shutil.copytree(V4 / "run", tmp_path / "run")
+    own = [f"data.sources.0.path={V4 / 'pairs.tar'}", "train.steps=4"]
+    run = train(path, *own, recipe=path / "recipe.yaml")
+    expected = json.loads((V4 / "expected.json").read_text())
     assert list(run.curve()) == pytest.approx(expected, rel=1e-4)
