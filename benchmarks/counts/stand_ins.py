@@ -39,7 +39,15 @@ _RECORDS = {
     "long edit": {"src_img": "a.png", "edited_img": "a.png", "instruction": "x" * 2500},
     "answer": {"image": "a.png", "question": "?", "answer": "x" * 200},
     "text": {"question": "x" * 60, "answer": "x" * 100},
+    "long text": {"question": "x" * 500, "answer": "x" * 1480},
 }
+_ANSWERS = {"chosen": "x" * 1480, "rejected": "y" * 1480}
+_RECORDS |= {
+    "drawn pair": {"chosen": "a.png", "rejected": "b.png", "caption": "x" * 300},
+    "answer pair": {"image": "a.png", "question": "?", "chosen": "x" * 200, "rejected": "y" * 200},
+    "text pair": {"question": "x" * 500, **_ANSWERS},
+}
+_PAIRS = {"nanovlm": "answer pair", "llada2": "text pair"}
 
 
 @contextmanager
@@ -55,6 +63,7 @@ class StandIns:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         Image.new("RGB", (1024, 1024)).save(folder / "a.png")
+        Image.new("RGB", (1024, 1024), "white").save(folder / "b.png")
         self._write_encoders()
         self._write_nanovlms()
         _save_tokenizer(folder / "qwen", size=_QWEN_TOKENS)
@@ -74,12 +83,16 @@ class StandIns:
             values |= dict.fromkeys(["model.init_from", "model.language.path", "model.vision.path"])
             values |= {"encoders.vae.path": flux_config_folder()}
             values |= {"data.sources": self._unified_sources(name)}
+        if variant == "dpo":
+            values["data.sources"] = [self._source(_PAIRS.get(family, "drawn pair"))]
+        elif variant == "lora21":  # which pads to no fixed length
+            values["data.sources"] = [self._source("long text")]
         if family == "modus":
             values["model.tokenizer"] = self._folder / "qwen"
         return [f"{key}={json.dumps(value, default=str)}" for key, value in values.items()]
 
     def _nanovlm(self, variant: str) -> dict[str, Path]:
-        if variant in ("smolvlm", "lora"):
+        if variant in ("smolvlm", "lora", "dpo"):
             return {"model.init_from": self._folder / "smolvlm"}
         return {
             "model.vision.path": self._folder / "siglip",
@@ -89,7 +102,7 @@ class StandIns:
     def _unified_sources(self, name: str) -> list[dict[str, Any]]:
         """The recipe's own mix of tasks, where it has one."""
         is_modus = name.startswith("modus/")
-        if name.endswith("lora"):
+        if name.endswith(("lora", "dpo")):
             return [self._modalities("depth") if is_modus else self._source("long edit")]
         sources = []
         for source in load_recipe(name, []).data.sources:

@@ -10,10 +10,10 @@ from benchmarks.counts.stand_ins import StandIns, scratch_folder
 from ds_train.distributed.layout.hardware import GIB
 
 GPU_GIB = {
-    "lumina": {"lora": 24, "subject": 24},
-    "nanovlm": {"lora": 8},
-    "llada2": {"lora": 40, "qlora": 24},
-    **{family: {"lora": 48, "qlora": 24} for family in ("bagel", "llada_o", "modus")},
+    "lumina": {"lora": 24, "subject": 24, "dpo": 24},
+    "nanovlm": {"lora": 8, "dpo": 8},
+    "llada2": {"lora": 40, "qlora": 24, "lora21": 40, "dpo": 40},
+    **{family: {"lora": 48, "qlora": 24, "dpo": 48} for family in ("bagel", "llada_o", "modus")},
 }
 
 

@@ -64,12 +64,11 @@ def llada2(work: Path) -> list[Shares]:
 
 
 def nanovlm(work: Path) -> list[Shares]:
-    """Shown a scene, it has learned to name its colour with either of two endings."""
+    """Shown a scene, it has learned to choose either of two letters."""
     cases = []
     for number in range(1000 + SAMPLES):
-        (scene := Scene.numbered(number)).render().save(file := work / f"{number}.png")
-        two = f"It is {scene.color}!", f"It is {scene.color}."
-        cases.append(({"prompt": "What is it?", "image": str(file)}, *two))
+        Scene.numbered(number).render().save(file := work / f"{number}.png")
+        cases.append(({"prompt": "A or B?", "image": str(file)}, "B", "A"))
     return answers("nanovlm/tiny", work, cases)
 
 

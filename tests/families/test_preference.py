@@ -79,12 +79,14 @@ QUICK = [
     ("llada2", [LORA, "diffusion={complementary: true, editing: {}}"], "zero2"),
     ("bagel", [], "zero3"),
 ]
-SLOW = [(family, own, "zero3") for family in FAMILIES[1:] for own in ([], [LORA])]
-# A random Lumina's output layer is zero.
-SLOW += [("lumina", own, "zero3") for own in ([], [LORA, "lora.full_parts=[output]"])]
-SLOW += [
-    ("llada2", [], zero) for zero in ("zero1", "zero3_offload", "zero3_hybrid")
+# Of a random model, the layer that gives the velocity is zero.
+ZERO_PARTS = {"lumina": "output"} | dict.fromkeys(["bagel", "llada_o", "modus"], "latents")
+SLOW = [
+    (family, own, "zero3")
+    for family in FAMILIES
+    for own in ([], [LORA, f"lora.full_parts=[{ZERO_PARTS.get(family, '')}]"])
 ]
+SLOW += [("llada2", [], zero) for zero in ("zero1", "zero3_offload", "zero3_hybrid")]
 SLOW += [
     ("nanovlm", [LORA, "lora={dropout: 0.2, full_parts: [projector], quantize: nf4}"], "zero2")
 ]
