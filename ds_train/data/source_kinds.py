@@ -9,8 +9,8 @@ from ds_train.data.sources.folders.kinds import FolderWithLayout, ImageFolder, M
 from ds_train.data.sources.kind import TABLES, SourceKind, SourcePath
 from ds_train.data.sources.remote import limit_in_bytes
 from ds_train.data.sources.tables.kinds import HubDataset, RemoteParquet, SavedDataset, TableFiles
-from ds_train.data.sources.tables.text_files import TextFiles
 from ds_train.data.sources.tar import TarShards
+from ds_train.data.sources.text_files import TextFiles
 from ds_train.errors import SourceError
 from ds_train.recipe.data_schema import Source
 

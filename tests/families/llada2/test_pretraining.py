@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from ds_train.checkpoint.migrate import with_former_behaviour
 from ds_train.data.dataset import open_sources, visits_in_order
 from ds_train.data.planner import plan_in_order
-from ds_train.data.sources.tables.text_files import ROW_CHARACTERS
+from ds_train.data.sources.text_files import ROW_CHARACTERS
 from ds_train.errors import UserError
 from ds_train.families import load_family
 from ds_train.families.llada2.documents import count_pieces
