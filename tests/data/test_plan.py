@@ -48,7 +48,7 @@ def test_each_epoch_holds_every_sample_once_and_resumes_anywhere(tmp_path, seed)
     assert len({visit.entropy for plan in plans for visit in plan.visits}) == 3 * total
     done = rng.randrange(len(plans))
     fresh = planner_for(sources, *overrides)
-    assert list(fresh.steps(plans[done].cursors)) == plans[done + 1 :]
+    assert list(fresh.steps(plans[done].cursors, done + 1)) == plans[done + 1 :]
     assert fresh.last_step(done + 1, plans[done].cursors) == len(plans)
 
 
