@@ -147,7 +147,7 @@ def test_damaged_and_newer_checkpoints_are_named(tmp_path, baseline, small):
     checkpoint = path / "checkpoints/step-00000020"
     (checkpoint / "ema-00000.safetensors").write_bytes(b"cut")
     assert "ema-00000.safetensors is missing or damaged" in refusal(path, *small)
-    (checkpoint / "manifest.json").write_text(json.dumps({"version": 4}))
+    (checkpoint / "manifest.json").write_text(json.dumps({"version": 99}))
     assert "Upgrade ds_train" in refused(path, *small)
     (checkpoint / "manifest.json").write_text("{")
     assert "manifest.json is missing or damaged" in refusal(path, *small)
