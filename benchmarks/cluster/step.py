@@ -39,7 +39,8 @@ def stepper(
 ) -> Callable[[], None]:
     with contextlib.redirect_stdout(None):  # one of DeepSpeed's optimizers prints as it starts
         engine = build_engine(family, config, choice)
-    state = ShardedState(engine, ranks, family.recipe.ema.decay)
+    recipe = family.recipe
+    state = ShardedState(engine, ranks, recipe.ema.decay, recipe.preference is not None)
 
     if ranks.device.type != "meta":  # or whatever the memory held could overflow
         shapes = state.shapes.items()

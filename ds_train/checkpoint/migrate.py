@@ -135,16 +135,12 @@ def with_former_behaviour(recipe: Recipe, version: int) -> Recipe:
         section = getattr(recipe, name) if family in ("", recipe.family) else None
         if section and key not in section.model_fields_set:
             recipe = recipe.model_copy(update={name: section.model_copy(update={key: value})})
-    for name in _WITH_SOURCES if version == 1 else ():
-        section = getattr(recipe, name)
-        sources = tuple(map(_with_former_reading, section.sources))
-        recipe = recipe.model_copy(update={name: section.model_copy(update={"sources": sources})})
-    return recipe
+    return recipe.with_sources_replaced(_with_former_reading) if version == 1 else recipe
 
 
-def _with_former_reading(source: Source) -> Source:
+def _with_former_reading(source: Source) -> list[Source]:
     unset = FORMER_READING.keys() - source.model_fields_set
-    return source.model_copy(update={key: FORMER_READING[key] for key in unset})
+    return [source.model_copy(update={key: FORMER_READING[key] for key in unset})]
 
 
 def with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # of Anthropic's HH da
 
 
 def is_pair(sample: Sample) -> bool:
-    return bool(ranked_images(sample.visit.members)) or _has_two_answers(_record(sample))
+    return bool(ranked_images(sample.visit.members)) or None not in _answers(_record(sample))
 
 
 def visits_of_sides(visit: Visit, max_pixels: int) -> list[Visit]:
@@ -46,8 +46,8 @@ def sides(sample: Sample, max_pixels: int) -> list[Sample]:
         if len({members[field][1:] for field in fields}) == 1:
             raise FilteredOut("its chosen and its rejected image are the same")
         files = [_with_one_image(sample.files, members, field) for field in fields]
-    elif _has_two_answers(record):
-        files = [{**sample.files, "json": as_json(each)} for each in _records_of_sides(record)]
+    elif None not in (answers := _answers(record)):
+        files = [{**sample.files, "json": as_json(r)} for r in _records_of_sides(record, answers)]
     else:
         found = ", ".join([*record, *(field for field in members if field != "json")])
         raise SkipSample(
@@ -70,10 +70,6 @@ def _with_one_image(
     name = f"{AFTER}.{extension}" if len(images) > len(SIDES) else extension
     dropped = {*ranked_images(members)} - {kept}
     return {name if f == kept else f: value for f, value in by_field.items() if f not in dropped}
-
-
-def _has_two_answers(record: Record) -> bool:
-    return all(answer is not None for answer in _answers(record))
 
 
 def _answers(record: Record) -> list[Any]:
@@ -99,8 +95,7 @@ def _listed(value: Any) -> list[Record] | None:
     return items if are_messages(items) and all(isinstance(i, dict) for i in items) else None
 
 
-def _records_of_sides(record: Record) -> list[Record]:
-    answers = _answers(record)
+def _records_of_sides(record: Record, answers: list[Any]) -> list[Record]:
     if answers[0] == answers[1]:
         raise FilteredOut("its chosen and its rejected answer are the same")
     rest = {key: value for key, value in record.items() if key not in _OUTRANKING}

@@ -42,6 +42,13 @@ def locate(source: Source) -> SourceKind:
     )
 
 
+def unranked(source: Source) -> Source:
+    """For a run that began before `layout: auto` knew preference pairs."""
+    if source.layout != "auto" or not isinstance(kind := locate(source), ImageFolder):
+        return source
+    return source.model_copy(update={"layout": kind.unranked_layout(source)})
+
+
 def check_source(source: Source, is_new: bool = True) -> None:
     """Refuses a path that gives no data, and keys that would do nothing.
 

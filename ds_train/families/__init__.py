@@ -36,7 +36,7 @@ FAMILIES = {
         "llada2.recipe:Llada2Recipe", "llada2.family:Llada2", "llada2.export:Llada2Exporter"
     ),
     "bagel": _Entry("unified.recipe:BagelRecipe", "unified.bagel:Bagel"),
-    "llada_o": _Entry("unified.recipe:LladaORecipe", "unified.llada_o:LladaO"),
+    "llada_o": _Entry("unified.recipe.llada_o:LladaORecipe", "unified.llada_o:LladaO"),
     "modus": _Entry("unified.modus.recipe:ModusRecipe", "unified.modus.family:Modus"),
 }
 

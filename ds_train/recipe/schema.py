@@ -1,13 +1,13 @@
 """The keys that every family's recipe has. A family extends these sections with its own."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ds_train.errors import suggest
+from ds_train.errors import SourceError, suggest
 from ds_train.recipe.data_schema import DataSection, Source, as_list
 from ds_train.recipe.option_schema import (
     EvaluationSection,
@@ -250,6 +250,17 @@ class Recipe(Section):
     def sketched(self) -> Self:
         """After those overrides, with sizes in place of what else it would fetch."""
         return self
+
+    def with_sources_replaced(self, replace: Callable[[Source], Sequence[Source]]) -> Self:
+        """Each source of training and of validation, by those that `replace` gives for it."""
+        sections = {}
+        for name, section in (("data", self.data), ("validation", self.validation)):
+            try:
+                sources = tuple(each for one in section.sources for each in replace(one))
+            except SourceError as error:
+                raise SourceError(error.problem, f"{name}.sources") from None
+            sections[name] = section.model_copy(update={"sources": sources})
+        return self.model_copy(update=sections)
 
     @property
     def has_validation_data(self) -> bool:

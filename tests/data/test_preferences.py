@@ -176,8 +176,11 @@ def test_an_image_without_its_twin_is_named(tmp_path):
         visits_of(folder / "chosen", layout="preferences")
 
 
-def test_a_run_that_read_the_folders_as_any_others_goes_on_so(tmp_path):
-    folder = write_files(tmp_path / "data", {"chosen/a.png": RED, "rejected/a.png": BLUE})
+@pytest.mark.parametrize(
+    ("chosen", "rejected"), [("chosen", "rejected"), ("pets/Chosen", "pets/Rejected")]
+)
+def test_a_run_that_read_the_folders_as_any_others_goes_on_so(tmp_path, chosen, rejected):
+    folder = write_files(tmp_path / "data", {f"{chosen}/a.png": RED, f"{rejected}/a.png": BLUE})
     write_files(tmp_path, {"old/checkpoints/step-00000001/manifest.json": '{"defaults": 5}'})
     for run, layout in (("old", "folders"), ("new", "auto")):
         recipe, _ = preflight(

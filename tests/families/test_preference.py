@@ -11,6 +11,7 @@ import torch
 from ds_train.commands.inference.evaluate import evaluate
 from ds_train.commands.inference.inputs import SourceArgument
 from ds_train.errors import UserError
+from tests import faults
 from tests.commands.check.helpers import checked
 from tests.families.unified.helpers import SMALL
 from tests.helpers import (
@@ -130,6 +131,34 @@ def test_a_run_that_begins_on_two_ranks_goes_on_alone(tmp_path, layout, own):
     for start in (tmp_path / "alone", cut_back(two, tmp_path / "moved")):
         alone = train(start, *settings, recipe=recipe)
         np.testing.assert_allclose(alone.curve(), two.curve(), rtol=1e-4)
+
+
+def print_fetches(step):
+    """For each module with weights, whether they were asked for before it needed them."""
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
+    from deepspeed.utils import z3_leaf_module
+
+    def report(_, module, forward=True):
+        if states := {
+            each.ds_status.name for each in module.parameters(recurse=z3_leaf_module(module))
+        }:
+            print("fetched", "late" if "NOT_AVAILABLE" in states else "ahead", flush=True)
+
+    faults._during_steps(
+        0,
+        [step],
+        lambda _: faults._before(PartitionedParameterCoordinator, "fetch_sub_module", report),
+    )
+
+
+def test_zero_3_prefetches_for_the_reference_and_for_the_model(tmp_path):
+    settings = [*settings_of("nanovlm", tmp_path), zero_config(tmp_path), "train.steps=4"]
+    settings += ["validation={sources: [], at_start: false}"]
+    status, run = faults.train_with(
+        (print_fetches, 4), tmp_path / "run", *settings, recipe="nanovlm/tiny"
+    )
+    assert status == 0, run.output
+    assert "fetched ahead" in run.output and "fetched late" not in run.output
 
 
 def test_the_reference_is_the_starting_model_with_its_adapters(tmp_path):

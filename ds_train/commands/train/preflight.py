@@ -15,8 +15,7 @@ from ds_train.checkpoint.migrate import (
     with_former_behaviour,
 )
 from ds_train.data.kohya.sources import with_kohya_subsets
-from ds_train.data.source_kinds import check_source
-from ds_train.data.sources.folders.kinds import unranked
+from ds_train.data.source_kinds import check_source, unranked
 from ds_train.data.sources.kind import check_location
 from ds_train.errors import SourceError, UserError
 from ds_train.families import load_recipe
@@ -38,7 +37,7 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
         )
     recipe = with_kohya_subsets(recipe, detects=version >= KOHYA_FOLDERS_SINCE)
     if version < PREFERENCE_FOLDERS_SINCE:
-        recipe = _with_unranked_folders(recipe)
+        recipe = recipe.with_sources_replaced(lambda source: [unranked(source)])
     zero = load_zero_config(recipe, name)
     stored = set(map(without_secrets, stored_paths(recipe.run.path)))
 
@@ -63,14 +62,6 @@ def preflight(name: str, overrides: Sequence[str]) -> tuple[Recipe, ZeroConfig]:
     if recipe.log.wandb and not any(metadata.distributions(name="wandb")):
         raise UserError("log.wandb: Weights & Biases is not installed. Run: pip install wandb")
     return zero.recipe, zero
-
-
-def _with_unranked_folders(recipe: Recipe) -> Recipe:
-    for name in ("data", "validation"):
-        section = getattr(recipe, name)
-        section = section.model_copy(update={"sources": tuple(map(unranked, section.sources))})
-        recipe = recipe.model_copy(update={name: section})
-    return recipe
 
 
 def _check_program(program: str) -> None:

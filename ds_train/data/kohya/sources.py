@@ -29,15 +29,7 @@ _OF_THE_SUBJECT = ("trigger", "mask", "holdout")
 
 def with_kohya_subsets(recipe: Recipe, detects: bool) -> Recipe:
     """Unless it `detects`, a folder must state `layout: kohya`."""
-    for name in ("data", "validation"):
-        section = getattr(recipe, name)
-        try:
-            sources = [each for one in section.sources for each in subsets_of(one, recipe, detects)]
-        except SourceError as error:
-            raise SourceError(error.problem, f"{name}.sources") from None
-        section = section.model_copy(update={"sources": tuple(sources)})
-        recipe = recipe.model_copy(update={name: section})
-    return recipe
+    return recipe.with_sources_replaced(lambda source: subsets_of(source, recipe, detects))
 
 
 def subsets_of(source: SourceT, recipe: Recipe, detects: bool = True) -> list[SourceT]:

@@ -64,8 +64,12 @@ def read_messages(value: Any, key: str, num_images: int) -> list[Message]:
 
 
 def role_of(item: dict[str, Any]) -> str | None:
-    role = _ROLES.get(str(item.get("role") or item.get("from")).lower())
+    role = _ROLES.get(str(_speaker(item)).lower())
     return "assistant" if role == _CALL else role
+
+
+def _speaker(item: dict[str, Any]) -> Any:
+    return item.get("role") or item.get("from")
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
@@ -121,7 +125,7 @@ def _messages_of(stored: dict[str, Any], num_images: int) -> Iterator[Message]:
 
 
 def _message(item: dict[str, Any], num_images: int) -> Message:
-    speaker = item.get("role") or item.get("from")
+    speaker = _speaker(item)
     if (role := _ROLES.get(str(speaker).lower())) is None:
         raise SkipSample(f"a message has the role {speaker!r}, not one of {', '.join(_ROLES)}")
     content = item.get("content", item.get("value"))

@@ -49,7 +49,8 @@ class Prediction:
 def predict(estimator: Estimator, need: MemoryEstimate) -> Prediction:
     gpus, choice, recipe, model = need.gpus, need.choice, estimator.recipe, need.meta_model
     packing = estimator.workload.packing(choice.micro_batch_tokens, gpus.count)
-    flows = list(zero_flows(model.weights, need.config, gpus, packing.micro_batches))
+    has_reference = recipe.preference is not None
+    flows = list(zero_flows(model.weights, need.config, gpus, packing.micro_batches, has_reference))
     tokens = estimator.workload.tokens_per_step / gpus.count
     exchange = expert_flow(need.exchanged * tokens / max(need.tokens, 1), choice.experts, gpus)
     sent = Counter[str]()

@@ -18,21 +18,30 @@ class Flow(NamedTuple):
 
 
 def zero_flows(
-    weights: Sequence[Weight], config: Mapping[str, Any], gpus: Hardware, micro_batches: float
+    weights: Sequence[Weight],
+    config: Mapping[str, Any],
+    gpus: Hardware,
+    micro_batches: float,
+    has_reference: bool,
 ) -> Iterator[Flow]:
     """`config` is what DeepSpeed would be given."""
     state = ZeroState(weights, config, gpus.count)
     zero, staying = state.settings, state.staying_units()
     hybrid = zero.get("zero_hpz_partition_size", 1)
+    all_persist = all(map(state.is_persistent, weights))
     for weight in weights:
         holders, local = weight.holders(gpus.count), weight.holders(gpus.per_host)
         gathers: float = weight.is_trained  # after the update
         if state.stage == 3 and not state.is_persistent(weight):
             gathers = micro_batches * (1 if weight.unit in staying else 2)
+        if state.stage == 3 and has_reference and (weight.is_trained or not all_persist):
+            # They are released before the reference's forward pass, and again after it.
+            gathers = 2 * micro_batches if state.is_persistent(weight) else gathers + micro_batches
         if state.offloads_weights:
             yield _over_pcie(gathers * weight.num_bytes / holders, gpus)
-        if hybrid > 1:  # all but the first after an update are within the host
-            within, gathers = gathers - weight.is_trained, weight.is_trained
+        if hybrid > 1:  # all but the first after a change of its values are within the host
+            changes = weight.is_trained * (2 * micro_batches if has_reference else 1)
+            within, gathers = gathers - changes, changes
             yield _ring("gathered", within * weight.num_bytes, hybrid, hybrid, gpus)
         yield _ring("gathered", gathers * weight.num_bytes, holders, local, gpus)
         if not weight.is_trained:

@@ -9,7 +9,7 @@ from ds_train.families.unified.data.segments import Segment
 from ds_train.families.unified.data.vocabulary import IMAGE_MARKERS, Vocabulary
 from ds_train.families.unified.family import Unified
 from ds_train.families.unified.generate.text import write_blocks
-from ds_train.families.unified.recipe import LladaORecipe
+from ds_train.families.unified.recipe.llada_o import LladaORecipe
 from ds_train.generation.batching import Decoding
 
 _ENDS = ("<|startoftext|>", "<|endoftext|>")

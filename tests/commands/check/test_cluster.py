@@ -72,14 +72,16 @@ def test_known_sizes_stand_in_for_a_hub_that_has_nothing(tmp_path, hub, recipe, 
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["--gpus=64", "deepspeed=zero3", "parallel.experts=8"],
-        ["--gpus=64", "deepspeed=zero2", "parallel.experts=8"],
-        ["--gpus=16", "deepspeed=zero3_hybrid", "parallel.experts=1"],
+        ["llada2/mini", "--gpus=64", "deepspeed=zero3", "parallel.experts=8"],
+        ["llada2/mini", "--gpus=64", "deepspeed=zero2", "parallel.experts=8"],
+        ["llada2/mini", "--gpus=16", "deepspeed=zero3_hybrid", "parallel.experts=1"],
+        ["llada2/dpo", "--gpus=16", "deepspeed=zero3", "parallel.experts=1"],
+        ["llada2/dpo", "--gpus=16", "deepspeed=zero3", "parallel.experts=1", "lora=null"],
     ],
     ids=" ".join,
 )
 def test_bytes_and_memory_are_within_a_tenth_of_the_engines(arguments):
     fixed = "train={activation_checkpointing: true, micro_batch_tokens: 2048}"
-    command = [sys.executable, "-m", "benchmarks.cluster", "llada2/mini", *arguments, fixed]
+    command = [sys.executable, "-m", "benchmarks.cluster", *arguments, fixed]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "The largest error" in done.stdout, done.stdout + done.stderr

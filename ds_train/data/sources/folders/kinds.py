@@ -89,6 +89,13 @@ class ImageFolder(Listed):
                 f"'{idle[0]}' does not apply to {source.path}, whose layout is '{layouts[0]}'."
             )
 
+    def unranked_layout(self, source: Source) -> FolderLayout:
+        """The one to state, for `chosen/` and `rejected/` to be read as any folders are."""
+        folders = [Folder.of_source(path, source) for path in self.paths]
+        layouts = {_heeding_captions(each.unranked_layout(), source) for each in folders}
+        is_ranked = any(layout_of(each, source) == "preferences" for each in folders)
+        return layouts.pop() if is_ranked and len(layouts) == 1 else source.layout
+
     def _listings(
         self, source: Source, normalizer: Normalizer, captions: CaptionOptions
     ) -> Iterator[Listing]:
@@ -109,15 +116,6 @@ def layout_of(folder: Folder, source: Source) -> FolderLayout:
     if source.layout == "kohya":
         raise SourceError(f"'layout: kohya' needs folders such as 10_dog in {folder.path}.")
     return _heeding_captions(folder.layout(source.layout), source)
-
-
-def unranked(source: Source) -> Source:
-    """With the layout that `auto` would find if `chosen/` and `rejected/` were any folders."""
-    path = Path(source.path).expanduser()
-    if source.layout != "auto" or not all((path / side).is_dir() for side in columns.SIDES):
-        return source
-    layout = _heeding_captions(Folder.of_source(path, source).unranked_layout(), source)
-    return source.model_copy(update={"layout": layout})
 
 
 def _heeding_captions(layout: FolderLayout, source: Source) -> FolderLayout:

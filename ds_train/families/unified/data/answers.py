@@ -10,7 +10,8 @@ import numpy as np
 
 from ds_train.families.unified.data.segments import Mode, Text
 from ds_train.families.unified.data.vocabulary import Vocabulary
-from ds_train.families.unified.recipe import MaskedTextSection, TextSection
+from ds_train.families.unified.recipe import TextSection
+from ds_train.families.unified.recipe.llada_o import MaskedTextSection
 from ds_train.objectives.masked_diffusion import sample_nonempty_mask
 
 LEAST_RATE = 0.001

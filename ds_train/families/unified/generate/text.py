@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_train.families.unified.data.segments import Segment, Text
 from ds_train.families.unified.data.vocabulary import Vocabulary
 from ds_train.families.unified.generate.runner import Runner
-from ds_train.families.unified.recipe import LladaOSample
+from ds_train.families.unified.recipe.llada_o import LladaOSample
 from ds_train.generation.batching import Decoding
 from ds_train.generation.block_diffusion import Unmasking, decode_blocks
 from ds_train.generation.kv_cache import KVCache
