@@ -19,6 +19,7 @@ test: install
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -m compileall -q ds_train
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 format: install

@@ -149,13 +149,12 @@ class OpenShard:
         measures = self.measures[row] if self.measures else ()
         problem, is_filtered = self._problems.get(row, ("", False))
         key, members = self.index[row]
-        num_pieces = shard.count_pieces(measures) if shard.count_pieces else 1
         return Visit(
             *(shard.reader, row, key, members, turn, entropy, source, shard.settings),
             *(measures, problem, is_filtered, row not in self.index.problems),
             step=step,
-            piece=position - int(self.rows.searchsorted(row)) if num_pieces > 1 else 0,
-            num_pieces=num_pieces,
+            piece=position - int(self.rows.searchsorted(self.rows[position])),
+            num_pieces=shard.count_pieces(measures) if shard.count_pieces else 1,
         )
 
     def __iter__(self) -> Iterator[Visit]:
