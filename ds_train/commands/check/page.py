@@ -34,6 +34,7 @@ def write_page(path: Path, report: Report, cards: Sequence[Card]) -> None:
         "steps": in_steps,
         "name": printable_line,
         "number": "{:,}".format,
+        "rounded": lambda count: f"{count / 1e9:.1f} billion" if count >= 1e9 else f"{count:,}",
         "percent": "{:.1%}".format,
     }
     groups: dict[str, Counter[str]] = {}

@@ -96,8 +96,8 @@ class="{{ 'loss' if piece.has_loss }} {{ 'small' if piece.size | max < 100 }}">
 <p class="soft">ds-train check &middot; {{ recipe.family }} &middot; {{ report.layout }}</p>
 
 <nav class="grid figures">
-<a class="box" href="#model"><b>{{ need.meta_model.count(true) | number }}</b>
-  trained parameters<p class="soft">{{ need.meta_model.count(false) | number }} frozen</p></a>
+<a class="box" href="#model"><b>{{ need.meta_model.count(true) | rounded }}</b>
+  trained parameters<p class="soft">{{ need.meta_model.count(false) | rounded }} frozen</p></a>
 <a class="box" href="#model"><b>{{ need.on_gpu | bytes }}</b> per GPU, estimated
   {% if not need.fits %}<p class="soft bad">does not fit</p>
   {% elif need.gaps %}<p class="soft bad">with parts left out</p>

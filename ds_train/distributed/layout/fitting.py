@@ -7,7 +7,7 @@ for their links, a model of the step's time chooses among the layouts that fit.
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ds_train.distributed import devices
@@ -41,12 +41,13 @@ def fit_to_memory(estimator: Estimator, careful: Choice) -> tuple[Choice, list[s
         if meta_model.num_bytes < _NEGLIGIBLE * gpus.room:  # which spares small models the estimate
             return replace(careful, keeps_gathered=True), [_gathering(True, meta_model)]
 
-    if gaps := estimator.need(_smallest(estimator, careful)).gaps:
+    smallest = _smallest(estimator, careful)
+    if gaps := estimator.need(smallest).gaps:
         return careful, [f"careful settings, as the memory estimate leaves out: {gaps[0]}"]
-    need = plain = _computing_least(estimator, _smallest(estimator, careful))
-    if not gpus.is_cpu and gpus.count > 1:
-        need = _fastest(estimator, plain, _smallest(estimator, careful), groups)
-    return need.choice, list(_reasons(estimator, need, plain))
+    need = rival = plain = _computing_least(estimator, smallest)
+    for size in groups if not gpus.is_cpu and gpus.count > 1 else ():
+        rival, need = need, _fastest(estimator, need, replace(smallest, experts=size))
+    return need.choice, [*_for_groups(estimator, need, rival), *_reasons(estimator, need, plain)]
 
 
 def _expert_groups(estimator: Estimator, careful: Choice) -> list[int]:
@@ -69,16 +70,14 @@ def _computing_least(estimator: Estimator, smallest: Choice) -> MemoryEstimate:
     return need
 
 
-def _fastest(
-    estimator: Estimator, plain: MemoryEstimate, smallest: Choice, groups: Sequence[int]
-) -> MemoryEstimate:
+def _fastest(estimator: Estimator, plain: MemoryEstimate, smallest: Choice) -> MemoryEstimate:
     """The time is only a model's, so another layout must be clearly faster than the plain one."""
     speed = predict(estimator, plain)
     if plain.fits and speed.waiting < _NOTABLE * speed.working and not plain.offloaded:
         return plain
-    starts = [replace(smallest, experts=size) for size in groups]
-    if plain.offloaded and smallest.deepspeed:
-        starts += [replace(each, deepspeed=plain.choice.deepspeed) for each in starts[1:]]
+    starts = [smallest]
+    if plain.offloaded and smallest.deepspeed and smallest.experts != plain.choice.experts:
+        starts.append(replace(smallest, deepspeed=plain.choice.deepspeed))
     layouts = (each for start in starts for each in (start, *_sending_less(estimator, start)))
     others = [need for layout in layouts for need in _roughly_fitted(estimator, layout)]
     if not others:
@@ -199,14 +198,18 @@ def _sending_less(estimator: Estimator, choice: Choice) -> list[Choice]:
     return layouts
 
 
+def _for_groups(estimator: Estimator, need: MemoryEstimate, rival: MemoryEstimate) -> Iterator[str]:
+    """`rival` is the best layout without expert groups."""
+    if need.choice.experts != rival.choice.experts:
+        why = "the weights and their gradients take less room"
+        if rival.fits:
+            ours, theirs = (in_time(predict(estimator, each).seconds) for each in (need, rival))
+            why = f"a step is predicted to take {ours}, against {theirs}"
+        yield f"experts over {need.choice.experts} GPUs: {why}"
+
+
 def _reasons(estimator: Estimator, need: MemoryEstimate, plain: MemoryEstimate) -> Iterator[str]:
     recipe, choice = estimator.recipe, need.choice
-    if choice.experts != plain.choice.experts:
-        why = "the weights and their gradients take less room"
-        if plain.fits:
-            ours, theirs = (in_time(predict(estimator, each).seconds) for each in (need, plain))
-            why = f"a step is predicted to take {ours}, against {theirs}"
-        yield f"experts over {choice.experts} GPUs: {why}"
     if choice.deepspeed:
         why = "the GPUs cannot hold the state" if need.offloaded else "the fastest stage that fits"
         yield f"{choice.deepspeed}: {why}"
