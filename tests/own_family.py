@@ -1,6 +1,9 @@
 """A family from outside the package, and unlike Lumina: text, tied weights, a buffer, and a
 branch that only some samples use."""
 
+import json
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -64,3 +67,44 @@ class Bytes(Family[Recipe]):
 
     def generate(self, model, prompts):
         return [prompt.text.upper() for prompt in prompts]
+
+
+class WeighingRecipe(Recipe):
+    weighs_samples: ClassVar[bool] = True
+
+
+class Answers(Family[WeighingRecipe]):
+    """With no more than preference tuning asks of a family."""
+
+    recipe_type = WeighingRecipe
+    initial_value = Bytes.initial_value
+
+    def cost(self, visit):
+        return Cost(tokens=10, work=10)
+
+    def encode(self, sample):
+        return list(json.loads(sample.files["json"])["answer"].encode())
+
+    def collate(self, samples):
+        owners = [number for number, text in enumerate(samples) for _ in text]
+        ids = [each for text in samples for each in text]
+        return *(torch.tensor(each, dtype=torch.long) for each in (ids, owners)), len(samples)
+
+    def counts(self, batch):
+        return {"text": len(batch[0])}
+
+    def flops(self, batch):
+        return 0
+
+    def build_model(self):
+        return nn.Sequential(nn.Embedding(256, 8), nn.Linear(8, 256))
+
+    def losses(self, model, inputs):
+        ids, owners, count = inputs
+        each = F.cross_entropy(model(torch.zeros_like(ids)), ids, reduction="none")
+        pairs = torch.stack([each, torch.ones_like(each)])
+        by_sample = each.new_zeros(2, count).index_add(1, owners, pairs)
+        return Losses({"text": each.sum()}, per_sample={"text": by_sample})
+
+    def preference_terms(self):
+        return {"text": "text"}

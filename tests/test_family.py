@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same_state, export, sample, train, zero_config
+from tests.helpers import assert_same_state, export, refusal, sample, train, zero_config
+from tests.text_helpers import write_jsonl
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -41,3 +42,23 @@ def test_a_users_family_keeps_the_promises(tmp_path, shards, config):
     assert (tmp_path / "out/0001.txt").read_text() == "MORE"
     still = [f"model.init_from={exported}", "train.steps=1", "optimizer.lr=1e-12"]
     assert_same_state(train(tmp_path / "onward", *still, recipe=recipe), one, ["weights"], 1e-9)
+
+
+def test_a_users_family_tunes_on_preferences(tmp_path):
+    pair = {"prompt": "well?", "chosen": "yes", "rejected": "no"}
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [pair] * 4)
+    recipe = tmp_path / "answers.yaml"
+    recipe.write_text(
+        f"""
+        family: tests.own_family:Answers
+        data: {{sources: [{pairs}], workers: 0}}
+        train: {{steps: 4, batch_size: 3}}
+        log: {{every: 1}}
+        preference: {{}}
+        """
+    )
+    run = train(tmp_path / "run", zero_config(tmp_path), recipe=recipe, ranks=2)
+    assert run.curve()[0] == pytest.approx(np.log(2))
+    assert list(run.curve("preference/accuracy")) == [0.5, 1, 1, 1]
+    unable = "family=tests.own_family:Bytes"
+    assert "needs weighs_samples" in refusal(tmp_path / "unable", unable, recipe=recipe)

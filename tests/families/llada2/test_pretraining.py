@@ -1,11 +1,14 @@
 """Plain text, the 1/t weighting, the schedule of block sizes, and noise on the mask's embedding."""
 
+import itertools
 import random
 import shutil
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -15,7 +18,6 @@ from ds_train.data.planner import plan_in_order
 from ds_train.data.sources.text_files import ROW_CHARACTERS
 from ds_train.errors import UserError
 from ds_train.families import load_family
-from ds_train.families.llada2.documents import count_pieces
 from tests.helpers import (
     assert_same_state,
     build_family,
@@ -25,6 +27,7 @@ from tests.helpers import (
     write_tar,
     zero_config,
 )
+from tests.servers import serving
 from tests.text_helpers import first_epoch, source, starting_model, write_jsonl
 
 WORDS = [
@@ -110,12 +113,13 @@ def test_an_epoch_takes_each_piece_once_and_a_holdout_whole_documents(tmp_path):
 
 def test_a_streamed_document_brings_all_its_pieces(tmp_path):
     texts = [prose(30, number) for number in range(3)]
-    family = llada2(
-        write_jsonl(tmp_path / "a.jsonl", [{"text": t} for t in texts]), "chat.max_tokens=32"
-    )
-    (own,) = open_sources(family.recipe.data, measurer=family)
-    shards = [replace(s, rows=range(3), is_streamed=True).split(count_pieces) for s in own.shards]
-    assert text_of(family, pieces_of(family, [replace(own, shards=shards)])) == "".join(texts)
+    parquet.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
+    with serving(tmp_path) as server:
+        family = llada2(f"{server.url}/a.parquet", "chat.max_tokens=32", "train.batch_size=1")
+        assert text_of(family, pieces_of(family)) == "".join(texts)
+        steps = itertools.islice(build_planner(family).steps((0,)), len(texts))
+        learned = [text_of(family, [family.encode(v.read()) for v in s.visits]) for s in steps]
+    assert sorted(learned) == sorted(texts)
 
 
 def test_what_is_no_plain_text_is_not_learned_as_one(tmp_path):
