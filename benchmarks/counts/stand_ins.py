@@ -40,12 +40,9 @@ _RECORDS = {
     "answer": {"image": "a.png", "question": "?", "answer": "x" * 200},
     "text": {"question": "x" * 60, "answer": "x" * 100},
     "long text": {"question": "x" * 500, "answer": "x" * 1480},
-}
-_ANSWERS = {"chosen": "x" * 1480, "rejected": "y" * 1480}
-_RECORDS |= {
     "drawn pair": {"chosen": "a.png", "rejected": "b.png", "caption": "x" * 300},
     "answer pair": {"image": "a.png", "question": "?", "chosen": "x" * 200, "rejected": "y" * 200},
-    "text pair": {"question": "x" * 500, **_ANSWERS},
+    "text pair": {"question": "x" * 500, "chosen": "x" * 1480, "rejected": "y" * 1480},
 }
 _PAIRS = {"nanovlm": "answer pair", "llada2": "text pair"}
 

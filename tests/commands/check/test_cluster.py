@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from ds_train.distributed.layout.hardware import Links
+from ds_train.distributed.layout.speed import in_time
 from tests.commands.check.helpers import Page, checked, refused
 from tests.helpers import ROOT
 
@@ -34,6 +35,15 @@ def test_the_recommended_layout_is_faster_when_it_is_followed(tmp_path, capsys):
     followed = planned(tmp_path, *better.remedy.overrides, gpus=8).cluster
     assert followed.speed.seconds == better.speed.seconds < report.cluster.speed.seconds
     assert followed.better is None and followed.speed.sent["exchanged"]
+
+
+def test_expert_groups_are_weighed_against_the_best_layout_without(tmp_path, monkeypatch):
+    monkeypatch.setattr("ds_train.commands.check.cluster.recommend", lambda *_: None)
+    own = ["deepspeed=auto", "train.micro_batch_tokens=auto"]
+    plain, auto = (planned(tmp_path, *own, f"parallel.experts={n}", gpus=8) for n in (1, "auto"))
+    ours, theirs = auto.cluster.speed.seconds, plain.cluster.speed.seconds
+    assert theirs >= 1.1 * ours
+    assert f"to take {in_time(ours)}, against {in_time(theirs)}" in "".join(auto.reasons)
 
 
 def test_idle_gpus_slow_links_and_a_full_host_are_no_fit(tmp_path, monkeypatch):

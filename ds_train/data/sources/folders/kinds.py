@@ -92,9 +92,10 @@ class ImageFolder(Listed):
     def unranked_layout(self, source: Source) -> FolderLayout:
         """The one to state, for `chosen/` and `rejected/` to be read as any folders are."""
         folders = [Folder.of_source(path, source) for path in self.paths]
+        if all(layout_of(each, source) != "preferences" for each in folders):
+            return source.layout
         layouts = {_heeding_captions(each.unranked_layout(), source) for each in folders}
-        is_ranked = any(layout_of(each, source) == "preferences" for each in folders)
-        return layouts.pop() if is_ranked and len(layouts) == 1 else source.layout
+        return layouts.pop() if len(layouts) == 1 else source.layout
 
     def _listings(
         self, source: Source, normalizer: Normalizer, captions: CaptionOptions
